@@ -1,0 +1,166 @@
+"""Every setting of a run, with its default, help and range. The flags and the config files derive from this."""
+
+import dataclasses
+import math
+import operator
+import os
+import re
+import typing
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from .messages import InputError, suggestion
+
+DEFAULT_LR = {"lora": 1e-4, "lokr": 3e-3}  # docs/adapters.md has the measurement behind LoKr's
+LIMITS = [
+    ("least", "at least", operator.ge),
+    ("above", "above", operator.gt),
+    ("most", "at most", operator.le),
+    ("below", "below", operator.lt),
+]
+
+
+def option(default: Any, help: str, **limits: float) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help, **limits})
+
+
+@dataclass(kw_only=True)
+class TrainConfig:
+    """The training flags, with underscores. Paths may be strings or path objects."""
+
+    tensor_dir: str = option(dataclasses.MISSING, "the folder of preprocessed songs")
+    model: str = option("turbo", "a variant's name, a model folder or a safetensors file")
+    checkpoint_dir: str | None = option(None, "an official install's checkpoints folder, searched before the Hub")
+    output_dir: str = option("lora_output", "the run's folder")
+
+    adapter_type: Literal["lora", "lokr"] = option("lora", "the kind of adapter")
+    rank: int = option(64, "LoRA's rank", least=1, most=4096)
+    alpha: float = option(128.0, "LoRA's change is scaled by alpha / rank", above=0)
+    dropout: float = option(0.1, "dropout on LoRA's input", least=0, below=1)
+    target_modules: tuple[str, ...] = option(("q_proj", "k_proj", "v_proj", "o_proj"), "the linear layers to adapt")
+    attention_type: Literal["self", "cross", "both"] = option("both", "the attention blocks to adapt")
+    target_mlp: bool = option(False, "also adapt gate_proj, up_proj and down_proj")
+    layers: str | None = option(None, "the layers to adapt, such as 0-11,20 (default: all)")
+    lokr_linear_dim: int = option(64, "the rank of a LoKr factor that is large enough to split", least=1)
+    lokr_linear_alpha: float = option(128.0, "scales LoKr by alpha / dim, unless both factors are whole", above=0)
+    lokr_factor: int = option(-1, "the size of LoKr's first factor; -1 is near the square root", least=-1)
+    lokr_decompose_both: bool = option(False, "split LoKr's first factor too")
+    lokr_weight_decompose: bool = option(False, "learn each row's length apart (DoRA)")
+    lokr_full_matrix: bool = option(False, "keep both LoKr factors whole")
+    lokr_unbalanced_factorization: bool = option(False, "swap the sizes of the two factors on the output side")
+
+    lr: float | None = option(None, f"the peak learning rate (default: {DEFAULT_LR})", above=0)
+    weight_decay: float = option(0.01, "AdamW's weight decay", least=0)
+    max_grad_norm: float = option(1.0, "clip the gradient to this norm; 0 does not clip", least=0)
+    warmup_steps: int = option(100, "warm-up updates, at most a tenth of the run", least=0)
+    batch_size: int = option(1, "songs a pass; those of equal length are computed together", least=1)
+    gradient_accumulation: int = option(4, "batches an update", least=1)
+    epochs: int = option(100, "passes over the songs", least=1)
+    max_steps: int | None = option(None, "updates in all; wins over --epochs", least=1)
+    timestep_mode: Literal["discrete", "continuous"] | None = option(None, "default: discrete for turbo only")
+    cfg_ratio: float | None = option(None, "condition dropout (default: 0 for turbo, else 0.15)", least=0, most=1)
+    chunk_duration: float | None = option(None, "train on a random window of so many seconds", least=0.04, most=1e6)
+    noise_draws: int = option(1, "noise and time draws for each song loaded", least=1)
+    preserve_dir: str | None = option(None, "a tensor folder on which to keep the base model's prediction")
+    preserve_weight: float = option(1.0, "the weight of that term", least=0)
+    ema_decay: float = option(0.0, "average the adapter with this decay, such as 0.99", least=0, below=1)
+    seed: int = option(42, "decides every random draw", least=0, most=2**63 - 1)
+
+    val_split: float = option(0.0, "the share of songs held out", least=0, below=1)
+    val_every: int | None = option(None, "updates between validations (default: a tenth of the work)", least=1)
+    early_stop_patience: int | None = option(None, "end after so many validations without a new best", least=1)
+
+    device: str = option("auto", "auto, cpu, cuda, cuda:N, mps or xpu")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "the compute dtype")
+    gradient_checkpointing: bool | None = option(None, "recompute all layers or none (default: as memory requires)")
+    quantize: Literal["none", "int8"] = option("none", "how to store the frozen weights")
+    optimizer_type: Literal["adamw", "adamw8bit"] = option("adamw", "adamw8bit needs bitsandbytes")
+    compile: bool = option(False, "compile each layer with torch.compile")
+
+    save_every: int = option(10, "epochs between checkpoints", least=1)
+    save_every_steps: int | None = option(None, "also save every so many updates", least=1)
+    keep_last: int | None = option(None, "checkpoints to keep (default: all)", least=1)
+    keep_states: int = option(3, "checkpoints that stay resumable; older ones stay as adapters", least=1)
+    log_every: int = option(10, "updates between lines when there is no terminal", least=1)
+    sample_every: int | None = option(None, "epochs between audio previews (needs the audio extra)", least=1)
+    tensorboard: bool = option(False, "also log to TensorBoard")
+    resume_from: str | None = option(None, "latest, or the path of a checkpoint or a run")
+    init_from: str | None = option(None, "start a new run from this adapter, in its shape")
+    overwrite: bool = option(False, "replace the run in the output folder")
+    skip_invalid: bool = option(False, "train on the good songs if some are bad")
+
+    def __post_init__(self) -> None:
+        for name in OPTIONS:
+            setattr(self, name, checked(name, getattr(self, name)))
+        if self.lokr_factor == 0:
+            raise InputError("--lokr-factor cannot be 0; the nearest valid values are -1 (automatic) and 1")
+        if self.layers and not re.fullmatch(r"\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*", self.layers.replace(" ", "")):
+            raise InputError(f"--layers {self.layers} is no list of layers; write it like 0-11,20")
+        if not self.val_split and (self.early_stop_patience or self.val_every):
+            raise InputError("--early-stop-patience and --val-every need held-out songs; add --val-split 0.1")
+
+
+OPTIONS = {field.name: field for field in dataclasses.fields(TrainConfig)}
+ADAPTER_SHAPE = {
+    "lora": ["rank", "alpha"],
+    "lokr": [name for name in OPTIONS if name.startswith("lokr_")],
+}
+# These decide what is learned and name no path, so adapters record them and a resumed run reports their changes.
+RECIPE = [name for name in list(OPTIONS)[4 : list(OPTIONS).index("device")] if name != "preserve_dir"]
+RECIPE += ["precision", "quantize", "optimizer_type"]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def kind_of(name: str) -> tuple[Any, bool]:
+    """An option's type, and whether it may be None."""
+    hint = OPTIONS[name].type
+    optional = type(None) in typing.get_args(hint)
+    return typing.get_args(hint)[0] if optional else hint, optional
+
+
+def checked(name: str, value: Any) -> Any:
+    """The value in its option's type. Text is converted, because flags and some config files hold only text."""
+    kind, optional = kind_of(name)
+    if value is None and optional:
+        return None
+    wrong = f"{flag(name)} cannot be {value!r}"
+    if typing.get_origin(kind) is Literal:
+        choices = typing.get_args(kind)
+        if (choice := str(value).strip().lower()) not in choices:
+            raise InputError(f"{wrong}: the choices are {', '.join(choices)}; {suggestion(choice, choices)}")
+        return choice
+    if typing.get_origin(kind) is tuple:
+        words = value if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(word, str) for word in words) or not (names := " ".join(words).replace(",", " ").split()):
+            raise InputError(f"{wrong}; give one or more names")
+        return tuple(names)
+    if kind is bool:
+        if (truth := str(value).strip().lower()) not in ("true", "false"):
+            raise InputError(f"{wrong}; write true or false")
+        return truth == "true"
+    if kind is str:
+        if name == "layers" and isinstance(value, int | list):
+            value = str(value).strip("[]")
+        if not isinstance(value, str | os.PathLike | torch.device) or not str(value).strip() or "\0" in str(value):
+            raise InputError(f"{wrong}; give it some text")
+        return str(value)
+    return checked_number(value, kind, wrong, **OPTIONS[name].metadata)
+
+
+def checked_number(value: Any, kind: type, wrong: str, **limits: Any) -> float:
+    try:
+        number = int(str(value)) if str(value).isdecimal() else float(str(value))
+        if not math.isfinite(number) or number != kind(number) and kind is int:
+            raise ValueError(value)
+    except (ValueError, OverflowError):
+        example = "a whole number" if kind is int else "a number, such as 0.5 or 1e-4"
+        raise InputError(f"{wrong}; give it {example}") from None
+    for key, words, holds in LIMITS:
+        if key in limits and not holds(number, limits[key]):
+            raise InputError(f"{wrong}; it must be {words} {limits[key]}")
+    return kind(number)
