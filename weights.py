@@ -1,0 +1,220 @@
+"""Finding a base model, in an official install, on the Hub or in a ComfyUI file, and loading only what is needed."""
+
+import dataclasses
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from .decoder import Decoder, ModelConfig
+from .files import open_tensors, read_json
+from .lean_ops import PackedLinear
+from .messages import InputError, listing, progress_bar, say, suggestion
+
+VARIANTS = ("turbo", "base", "sft", "turbo-shift1", "turbo-shift3", "turbo-continuous", "xl-base", "xl-sft", "xl-turbo")
+MAIN_REPOSITORY = "ACE-Step/Ace-Step1.5"
+WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+COMFY_PREFIX = "model.diffusion_model."
+NULL_CONDITION = "null_condition_emb"
+
+
+@dataclass
+class Source:
+    """A local folder or safetensors file, or the folder `path` inside a Hub repository."""
+
+    name: str
+    path: Path
+    repository: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.repository} on the Hub)" if self.repository else str(self.path)
+
+    @property
+    def is_single_file(self) -> bool:
+        return not self.repository and self.path.is_file()
+
+    def file(self, *names: str) -> Path:
+        """The first of these files that the source has, downloaded if need be."""
+        if not self.repository:
+            for name in names:
+                if (self.path / name).is_file():
+                    return self.path / name
+            raise InputError(f"{self.path} has no {' or '.join(names)}; complete the model's download")
+        from huggingface_hub import hf_hub_download
+
+        for name in names:
+            try:
+                return Path(hf_hub_download(self.repository, (self.path / name).as_posix()))
+            except Exception as error:  # the client's errors differ between its versions and share no base class
+                failure = error
+        raise InputError(
+            f"cannot download {names[0]} of {self}: {str(failure).strip().splitlines()[0]}\n"
+            "If this machine is offline, point --checkpoint-dir at the checkpoints folder of an official install, "
+            "or --model at a model folder or file."
+        ) from failure
+
+    @cached_property
+    def index(self) -> dict[str, str]:
+        """Each tensor's name, and the name of the file that holds it."""
+        found = self.path if self.is_single_file else self.file(WEIGHTS_FILE, INDEX_FILE)
+        if found.suffix != ".json":
+            with open_tensors(found) as file:
+                return {key.removeprefix(COMFY_PREFIX): found.name for key in file.keys()}
+        index = read_json(found).get("weight_map")
+        if not isinstance(index, dict) or any(Path(str(shard)).name != shard for shard in index.values()):
+            raise InputError(f"{found} has no weight_map of files beside it; download it again")
+        return index
+
+    def tensors(self, shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[str, Tensor]]:
+        """Checks all names and shapes first. Each tensor maps its file, so copy it and let it go."""
+        if missing := [name for name in shapes if name not in self.index]:
+            raise InputError(f"{self} lacks {listing(missing)}; it is incomplete or not an ACE-Step 1.5 model")
+        places = {}
+        for shard in sorted({self.index[name] for name in shapes}):
+            path = self.path if self.is_single_file else self.file(shard)
+            with open_tensors(path) as file:
+                keys = {key.removeprefix(COMFY_PREFIX): key for key in file.keys()}
+                for name in (name for name in shapes if self.index[name] == shard):
+                    if name not in keys:
+                        raise InputError(f"{path} lacks {name}, which the index promises; download both again")
+                    stored = file.get_slice(keys[name])
+                    if tuple(stored.get_shape()) != shapes[name]:
+                        raise InputError(
+                            f"{path}: {name} has the shape {stored.get_shape()}, not {list(shapes[name])}; "
+                            "use the config.json that came with these weights"
+                        )
+                    if stored.get_dtype() not in ("F64", "F32", "BF16", "F16"):
+                        raise InputError(f"{path}: {name} is {stored.get_dtype()}; use the unquantised model")
+                    places[name] = path, keys[name]
+        for name, (path, key) in progress_bar(places.items(), "Loading weights"):
+            with open_tensors(path) as file:  # opened anew each time, or every page read would stay resident
+                yield name, file.get_tensor(key)
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        return config_from_shapes(self.path) if self.is_single_file else config_from_json(self.file("config.json"))
+
+
+def config_from_json(path: Path) -> ModelConfig:
+    fields = {field.name for field in dataclasses.fields(ModelConfig)}
+    values = {key: value for key, value in read_json(path).items() if key in fields and value is not None}
+    try:
+        config = ModelConfig(**values)
+        with torch.device("meta"):
+            Decoder(config)
+    except (TypeError, IndexError, RuntimeError) as error:
+        inside = [found.parent.name for found in sorted(path.parent.glob("acestep-*/config.json"))]
+        remedy = f"name a model inside it: {listing(inside)}" if inside else f"get it again ({error})"
+        raise InputError(f"{path.parent} has a config.json that is not an ACE-Step 1.5 model's; {remedy}") from error
+    return config
+
+
+def config_from_shapes(path: Path) -> ModelConfig:
+    with open_tensors(path) as file:
+        shapes = {key.removeprefix(COMFY_PREFIX): file.get_slice(key).get_shape() for key in file.keys()}
+    try:
+        width, condition_width = shapes["decoder.condition_embedder.weight"]
+        (head_dim,) = shapes["decoder.layers.0.self_attn.q_norm.weight"]
+        return ModelConfig(
+            hidden_size=width,
+            intermediate_size=shapes["decoder.layers.0.mlp.up_proj.weight"][0],
+            num_hidden_layers=len({key.split(".")[2] for key in shapes if key.startswith("decoder.layers.")}),
+            num_attention_heads=shapes["decoder.layers.0.self_attn.q_proj.weight"][0] // head_dim,
+            num_key_value_heads=shapes["decoder.layers.0.self_attn.k_proj.weight"][0] // head_dim,
+            head_dim=head_dim,
+            encoder_hidden_size=None if condition_width == width else condition_width,
+            is_turbo="turbo" in path.name.lower(),
+        )
+    except KeyError as error:
+        raise InputError(f"{path} lacks {error.args[0]}; give --model a whole ACE-Step 1.5 model") from error
+
+
+def install_folder(checkpoint_dir: str | None) -> Path:
+    if checkpoint_dir and not Path(checkpoint_dir).expanduser().is_dir():
+        raise InputError(f"--checkpoint-dir {checkpoint_dir} is not a folder; correct it, or leave it out")
+    default = Path(os.environ.get("ACESTEP_PROJECT_ROOT", ".")) / "checkpoints"
+    return Path(checkpoint_dir or os.environ.get("ACESTEP_CHECKPOINTS_DIR") or default).expanduser().absolute()
+
+
+def find_model(model: str, checkpoint_dir: str | None = None) -> Source:
+    path = Path(model).expanduser().absolute()
+    variant = model.lower().replace("_", "-")
+    if variant not in VARIANTS and path.exists():
+        if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", path.name) and path.with_name("config.json").is_file():
+            path = path.parent
+        return Source(path.resolve().name, path)
+    install, variant = install_folder(checkpoint_dir), variant.removeprefix("acestep-v15-")
+    folder = f"acestep-v15-{variant}" if variant in VARIANTS else model
+    if (install / folder).is_dir():
+        return Source(folder, install / folder)
+    if variant not in VARIANTS:
+        raise InputError(
+            f"--model {model} is no folder, file or variant ({', '.join(VARIANTS)}); {suggestion(variant, VARIANTS)}"
+        )
+    say(f"{folder} is not in {install}; using the Hub and its cache")
+    if variant == "turbo":
+        return Source(folder, Path(folder), MAIN_REPOSITORY)
+    return Source(folder, Path(), f"ACE-Step/{folder}")
+
+
+def checksum(name: str, tensor: Tensor, dtype: torch.dtype = torch.bfloat16) -> int:
+    """Their sum is a model's fingerprint. Taken in bf16, so that it survives a change of precision or of layout."""
+    values = tensor.detach().to("cpu", dtype).flatten().view(torch.uint8).numpy()
+    return zlib.crc32(values.data, zlib.crc32(name.encode()))
+
+
+def fill(
+    module: nn.Module,
+    source: Source,
+    prefix: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    int8: bool = False,
+    work_dtype: torch.dtype | None = None,
+) -> str:
+    """Loads a module that was built on the meta device, one tensor at a time, and returns its fingerprint."""
+    shapes = {prefix + name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
+    total = 0
+    for key, stored in source.tensors(shapes):
+        name = key.removeprefix(prefix)
+        total += checksum(name, stored)
+        owner, _, leaf = name.rpartition(".")
+        tensor = stored.to(device, dtype, copy=True)
+        if (int8 or work_dtype) and re.search(r"layers\..*_proj$", owner):
+            module.set_submodule(owner, PackedLinear(tensor, int8, work_dtype or dtype))
+        else:
+            module.get_submodule(owner).register_parameter(leaf, nn.Parameter(tensor, requires_grad=False))
+    module.eval()
+    return f"{total:012x}"
+
+
+def empty_decoder(source: Source) -> Decoder:
+    layers = source.config.num_hidden_layers
+    if f"decoder.layers.{layers}.scale_shift_table" in source.index:
+        raise InputError(
+            f"{source} has more than the {layers} layers of its config.json; use the one that came with it"
+        )
+    with torch.device("meta"):
+        return Decoder(source.config)
+
+
+def load_null_condition(source: Source) -> Tensor:
+    """[1, condition width], the row that stands for no condition."""
+    shapes = {NULL_CONDITION: (1, 1, source.config.condition_width)}
+    return [tensor[0].to(torch.float32, copy=True) for _, tensor in source.tensors(shapes)][0]
+
+
+def load_decoder(
+    model: str | os.PathLike[str], device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
+) -> Decoder:
+    """The frozen decoder of a variant, a model folder or a ComfyUI file."""
+    source = find_model(os.fspath(model))
+    decoder = empty_decoder(source)
+    fill(decoder, source, "decoder.", torch.device(device), dtype)
+    return decoder
