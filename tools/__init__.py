@@ -1,0 +1,1 @@
+"""Everything that is not training. The trainer works without this folder."""

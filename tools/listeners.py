@@ -1,0 +1,5 @@
+from ..run import Listener, Run
+
+
+def listeners_for(run: Run) -> list[Listener]:
+    return []
