@@ -32,10 +32,10 @@ from .options import TrainConfig
 
 FORMAT_VERSION = 1
 RECORD_FILE, STATE_FILE, METRICS_FILE = "state.json", "state.safetensors", "metrics.jsonl"
-CONFIG_FILE, INFO_FILE = "run_config.json", "run_info.json"
+CONFIG_FILE, INFO_FILE, REPORT_FILE = "run_config.json", "run_info.json", "report.html"
 ADAPTER_FILES = [LORA_FILE, LORA_CONFIG, LOKR_FILE]
 CHECKPOINT_FILES = [RECORD_FILE, STATE_FILE, *ADAPTER_FILES, *(f"ema/{name}" for name in ADAPTER_FILES)]
-RUN_FILES = [CONFIG_FILE, INFO_FILE, METRICS_FILE, "report.html", "samples/base_*.wav", "samples/step_*.wav"]
+RUN_FILES = [CONFIG_FILE, INFO_FILE, METRICS_FILE, REPORT_FILE, "samples/base_*.wav", "samples/step_*.wav"]
 RUN_FILES += [
     "tensorboard/*.acestep_lora",
     *(f"{folder}/{name}" for folder in ("best", "final") for name in ADAPTER_FILES),

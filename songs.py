@@ -47,6 +47,7 @@ class Song:
     name: str
     frames: int
     rows: int
+    condition_width: int
     masked_frames: int
     masked_rows: int
     checksum: int
@@ -83,6 +84,11 @@ def why_no_songs(folder: Path) -> str:
     return f"{folder} holds no .pt files ({found}); name the folder that `prepare` or the official app wrote"
 
 
+def listed_name(entry: str) -> str:
+    """A manifest's entries are often paths from another machine, so only the last part counts."""
+    return plain_name(re.split(r"[\\/]", entry.strip())[-1])
+
+
 def song_paths(folder: Path) -> list[Path]:
     try:
         present = {plain_name(path.name): path for path in tensor_files_in(folder)}
@@ -97,10 +103,8 @@ def song_paths(folder: Path) -> list[Path]:
     entries = read_json(manifest, remedy).get("samples")
     if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
         raise InputError(f'{manifest} needs a list of file names under "samples"; {remedy}')
-    # Entries are often paths from another machine, so only the last part counts, in any case if need be.
     any_case = {name.casefold(): name for name in sorted(present)}
-    names = [plain_name(re.split(r"[\\/]", entry.strip())[-1]) for entry in entries]
-    names = [name if name in present else any_case.get(name.casefold(), name) for name in names]
+    names = [name if name in present else any_case.get(name.casefold(), name) for name in map(listed_name, entries)]
     if not (chosen := sorted(present.keys() & names)):
         raise InputError(f"{manifest} names none of the files beside it ({listing(sorted(present))}); {remedy}")
     if gone := sorted(set(names) - present.keys()):
@@ -168,10 +172,14 @@ def metadata_of(stored: dict[str, Any]) -> dict[str, Any]:
     return metadata if isinstance(metadata, dict) else {}
 
 
+def has_trigger(caption: str, tag: str) -> bool:
+    return re.search(rf"(^|,)\s*{re.escape(tag)}\s*(,|$)", caption) is not None
+
+
 def caption_of(metadata: dict[str, Any]) -> str:
     """The official app keeps the trigger word inside the caption; its command line and Side-Step keep it apart."""
     caption, tag = (str(metadata.get(key) or "").strip() for key in ("caption", "custom_tag"))
-    if not tag or re.search(rf"(^|,)\s*{re.escape(tag)}\s*(,|$)", caption):
+    if not tag or has_trigger(caption, tag):
         return caption
     return f"{tag}, {caption}" if caption else tag
 
@@ -186,6 +194,7 @@ def check_song(path: Path, condition_width: int | None) -> Song:
         plain_name(path.name),
         frames=len(live.latents),
         rows=len(live.condition),
+        condition_width=live.condition.shape[1],
         masked_frames=stored["attention_mask"].numel() - len(live.latents),
         masked_rows=stored["encoder_attention_mask"].numel() - len(live.condition),
         checksum=live.checksum(),

@@ -19,7 +19,7 @@ from .messages import InputError, listing, progress_bar, say, suggestion
 
 VARIANTS = ("turbo", "base", "sft", "turbo-shift1", "turbo-shift3", "turbo-continuous", "xl-base", "xl-sft", "xl-turbo")
 MAIN_REPOSITORY = "ACE-Step/Ace-Step1.5"
-WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS_FILE, INDEX_FILE, SILENCE_FILE = "model.safetensors", "model.safetensors.index.json", "silence_latent.pt"
 COMFY_PREFIX = "model.diffusion_model."
 NULL_CONDITION = "null_condition_emb"
 
@@ -71,8 +71,8 @@ class Source:
             raise InputError(f"{found} has no weight_map of files beside it; download it again")
         return index
 
-    def tensors(self, shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[str, Tensor]]:
-        """Checks all names and shapes first. Each tensor maps its file, so copy it and let it go."""
+    def locate(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, tuple[Path, str]]:
+        """Each tensor's file and key, once all names and shapes have been checked."""
         if missing := [name for name in shapes if name not in self.index]:
             raise InputError(f"{self} lacks {listing(missing)}; it is incomplete or not an ACE-Step 1.5 model")
         places = {}
@@ -92,7 +92,11 @@ class Source:
                     if stored.get_dtype() not in ("F64", "F32", "BF16", "F16"):
                         raise InputError(f"{path}: {name} is {stored.get_dtype()}; use the unquantised model")
                     places[name] = path, keys[name]
-        for name, (path, key) in progress_bar(places.items(), "Loading weights"):
+        return places
+
+    def tensors(self, shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor maps its file, so copy it and let it go."""
+        for name, (path, key) in progress_bar(self.locate(shapes).items(), "Loading weights"):
             with open_tensors(path) as file:  # opened anew each time, or every page read would stay resident
                 yield name, file.get_tensor(key)
 
