@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ from torch import Tensor
 
 from ..decoder import LATENT_CHANNELS, Decoder, ModelConfig
 from ..files import write_json, write_tensors
-from ..weights import INDEX_FILE, NULL_CONDITION, WEIGHTS_FILE
+from ..weights import INDEX_FILE, NULL_CONDITION, SILENCE_FILE, WEIGHTS_FILE
 from .encoder import ConditionEncoder, context_for
+from .parts import TEXT_ENCODER_FOLDER, VAE_FOLDER
+from .vae import VAE_FILE
 
 REAL_2B: dict[str, Any] = {
     "hidden_size": 2048,
@@ -48,6 +51,28 @@ SMALL = REAL_2B | {
     "num_lyric_encoder_hidden_layers": 2,
     "num_timbre_encoder_hidden_layers": 2,
 }
+REAL_VAE: dict[str, Any] = {
+    "encoder_hidden_size": 128,
+    "downsampling_ratios": [2, 4, 4, 6, 10],
+    "channel_multiples": [1, 2, 4, 8, 16],
+    "decoder_channels": 128,
+    "decoder_input_channels": 64,
+    "sampling_rate": 48000,
+}
+SMALL_VAE = REAL_VAE | {"channel_multiples": [1] * 5, "decoder_channels": 8}
+REAL_QWEN: dict[str, Any] = {
+    "model_type": "qwen3",
+    "vocab_size": 151669,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rope_theta": 1000000,
+}
+SMALL_QWEN = REAL_QWEN | {"vocab_size": 257, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+SMALL_QWEN |= {"head_dim": 8}
 CAPTIONS = ("warm piano", "slow drums", "bright synth", "soft choir", "muted trumpet", "tape-worn guitar")
 
 
@@ -61,11 +86,13 @@ def random_weight(name: str, shape: torch.Size, generator: torch.Generator) -> T
     return values.div_(math.sqrt(shape[0] if "proj_out" in name else math.prod(shape[1:])))
 
 
+def config_of(fields: dict[str, Any]) -> ModelConfig:
+    return ModelConfig(**{one.name: fields[one.name] for one in dataclasses.fields(ModelConfig) if one.name in fields})
+
+
 def write_model(folder: Path, fields: dict[str, Any], shards: int = 1, seed: int = 0) -> Path:
-    """One bf16 file, as 2B is published, or fp32 shards, as XL is. The audio tokenizer is left out: nothing reads it."""
-    config = ModelConfig(
-        **{one.name: fields[one.name] for one in dataclasses.fields(ModelConfig) if one.name in fields}
-    )
+    """One bf16 file, as 2B is published, or fp32 shards, as XL is. The unused audio tokenizer is left out."""
+    config = config_of(fields)
     with torch.device("meta"):
         parts = {"decoder": Decoder(config), "encoder": ConditionEncoder(config, fields)}
     shapes = {f"{part}.{name}": weight.shape for part in parts for name, weight in parts[part].named_parameters()}
@@ -84,9 +111,32 @@ def write_model(folder: Path, fields: dict[str, Any], shards: int = 1, seed: int
         index |= dict.fromkeys(share, file)
     if shards > 1:
         write_json(folder / INDEX_FILE, {"metadata": {}, "weight_map": index})
-    torch.save(0.1 * torch.randn(1, LATENT_CHANNELS, 15000, generator=generator), folder / "silence_latent.pt")
+    torch.save(0.1 * torch.randn(1, LATENT_CHANNELS, 15000, generator=generator), folder / SILENCE_FILE)
     write_json(folder / "config.json", fields)
     return folder
+
+
+def write_audio_models(install: Path, real_sizes: bool = False) -> None:
+    """The VAE and the text encoder, with a tokenizer of single bytes that appends the end token as the real one does."""
+    from diffusers import AutoencoderOobleck
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+    from transformers import Qwen3Config, Qwen3Model
+
+    vae, qwen = (REAL_VAE, REAL_QWEN) if real_sizes else (SMALL_VAE, SMALL_QWEN)
+    with torch.device("meta"), warnings.catch_warnings(action="ignore", category=FutureWarning):
+        parts = [(VAE_FOLDER, VAE_FILE, vae, AutoencoderOobleck(**vae))]
+        parts += [(TEXT_ENCODER_FOLDER, WEIGHTS_FILE, qwen, Qwen3Model(Qwen3Config(**qwen)))]
+    generator = torch.Generator().manual_seed(0)
+    for folder, file, config, module in parts:
+        write_json(install / folder / "config.json", config)
+        weights = {name: random_weight(name, one.shape, generator).bfloat16() for name, one in module.named_parameters()}
+        write_tensors(install / folder / file, weights, {"format": "pt"})
+    end, alphabet = "<|endoftext|>", sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer: Any = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.add_special_tokens([end])
+    tokenizer.post_processor = processors.TemplateProcessing(single=f"$A {end}", special_tokens=[(end, len(alphabet))])
+    tokenizer.save(str(install / TEXT_ENCODER_FOLDER / "tokenizer.json"))
 
 
 def write_songs(folder: Path, frames: list[int], condition_width: int, rows: int = 12, seed: int = 0) -> Path:

@@ -1,0 +1,44 @@
+"""Makes a small model with random weights and a few synthetic songs, and trains on them. Needs no network."""
+
+from ..acestep_lora import train
+from ..checkpoint import CONFIG_FILE, REPORT_FILE
+from ..files import read_json
+from ..messages import InputError, say
+from ..options import TrainConfig
+from .arguments import command_parser, user_path
+from .history import History
+from .synthetic import SMALL, write_model, write_songs
+
+SONG_FRAMES = [100, 125, 150, 175, 200, 110, 135, 160, 185, 120]
+
+
+def main(arguments: list[str]) -> int:
+    parser = command_parser("demo", __doc__)
+    parser.add_argument("--output-dir", type=user_path, default="demo_output", help="default: demo_output")
+    folder = parser.parse_args(arguments).output_dir
+    # The demo replaces an earlier demo, and never a real run.
+    if (folder / CONFIG_FILE).exists() and not str(read_json(folder / CONFIG_FILE).get("model")).endswith("demo_model"):
+        raise InputError(f"{folder} holds a run that is not a demo; choose another --output-dir")
+    say("The model is random and the songs are synthetic: this shows the trainer at work, and makes no music")
+    config = TrainConfig(
+        model=str(write_model(folder / "demo_model", SMALL)),
+        tensor_dir=str(write_songs(folder / "demo_songs", SONG_FRAMES, SMALL["hidden_size"])),
+        output_dir=str(folder),
+        overwrite=(folder / CONFIG_FILE).exists(),
+        precision="fp32",
+        rank=8,
+        alpha=16,
+        lr=5e-3,
+        gradient_accumulation=2,
+        epochs=40,
+        save_every=20,
+        log_every=20,
+        val_split=0.2,
+        val_every=16,
+    )
+    train(config)
+    history = History.read(folder)
+    loss, base = (history.validations[-1][key] for key in ("val_loss", "base_val_loss"))
+    say(f"The report is {folder / REPORT_FILE}")
+    say(f"Held-out loss: {loss:.4f} with the adapter, {base:.4f} for the base model ({1 - loss / base:.0%} lower)")
+    return 0
