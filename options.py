@@ -13,7 +13,7 @@ import torch
 
 from .messages import InputError, suggestion
 
-DEFAULT_LR = {"lora": 1e-4, "lokr": 3e-3}  # docs/adapters.md has the measurement behind LoKr's
+DEFAULT_LR = {"lora": 1e-4, "lokr": 1e-2}  # docs/adapters.md has the measurement behind LoKr's
 LIMITS = [
     ("least", "at least", operator.ge),
     ("above", "above", operator.gt),
@@ -145,7 +145,7 @@ def checked(name: str, value: Any) -> Any:
         return truth == "true"
     if kind is str:
         if name == "layers" and isinstance(value, int | list):
-            value = str(value).strip("[]")
+            value = ",".join(map(str, value if isinstance(value, list) else [value]))
         if not isinstance(value, str | os.PathLike | torch.device) or not str(value).strip() or "\0" in str(value):
             raise InputError(f"{wrong}; give it some text")
         return str(value)

@@ -94,9 +94,7 @@ class Conditioner:
         longest = bisect.bisect_left(range(len(text.caption) + 1), True, key=overflows) - 1
         at_word = text.caption.rfind(" ", longest // 2, longest + 1)
         shorter = cut_to(at_word if at_word > 0 and not overflows(at_word) else longest)
-        warn(
-            f"{name}: the caption is cut to {len(shorter.caption)} characters to keep the metas"
-        )
+        warn(f"{name}: the caption is cut to {len(shorter.caption)} characters to keep the metas")
         return shorter
 
     def load_text_encoder(self) -> Any:

@@ -95,8 +95,6 @@ def main(arguments: list[str]) -> int:
             shutil.copyfile(file, draft / place)
         rounding = bake(draft, source, adapter, modules, shapes, options.strength)
     if rounding > NOTABLE_ROUNDING:
-        warn(
-            f"rounding to the model's dtype adds an error of {rounding:.0%} of the change; an adapter has none"
-        )
+        warn(f"rounding to the model's dtype adds an error of {rounding:.0%} of the change; an adapter has none")
     say(f"Merged {len(modules)} weights of {source} at strength {options.strength:g} into {folder}")
     return 0

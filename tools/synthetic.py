@@ -129,7 +129,9 @@ def write_audio_models(install: Path, real_sizes: bool = False) -> None:
     generator = torch.Generator().manual_seed(0)
     for folder, file, config, module in parts:
         write_json(install / folder / "config.json", config)
-        weights = {name: random_weight(name, one.shape, generator).bfloat16() for name, one in module.named_parameters()}
+        weights = {
+            name: random_weight(name, one.shape, generator).bfloat16() for name, one in module.named_parameters()
+        }
         write_tensors(install / folder / file, weights, {"format": "pt"})
     end, alphabet = "<|endoftext|>", sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer: Any = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))

@@ -1,0 +1,90 @@
+import os
+from pathlib import Path
+
+# No test may reach the network. Those of downloading point the client at a server on loopback.
+os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+for name in ("ACESTEP_CHECKPOINTS_DIR", "ACESTEP_PROJECT_ROOT"):
+    os.environ.pop(name, None)
+
+import pytest
+import torch
+
+from acestep_lora import TrainConfig, train
+from acestep_lora.commands import run_command
+from acestep_lora.tools.synthetic import write_audio_models, write_model, write_songs
+from helpers import SONG_FRAMES, TINY, TINY_XL, Outcome
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def install(tmp_path_factory):
+    """A checkpoints folder with a model shaped like 2B and one shaped like XL."""
+    folder = tmp_path_factory.mktemp("checkpoints")
+    write_model(folder / "acestep-v15-turbo", TINY)
+    write_model(folder / "acestep-v15-xl-base", TINY_XL, shards=3)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def audio_install(install):
+    for package in ("diffusers", "av"):
+        pytest.importorskip(package)
+    write_audio_models(install)
+    return install
+
+
+@pytest.fixture(scope="session")
+def model(install):
+    return install / "acestep-v15-turbo"
+
+
+@pytest.fixture(scope="session")
+def xl_model(install):
+    return install / "acestep-v15-xl-base"
+
+
+@pytest.fixture(scope="session")
+def reference():
+    if not os.environ.get("ACESTEP_REFERENCE_DIR"):
+        pytest.skip("ACESTEP_REFERENCE_DIR does not name the folder with the official implementation's outputs")
+    return Path(os.environ["ACESTEP_REFERENCE_DIR"]).absolute()
+
+
+@pytest.fixture
+def songs(tmp_path):
+    return write_songs(tmp_path / "songs", SONG_FRAMES, 64)
+
+
+@pytest.fixture
+def configure(model, songs, tmp_path):
+    """Settings for a short run, in a folder of the given name."""
+
+    def make(name="run", **changes):
+        settings = {"tensor_dir": songs, "model": model, "output_dir": tmp_path / name, "device": "cpu"}
+        settings |= {"precision": "fp32", "rank": 4, "alpha": 12, "lokr_linear_dim": 2, "lokr_linear_alpha": 3}
+        return TrainConfig(**settings | {"lr": 1e-2, "epochs": 2, "gradient_accumulation": 2} | changes)
+
+    return make
+
+
+@pytest.fixture
+def fit(configure):
+    return lambda name="run", **changes: train(configure(name, **changes))
+
+
+@pytest.fixture
+def flags(model, songs, tmp_path):
+    words = ["--tensor-dir", songs, "--model", model, "--output-dir", tmp_path / "run", "--device", "cpu"]
+    return [*words, "--precision", "fp32", "--rank", 4, "--epochs", 1]
+
+
+@pytest.fixture
+def cli(capsys):
+    """The command line, in this process."""
+
+    def run(*words):
+        capsys.readouterr()
+        return Outcome(run_command([str(word) for word in words], train), *capsys.readouterr())
+
+    return run

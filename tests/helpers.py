@@ -1,0 +1,120 @@
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from acestep_lora import load_adapter, load_decoder
+from acestep_lora.adapter_files import find_adapter
+from acestep_lora.tools.synthetic import SMALL
+
+ROOT = Path(__file__).resolve().parent.parent
+SCRIPT = ROOT / "acestep_lora.py"
+TINY = SMALL | {"num_hidden_layers": 2}
+TINY_XL = TINY | {"hidden_size": 80, "num_attention_heads": 8, "encoder_hidden_size": 64, "is_turbo": False}
+TINY_XL |= {"encoder_num_attention_heads": 4, "encoder_intermediate_size": 96}
+SONG_FRAMES = [30, 41, 30, 56, 23]
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def python(*words, cwd=None, env=None, executable=sys.executable):
+    command = [str(word) for word in (executable, *words)]
+    done = subprocess.run(command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, timeout=400)
+    return Outcome(done.returncode, done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace"))
+
+
+def distance(actual, expected):
+    """The relative L2 error."""
+    return float((actual.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm())
+
+
+def decoder_inputs(frames=37, rows=9, songs=1, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    t = torch.rand(songs, generator=generator)
+    return {
+        "hidden_states": torch.randn(songs, frames, 64, generator=generator),
+        "timestep": t,
+        "timestep_r": t,
+        "attention_mask": None,
+        "encoder_hidden_states": torch.randn(songs, rows, 64, generator=generator),
+        "encoder_attention_mask": None,
+        "context_latents": torch.randn(songs, frames, 128, generator=generator),
+    }
+
+
+def reference_inputs(expected, case):
+    names = ("hidden_states", "timestep", "encoder_hidden_states", "context_latents")
+    inputs = {name: expected[f"decoder.{case}.{name}"].float() for name in names}
+    return inputs | {"timestep_r": inputs["timestep"]}
+
+
+def output_of(model, adapter=None, strength=1.0):
+    decoder = load_decoder(model)
+    return (load_adapter(decoder, adapter, strength) if adapter else decoder)(**decoder_inputs())[0]
+
+
+def adapter_vector(folder):
+    tensors = load_file(find_adapter(Path(folder)))
+    return torch.cat([tensors[key].flatten() for key in sorted(tensors) if not key.endswith("alpha")])
+
+
+def same_adapter(first, second):
+    return torch.equal(adapter_vector(first), adapter_vector(second))
+
+
+def metrics(run, key="loss"):
+    """The lines that have this key, without their wall time."""
+    lines = map(json.loads, (Path(run) / "metrics.jsonl").read_text().splitlines())
+    return [{name: value for name, value in line.items() if name != "seconds"} for line in lines if key in line]
+
+
+def snapshot(folder):
+    files = (file for file in folder.rglob("*") if file.is_file() and file.name != ".lock")
+    return {file.relative_to(folder).as_posix(): hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
+
+
+def checkpoint_steps(run):
+    return sorted(int(path.name.removeprefix("step_")) for path in run.glob("checkpoints/step_*"))
+
+
+def stop_after(step):
+    return lambda event: event["event"] == "step" and event["step"] == step
+
+
+def edit_song(path, **changes):
+    """A change is a new value, a function of the old one, or ... to remove the key."""
+    song = torch.load(path)
+    song |= {key: change(song[key]) if callable(change) else change for key, change in changes.items()}
+    torch.save({key: value for key, value in song.items() if value is not ...}, path)
+
+
+def tone(seconds=0.6, rate=48000, hertz=(440, 660), level=0.3):
+    """[channels, samples], with a pitch for each channel."""
+    return (level * np.sin(2 * np.pi * np.outer(hertz, np.arange(int(seconds * rate))) / rate)).astype(np.float32)
+
+
+def write_audio(path, samples=None, rate=48000):
+    import av
+
+    samples = tone(rate=rate) if samples is None else samples
+    codecs = {".wav": "pcm_f32le", ".flac": "flac", ".mp3": "libmp3lame", ".m4a": "aac", ".aac": "aac"}
+    containers = {".m4a": "ipod", ".aac": "adts"}
+    suffix, layout = path.suffix.lower(), {1: "mono", 2: "stereo", 6: "5.1"}[len(samples)]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file, av.open(file, "w", format=containers.get(suffix, suffix[1:])) as container:
+        stream = container.add_stream(codecs.get(suffix, "libopus"), rate=rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), format="fltp", layout=layout)
+        frame.sample_rate = rate
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return path

@@ -1,0 +1,78 @@
+"""Run with `make test-gpu`."""
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from acestep_lora import load_decoder, train
+from acestep_lora.device import choose_device
+from acestep_lora.tools.synthetic import write_model
+from helpers import TINY, adapter_vector, decoder_inputs, distance, metrics, output_of, stop_after, write_audio
+
+DEVICE = choose_device("auto")
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(DEVICE.type == "cpu", reason="there is no GPU")]
+cuda_only = pytest.mark.skipif(DEVICE.type != "cuda", reason="there is no CUDA device")
+KINDS = [{}, {"adapter_type": "lokr", "lokr_weight_decompose": True}, {"quantize": "int8"}]
+
+
+def test_the_decoder_equals_the_cpus(model):
+    inputs = {key: one if one is None else one.to(DEVICE) for key, one in decoder_inputs().items()}
+    assert distance(load_decoder(model, DEVICE)(**inputs)[0].cpu(), output_of(model)) < 2e-3  # convolutions use TF32
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp16", "fp32"])
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_training_follows_the_cpus(fit, tmp_path, precision, kind):
+    settings = {"dropout": 0, "batch_size": 2, "val_split": 0.2, "ema_decay": 0.9, "epochs": 5, **kind}
+    fit("gpu", device="auto", precision=precision, **settings)
+    fit("cpu", **settings)
+    gpu, cpu = (metrics(tmp_path / name, "val_loss")[-1] for name in ("gpu", "cpu"))
+    assert gpu["val_loss"] < gpu["base_val_loss"] and gpu["val_loss"] == pytest.approx(cpu["val_loss"], rel=0.05)
+
+
+def test_resumed_and_checkpointed_equals_unbroken(configure, fit):
+    train(configure(device="auto", dropout=0.3), listeners=[stop_after(2)])
+    resumed = fit(device="auto", dropout=0.3, resume_from="latest", gradient_checkpointing=True).adapter_path
+    assert (
+        distance(adapter_vector(resumed), adapter_vector(fit("unbroken", device="auto", dropout=0.3).adapter_path))
+        < 1e-3
+    )
+
+
+@cuda_only
+def test_attention_reaches_a_fused_kernel(fit, tmp_path):
+    model = write_model(tmp_path / "model", TINY | {"head_dim": 128, "sliding_window": 128})
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]):
+        assert fit(model=model, device="cuda", precision="auto", batch_size=2).finished
+
+
+@cuda_only
+def test_the_allocator_is_capped_during_the_run_only(configure):
+    caps = []
+    train(configure(device="cuda"), listeners=[lambda event: caps.append(torch.cuda.get_per_process_memory_fraction())])
+    assert max(caps) < torch.cuda.get_per_process_memory_fraction()
+
+
+@cuda_only
+@pytest.mark.parametrize("option", [{"compile": True}, {"optimizer_type": "adamw8bit"}], ids=str)
+def test_the_optional_paths_follow_the_plain_one(fit, tmp_path, option):
+    fit("with", device="cuda", precision="auto", rank=64, lr=1e-3, gradient_checkpointing=True, **option)
+    fit("without", device="cuda", precision="auto", rank=64, lr=1e-3)
+    assert metrics(tmp_path / "with")[-1]["loss"] == pytest.approx(metrics(tmp_path / "without")[-1]["loss"], rel=0.05)
+
+
+def test_songs_in_and_sound_out(cli, audio_install, tmp_path):
+    write_audio(tmp_path / "audio/a.wav")
+    found = ["--checkpoint-dir", audio_install]
+    assert cli("prepare", tmp_path / "audio", "--tensor-dir", tmp_path / "t", *found).status == 0
+    assert (
+        cli(
+            "--tensor-dir", tmp_path / "t", "--output-dir", tmp_path / "run", "--epochs", 1, "--sample-every", 1, *found
+        ).status
+        == 0
+    )
+    assert (
+        cli("sample", "--caption", "a", "--adapter", tmp_path / "run", "--output", tmp_path / "a.wav", *found).status
+        == 0
+    )
+    assert len(list(tmp_path.glob("run/samples/*.wav"))) == 2
