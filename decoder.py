@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .lean_ops import gated_add, rms_norm, swiglu
+from .lean_ops import attention, gated_add, rms_norm, swiglu
 
 LATENT_CHANNELS = 64
 FRAMES_PER_SECOND = 25
@@ -83,7 +83,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
     """
     length = q.shape[1]
     q = q.unflatten(2, (k.shape[2], -1)).transpose(1, 2).flatten(2, 3)
-    out = F.scaled_dot_product_attention(q, k.transpose(1, 2), v.transpose(1, 2), attn_mask=mask)
+    out = attention(q, k.transpose(1, 2), v.transpose(1, 2), mask)
     return out.unflatten(2, (length, -1)).transpose(1, 2).flatten(2)
 
 

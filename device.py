@@ -4,7 +4,9 @@ import atexit
 import contextlib
 import ctypes
 import datetime
+import functools
 import os
+import platform
 import re
 import shutil
 import sys
@@ -20,6 +22,7 @@ from torch import Tensor
 from .messages import InputError, warn
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 Result = TypeVar("Result")
 
 
@@ -93,6 +96,24 @@ def free_linux_memory(root: Path) -> int:
                     free, limit - used + sum(map(int, re.findall(pattern, (folder / "memory.stat").read_text())))
                 )
     return free
+
+
+@functools.cache
+def glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def keep_freed_pages() -> None:
+    """By default glibc returns them after each step on a CPU, and fetching them again takes a tenth of the time."""
+    if libc := glibc():
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**25)
+
+
+def return_freed_pages() -> None:
+    """Holes in glibc's heap stay resident otherwise: a gigabyte after loading, and another after a long song."""
+    if libc := glibc():
+        libc.malloc_trim(0)
 
 
 @contextlib.contextmanager

@@ -90,16 +90,17 @@ class Adapted(nn.Module):
         return self.base.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self.base(x)
         if not self.enabled:
-            return out
-        return self.adapt(x.to(out.dtype).reshape(-1, x.shape[-1]), out.reshape(-1, out.shape[-1])).view(out.shape)
+            return self.base(x)
+        rows = x.reshape(-1, x.shape[-1])
+        out = self.base(rows)
+        return self.adapt(rows.to(out.dtype), out).view(*x.shape[:-1], -1)
 
     def factors(self) -> Factors:
         raise NotImplementedError
 
     def adapt(self, x: Tensor, out: Tensor) -> Tensor:
-        """x: [N, in]; out: [N, out], the frozen layer's result."""
+        """x: [N, in]; out: [N, out], the frozen layer's result, which may be overwritten."""
         raise NotImplementedError
 
 
@@ -122,9 +123,9 @@ class Lora(Adapted):
     def adapt(self, x: Tensor, out: Tensor) -> Tensor:
         down, up = (factor.to(x.dtype) for factor in self.factors().values())
         if not (self.training and self.dropout):
-            return torch.addmm(out, F.linear(x, down) * self.scale, up.T)
+            return out.addmm_(F.linear(x, down) * self.scale, up.T)
         narrow = MaskedProduct.apply(x, dropout_mask(x, self.dropout, self.number), down)
-        return torch.addmm(out, narrow * (self.scale / (1 - self.dropout)), up.T)
+        return out.addmm_(narrow * (self.scale / (1 - self.dropout)), up.T)
 
 
 def lokr_structure(base: nn.Linear, shape: dict[str, Any]) -> Any:
@@ -156,7 +157,7 @@ class Lokr(Adapted):
     def adapt(self, x: Tensor, out: Tensor) -> Tensor:
         w1, w2 = kronecker_factors(self.factors())
         w1 = w1 * self.scale
-        out = out + KroneckerProduct.apply(x.unflatten(1, (w1.shape[1], -1)), w1.to(x.dtype), w2.to(x.dtype)).flatten(1)
+        out += KroneckerProduct.apply(x.unflatten(1, (w1.shape[1], -1)), w1.to(x.dtype), w2.to(x.dtype)).flatten(1)
         if not self.structure.wd:
             return out
         norms = checkpoint(self.adapted_norms, w1, w2, use_reentrant=False, preserve_rng_state=False)

@@ -8,6 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import Function
 
+from .device import cpu_has_native_bf16
+
+FEW_KEYS = 512
+
 
 def plain_is_needed(*constants: Tensor | None) -> bool:
     """The lean forms give no gradient to their constants, and the compiler does better with the plain ones."""
@@ -74,6 +78,19 @@ class LeanGatedAdd(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
         return grad, None, grad * ctx.gate
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """[B, heads, T or S, d]. Over few keys, a CPU's bf16 matrix products are three times as fast as its fused kernel."""
+    if plain_is_needed() or not (
+        q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= FEW_KEYS and cpu_has_native_bf16()
+    ):
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+    queries, keys, scale = q.flatten(0, 1), k.flatten(0, 1).mT, q.shape[-1] ** -0.5
+    bias = q.new_zeros(()) if mask is None else mask.expand(*q.shape[:3], -1).flatten(0, 1)
+    with torch.no_grad():  # taken off inside the product, before its rounding, which would blur large scores
+        bias = bias - torch.baddbmm(bias, queries, keys, alpha=scale).amax(-1, keepdim=True).nan_to_num(neginf=0)
+    return (torch.baddbmm(bias, queries, keys, alpha=scale).softmax(-1) @ v.flatten(0, 1)).view(q.shape)
 
 
 class MaskedProduct(Function):

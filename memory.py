@@ -4,18 +4,22 @@ import contextlib
 import gc
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
 import torch
+from torch import Tensor, nn
 
 from .decoder import FRAMES_PER_SECOND, Decoder
-from .device import free_memory, is_out_of_memory
+from .device import free_memory, is_out_of_memory, keep_freed_pages, return_freed_pages
 from .injection import Adapter, layer_number
+from .lean_ops import FEW_KEYS
 from .messages import InputError, say, size_text, warn
 from .model import Model
 from .options import TrainConfig
 
 USABLE_SHARE = 0.85  # the rest is lost to fragmentation and to kernels' own buffers
+TRIM_EVERY = 2  # recomputed layers; each trim costs page faults
 Result = TypeVar("Result")
 
 
@@ -41,6 +45,9 @@ def layer_bytes(
     padded_tokens = tokens + sizes.sliding_window * min(config.batch_size, 1 + tokens // sizes.sliding_window)
     values = tokens * (3 * sizes.hidden_size + 2 * sizes.intermediate_size + 4 * queries + keys) + rows * 3 * keys
     values += padded_tokens * (2 * queries + keys * (2 if config.batch_size == 1 else 4))
+    # The band, and on a CPU the attention weights over few keys.
+    seen = 3 * sizes.sliding_window + min(rows, FEW_KEYS) if decoder.norm_out.weight.is_cpu else sizes.sliding_window
+    values += padded_tokens * sizes.num_attention_heads * seen
     adapted = 0
     for name, layer in adapter.layers.items():
         count = rows if name.endswith(("cross_attn.k_proj", "cross_attn.v_proj")) else tokens
@@ -53,6 +60,12 @@ def layer_bytes(
         elif config.lokr_weight_decompose:
             adapted += count * outputs * value_bytes
     return values * value_bytes + adapted // len(set(map(layer_number, adapter.layers)))
+
+
+def call_frugally(call: Callable[..., Tensor], chosen: nn.ModuleList, layer: nn.Module, *inputs: object) -> Tensor:
+    if layer in chosen:
+        return_freed_pages()
+    return call(layer, *inputs)
 
 
 def plan_memory(
@@ -78,6 +91,9 @@ def plan_memory(
     if model.device.type == "cpu" and needs[count] > free:  # here a trial would not fail but get the process killed
         raise InputError(f"the longest song does not fit in memory: {estimate}; {remedies(config)}")
     decoder.checkpointed_layers = count
+    if model.device.type == "cpu":
+        keep_freed_pages()
+        decoder.call_layer = partial(call_frugally, decoder.call_layer, decoder.layers[:count:TRIM_EVERY])
     say(f"Memory: checkpointing {count} of {layers} layers; {estimate}")
 
 

@@ -132,8 +132,8 @@ def borrowed(decoder: Any, config: TrainConfig) -> Iterator[None]:
             weight.requires_grad_(False)
         if isinstance(decoder, Decoder):
             undo.callback(setattr, decoder, "checkpointed_layers", decoder.checkpointed_layers)
+            undo.callback(setattr, decoder, "call_layer", call_layer)
             if config.compile:
-                undo.callback(setattr, decoder, "call_layer", call_layer)
                 decoder.call_layer = torch.compile(call_layer, dynamic=True)
                 # Two kinds of layer, each with and without gradients, the adapter, and a one-row condition.
                 undo.enter_context(torch._dynamo.config.patch(recompile_limit=128))

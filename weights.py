@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .decoder import Decoder, ModelConfig
+from .device import return_freed_pages
 from .files import open_tensors, read_json
 from .lean_ops import PackedLinear
 from .messages import InputError, listing, progress_bar, say, suggestion
@@ -185,7 +186,9 @@ def fill(
     """Loads a module that was built on the meta device, one tensor at a time, and returns its fingerprint."""
     shapes = {prefix + name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
     total = 0
-    for key, stored in source.tensors(shapes):
+    for count, (key, stored) in enumerate(source.tensors(shapes)):
+        if count % 20 == 0:
+            return_freed_pages()
         name = key.removeprefix(prefix)
         total += checksum(name, stored)
         owner, _, leaf = name.rpartition(".")
@@ -195,6 +198,7 @@ def fill(
         else:
             module.get_submodule(owner).register_parameter(leaf, nn.Parameter(tensor, requires_grad=False))
     module.eval()
+    return_freed_pages()
     return f"{total:012x}"
 
 

@@ -1,5 +1,7 @@
 """Each lean or fast path against the plain one."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -44,6 +46,22 @@ def test_constants_that_are_trained_get_their_gradient():
     assert_alike(
         lambda x, g: lean_ops.rms_norm(x, g, None, 1e-6), lambda x, g: F.rms_norm(x, [8], g, 1e-6), (5, 8), (8,)
     )
+
+
+@pytest.mark.parametrize("sharpness", [1, 10])
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_over_few_keys_is_as_exact_as_the_fused_kernel(monkeypatch, sharpness, masked):
+    monkeypatch.setattr(lean_ops, "cpu_has_native_bf16", lambda: True)
+    torch.manual_seed(0)
+    inputs = [(size * torch.randn(2, 4, 200, 128)).bfloat16().requires_grad_() for size in (sharpness, 1, 1)]
+    mask = torch.full((2, 1, 200, 200), -torch.inf).triu(9).bfloat16() if masked else None
+    weights = torch.randn(2, 4, 200, 128).bfloat16()
+    exact = F.scaled_dot_product_attention(*(one.double() for one in inputs), mask if mask is None else mask.double())
+    outputs = lean_ops.attention(*inputs, mask), F.scaled_dot_product_attention(*inputs, mask), exact
+    assert not torch.equal(outputs[0], outputs[1])
+    results = [[out, *torch.autograd.grad(out, inputs, weights.to(out.dtype))] for out in outputs]
+    for ours, fused, truth in zip(*results, strict=True):
+        assert distance(ours, truth) < 2 * distance(fused, truth)
 
 
 def test_kronecker_product():
@@ -160,18 +178,15 @@ def test_an_adapter_trained_on_int8_works_on_the_plain_model(fit, model, kind):
 
 @pytest.mark.parametrize("kind", ["lora", "lokr"])
 def test_compile_serves_every_length_and_changes_no_key(configure, fit, monkeypatch, tmp_path, kind):
-    from torch._dynamo.backends.debugging import aot_eager
-
-    graphs, compile_function, counts = [], torch.compile, []
-
-    def counting(graph, inputs):  # the same tracing as the default backend, without a C++ compiler
-        graphs.append(graph)
-        return aot_eager(graph, inputs)
-
     torch._dynamo.reset()
-    monkeypatch.setattr(torch, "compile", lambda *args, **options: compile_function(*args, **options, backend=counting))
+    counts, stats = [], torch._dynamo.utils.counters["stats"]
+    stats.clear()
+    # The same tracing as the default backend's, without a C++ compiler.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     settings = {"adapter_type": kind, "dropout": 0, "epochs": 1, "gradient_accumulation": 1}
-    compiled = train(configure(compile=True, **settings), listeners=[lambda event: counts.append(len(graphs))])
+    compiled = train(
+        configure(compile=True, **settings), listeners=[lambda event: counts.append(stats["unique_graphs"])]
+    )
     assert set(counts) == {2}  # a sliding layer and a full one, both before the first step
     assert distance(adapter_vector(compiled.adapter_path), adapter_vector(fit("plain", **settings).adapter_path)) < 1e-3
 
