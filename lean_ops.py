@@ -81,7 +81,7 @@ class LeanGatedAdd(Function):
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """[B, heads, T or S, d]. Over few keys, a CPU's bf16 matrix products are three times as fast as its fused kernel."""
+    """[B, heads, T, d]. Over few keys, a CPU's bf16 matrix products take a third of its fused kernel's time."""
     if plain_is_needed() or not (
         q.is_cpu and q.dtype == torch.bfloat16 and k.shape[2] <= FEW_KEYS and cpu_has_native_bf16()
     ):

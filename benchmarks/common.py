@@ -1,5 +1,6 @@
 """What the benchmarks share: the full-size random models, and measuring a process."""
 
+import argparse
 import os
 import platform
 import subprocess
@@ -10,11 +11,18 @@ from pathlib import Path
 import torch
 
 from acestep_lora.decoder import FRAMES_PER_SECOND
+from acestep_lora.tools.arguments import user_path
 from acestep_lora.tools.synthetic import write_songs
 
 ROOT = Path(__file__).resolve().parent.parent
 COMMAND = [sys.executable, str(ROOT / "acestep_lora.py")]
 LIVE_ROWS = 300
+
+
+def benchmark_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    parser.add_argument("--work-dir", type=user_path, default="benchmark_files", help="for the models and runs")
+    return parser
 
 
 def random_model(work: Path, size: str, layers: int | None = None) -> Path:

@@ -3,25 +3,22 @@
 Flags that this script does not know go to the command, such as --gradient-checkpointing or --quantize int8.
 """
 
-import argparse
 import re
-from pathlib import Path
 
 from acestep_lora.checkpoint import read_history
 
-from .common import COMMAND, measured, one_song, random_model
+from .common import COMMAND, benchmark_parser, measured, one_song, random_model
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--work-dir", type=Path, default=Path("benchmark_files"))
+    parser = benchmark_parser(__doc__)
     parser.add_argument("--size", choices=["2b", "xl"], default="2b")
     parser.add_argument("--seconds", type=int, default=240)
     parser.add_argument(
         "--steps", type=int, default=3, help="at least 2, since the optimizer's state comes with step 1"
     )
     options, flags = parser.parse_known_args()
-    work = options.work_dir.absolute()
+    work = options.work_dir
     command = [*COMMAND, "--tensor-dir", one_song(work, options.seconds), "--model", random_model(work, options.size)]
     command += [
         "--output-dir",

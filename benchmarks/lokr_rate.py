@@ -4,18 +4,17 @@ The best rate depends on the sizes of the factors, so the attention layers have 
 down to fit a CPU: two layers, a narrow MLP, random weights and short synthetic songs.
 """
 
-import argparse
 import contextlib
 import io
-from pathlib import Path
 
 from acestep_lora import RunError, TrainConfig, load_decoder, train
 from acestep_lora.tools.synthetic import REAL_2B, write_model, write_songs
 
+from .common import benchmark_parser
+
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work-dir", type=Path, default=Path("benchmark_files"))
+    parser = benchmark_parser(__doc__)
     parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--rates", type=float, nargs="+", default=[1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1])
     options = parser.parse_args()

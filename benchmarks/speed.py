@@ -18,7 +18,7 @@ from acestep_lora.device import DTYPES, choose_device, choose_precision
 from acestep_lora.weights import find_model
 
 from . import baseline
-from .common import LIVE_ROWS, hardware, measured, one_song, random_model
+from .common import LIVE_ROWS, benchmark_parser, hardware, measured, one_song, random_model
 
 # Each comparison's checkpointing, for us and for the baseline. None is our default plan.
 COMPARISONS = {"defaults": (None, True), "off": (False, False), "on": (True, True)}
@@ -77,8 +77,7 @@ def work(job: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work-dir", type=Path, default=Path("benchmark_files"))
+    parser = benchmark_parser(__doc__)
     parser.add_argument("--layers", type=int, default=4, help="24 is the whole model")
     parser.add_argument("--seconds", type=int, nargs="+", default=[30, 240])
     parser.add_argument("--adapters", nargs="+", choices=["lora", "lokr"], default=["lora", "lokr"])
@@ -93,7 +92,7 @@ def main() -> None:
     if options.job:
         return work(options.job)
 
-    folder, device = options.work_dir.absolute(), choose_device(options.device)
+    folder, device = options.work_dir, choose_device(options.device)
     precision, _ = choose_precision(options.precision, device)
     model = random_model(folder, "2b", None if options.layers == 24 else options.layers)
     rate = matmul_flops_per_second(device, DTYPES[precision])

@@ -72,13 +72,15 @@ def test_a_meta_that_is_not_understood_is_named(fields):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_every_sidecar_in_every_encoding(read, encoding):
-    keyed = "Caption: café\n  au lait\nTEMPO : 98,0\nKey: Am\nTime Signature: 3/4\ntrigger: zz\nLyrics:\nkey: to it\n\nend\n"
+    keyed = "Caption: café\n  au lait\nTEMPO : 98,0\nKey: Am\nTime Signature: 3/4\ntrigger: zz\n"
+    keyed += "Lyrics:\nkey: to it\n\nend\n"
     songs = read(
         {
             "v1.2.WAV": "", "V1.2.Caption.TXT": "café\n", "v1.2.lyrics.txt": "wins", "v1.2.txt": "loses",
             "v1.mp3": "", "v1.txt": keyed,
             "sub/v1.flac": "", "sub/v1.txt": "[Verse]\nÅh: plain\n",
-            "sub/j.m4a": "", "sub/j.caption.txt": "loses", "sub/j.json": {"Caption": "wins", "bpm": 80, "language": None},
+            "sub/j.m4a": "", "sub/j.caption.txt": "loses",
+            "sub/j.json": {"Caption": "wins", "bpm": 80, "language": None},
             "._v1.mp3": "", "__MACOSX/v1.mp3": "",
         },
         encoding,

@@ -117,7 +117,7 @@ def write_model(folder: Path, fields: dict[str, Any], shards: int = 1, seed: int
 
 
 def write_audio_models(install: Path, real_sizes: bool = False) -> None:
-    """The VAE and the text encoder, with a tokenizer of single bytes that appends the end token as the real one does."""
+    """The VAE and the text encoder, with a tokenizer of single bytes that appends the end token like the real one."""
     from diffusers import AutoencoderOobleck
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
     from transformers import Qwen3Config, Qwen3Model

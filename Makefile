@@ -1,0 +1,45 @@
+PYTHON ?= python3
+WORKERS ?= 2
+SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
+RUN := .venv/$(SCRIPTS)/python
+OFFICIAL := .venv-official/$(SCRIPTS)/python
+INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
+TORCH := $(shell grep '^torch==' constraints.txt)
+
+.PHONY: demo test test-gpu test-official lint
+
+demo: .venv/core
+	HF_HUB_OFFLINE=1 $(RUN) acestep_lora.py demo
+
+test: .venv/dev
+	$(RUN) -m pytest -q -n $(WORKERS)
+
+test-gpu: .venv/dev
+	$(RUN) -m pytest -m gpu
+
+# The adapter tests with the libraries of an official install. diffusers conflicts with them and stays out.
+test-official: .venv-official/ready
+	$(OFFICIAL) -m pytest -q -m official_versions
+
+# mypy needs the package under its own name, whatever the checkout is called.
+lint: .venv/dev
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	mkdir -p .venv/linked && ln -sfn ../.. .venv/linked/acestep_lora
+	cd .venv/linked && ../../$(RUN) -m mypy --config-file ../../setup.cfg --exclude '/(tests|build)/' -p acestep_lora
+
+.venv/core: setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv
+	$(RUN) $(INSTALL) $(TORCH)
+	$(RUN) $(INSTALL) -c constraints.txt -e .
+	touch $@
+
+.venv/dev: .venv/core
+	$(RUN) $(INSTALL) -c constraints.txt -e ".[dev]"
+	touch $@
+
+.venv-official/ready: constraints.txt
+	$(PYTHON) -m venv .venv-official
+	$(OFFICIAL) $(INSTALL) $(TORCH)
+	$(OFFICIAL) $(INSTALL) peft==0.18.1 lycoris-lora==3.4.0 transformers==4.57.6 $(shell grep '^pytest==' constraints.txt)
+	touch $@
