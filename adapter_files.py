@@ -14,12 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .files import read_json, read_tensors, write_json, write_tensors
+from .files import open_tensors, read_json, read_tensors, write_json, write_tensors
 from .lean_ops import weight_in_fp32
 from .messages import InputError, RunError, listing, warn
 from .options import ADAPTER_SHAPE, OPTIONS, checked
 
 LORA_FILE, LORA_CONFIG, LOKR_FILE = "adapter_model.safetensors", "adapter_config.json", "lokr_weights.safetensors"
+PEFT_STEM = "base_model.model."
 ABOUT_KEY = "acestep_lora"
 ABOUT_VERSION = 1
 KEY = re.compile(
@@ -80,10 +81,10 @@ def write_adapter(folder: Path, adapter: AdapterWeights) -> None:
     if not all(tensor.isfinite().all() for factors in adapter.modules.values() for tensor in factors.values()):
         raise RunError("the adapter holds NaN or infinity and was not saved; resume with a lower --lr")
     folder.mkdir(parents=True, exist_ok=True)
-    metadata = {ABOUT_KEY: json.dumps({"format_version": ABOUT_VERSION, **adapter.about})} if adapter.about else {}
+    metadata = {ABOUT_KEY: json.dumps({"format_version": ABOUT_VERSION, **adapter.about})}
     parts = [(name, part, tensor) for name, factors in adapter.modules.items() for part, tensor in factors.items()]
     if adapter.shape["adapter_type"] == "lora":
-        tensors = {f"base_model.model.{name}.{part}.weight": tensor for name, part, tensor in parts}
+        tensors = {f"{PEFT_STEM}{name}.{part}.weight": tensor for name, part, tensor in parts}
         write_tensors(folder / LORA_FILE, tensors, metadata | {"format": "pt"})
         rank = adapter.shape["rank"]
         config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": list(adapter.modules)}
@@ -120,36 +121,46 @@ def dotted(module: str) -> str:
 
 def read_adapter(location: str | os.PathLike[str]) -> AdapterWeights:
     path = find_adapter(Path(location).expanduser())
+    keys: dict[tuple[str, str], str] = {}
+    with open_tensors(path) as file:  # the names first, since this may be a whole model
+        for key in (names := sorted(file.keys())):
+            if match := KEY.fullmatch(key):
+                part = {"lora_down": "lora_A", "lora_up": "lora_B"}.get(match["part"], match["part"])
+                keys.setdefault((dotted(match["module"]), part), key)
+    if (unknown := sorted(set(names) - set(keys.values()))) or not keys:
+        raise InputError(f"{path} has keys that fit no LoRA or LoKr ({listing(unknown) or 'it is empty'}); use another")
     tensors, metadata = read_tensors(path)
     modules: dict[str, Factors] = defaultdict(dict)
-    unknown = []
-    for key, tensor in sorted(tensors.items()):
-        if match := KEY.fullmatch(key):
-            factors = modules[dotted(match["module"])]
-            part = {"lora_down": "lora_A", "lora_up": "lora_B"}.get(match["part"], match["part"])
-        if not match or part in factors:
-            unknown.append(key)
-        else:
-            factors[part] = tensor.float()
-    if unknown or not modules:
-        raise InputError(f"{path} has keys that fit no LoRA or LoKr ({listing(unknown) or 'it is empty'}); use another")
-    if bad := [key for key, tensor in tensors.items() if not tensor.float().isfinite().all()]:
+    for (module, part), key in keys.items():
+        modules[module][part] = tensors[key].float()
+    # A whole LoKr's alpha is unused, and at times too large for fp16.
+    unused = {
+        key for (name, part), key in keys.items() if part == "alpha" and {"lokr_w1", "lokr_w2"} <= modules[name].keys()
+    }
+    if bad := [key for key, tensor in tensors.items() if key not in unused and not tensor.float().isfinite().all()]:
         raise InputError(f"{path} holds NaN or infinity in {listing(bad)}; its run diverged, so take an earlier save")
     try:
         about = dict(json.loads(metadata.get(ABOUT_KEY, "{}")))
         if any("lora_A" in factors for factors in modules.values()):
-            return AdapterWeights(*read_lora(path, modules, about), about)
+            config = lora_config_of(path)
+            if not (config or about) and names[0].startswith(PEFT_STEM) and "alpha" not in {part for _, part in keys}:
+                warn(f"{path} has no {LORA_CONFIG} beside it, so its alpha is unknown; the scale is 1, as in ComfyUI")
+            return AdapterWeights(*read_lora(modules, config, about), about)
         return AdapterWeights(*read_lokr(path, modules, json.loads(metadata.get("lokr_config", "{}"))), about)
     except (ValueError, TypeError, RuntimeError, IndexError, AttributeError, ZeroDivisionError, re.error) as error:
         raise InputError(f"{path} is not a usable adapter: {error}; export it again as a plain LoRA or LoKr") from error
 
 
-def read_lora(path: Path, modules: dict[str, Factors], about: dict[str, Any]) -> tuple[dict, dict[str, Factors]]:
-    beside = path.with_name(LORA_CONFIG)
-    config = read_json(beside) if path.name == LORA_FILE and beside.exists() else {}
+def lora_config_of(path: Path) -> dict[str, Any]:
+    """People rename the weights for ComfyUI, so the config also belongs to a folder's only safetensors file."""
+    belongs = path.name == LORA_FILE or list(path.parent.glob("[!.]*.safetensors")) == [path]
+    return read_json(beside) if belongs and (beside := path.with_name(LORA_CONFIG)).exists() else {}
+
+
+def read_lora(
+    modules: dict[str, Factors], config: dict[str, Any], about: dict[str, Any]
+) -> tuple[dict, dict[str, Factors]]:
     rank, scale = max(len(factors.get("lora_A", ())) for factors in modules.values()), 1.0
-    if path.name == LORA_FILE and not (config or about or any("alpha" in factors for factors in modules.values())):
-        warn(f"{path} has no {LORA_CONFIG} beside it, so its alpha is unknown; the scale is 1, as in ComfyUI")
     for name, factors in modules.items():
         if factors.keys() - {"alpha"} != {"lora_A", "lora_B"} or factors["lora_B"].shape[1] != len(factors["lora_A"]):
             raise ValueError(f"{name} has {listing(factors)}, not a matching lora_A and lora_B")
@@ -187,7 +198,11 @@ def read_lokr(path: Path, modules: dict[str, Factors], config: dict[str, Any]) -
             raise ValueError(f"the dora_scale of {name} is not one value for each output")
         ranks = split_ranks(factors)
         own_scale = float(alpha) / ranks[-1] if ranks and alpha is not None else 1.0
-        if not config or any(rank != shape["lokr_linear_dim"] for rank in ranks):
+        if (
+            not config
+            or (config.get("rs_lora") and alpha is not None)
+            or any(rank != shape["lokr_linear_dim"] for rank in ranks)
+        ):
             first = "lokr_w1" if "lokr_w1" in factors else "lokr_w1_a"
             factors[first] = factors[first] * (own_scale / adapter.lokr_scale(factors))
         elif alpha is not None and not math.isclose(own_scale, adapter.lokr_scale(factors), rel_tol=0.01):
@@ -216,6 +231,10 @@ def match_modules(adapter: AdapterWeights, shapes: dict[str, tuple[int, ...]], o
 
 
 def add_change(adapter: AdapterWeights, module: str, strength: float, layer: Any, inputs: tuple, out: Tensor) -> Tensor:
+    factors = adapter.modules[module]
+    if "lora_A" in factors and isinstance(layer, nn.Linear):
+        down, up = (factors[part].to(inputs[0].dtype) for part in ("lora_A", "lora_B"))
+        return out + F.linear(strength * F.linear(inputs[0], down), up)
     with torch.autocast(out.device.type, enabled=False):
         change = (strength * adapter.change(module, weight_in_fp32(layer))).to(inputs[0].dtype)
     if isinstance(layer, nn.Conv1d):

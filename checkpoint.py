@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .adapter_files import LOKR_FILE, LORA_CONFIG, LORA_FILE, AdapterWeights, write_adapter
+from .adapter_files import LOKR_FILE, LORA_CONFIG, LORA_FILE, AdapterWeights, find_adapter, read_adapter, write_adapter
 from .files import (
     UNFINISHED,
     draft_of,
@@ -161,7 +161,15 @@ class RunFolder:
             raise InputError(
                 f"{self.path} already holds a run; {resume}add --overwrite, or choose another --output-dir"
             )
+        first = self.config.init_from and not resumed and find_adapter(Path(self.config.init_from)).resolve()
+        if first and any(first.is_relative_to(one.resolve()) for one in self.own_files() + checkpoints_in(self.path)):
+            raise InputError(f"--overwrite would delete {first}, which --init-from names; choose another --output-dir")
         return resumed
+
+    def best_step(self) -> int | None:
+        with contextlib.suppress(InputError):
+            return read_adapter(self.path / "best").about.get("step")
+        return None
 
     def check_space(self, checkpoints: int, adapter_bytes: int, state_bytes: int) -> None:
         """A new checkpoint is written before an old one is pruned, hence one more of each than are kept."""
@@ -181,8 +189,8 @@ class RunFolder:
         """Makes the folder the history of this run alone, up to its starting point."""
         step, validated = (resumed.record["progress"][key] for key in ("step", "validated_step")) if resumed else (0, 0)
         history = read_history(resumed.path.parent.parent) if resumed else []
-        for pattern in (f".*{UNFINISHED}", f"checkpoints/.*{UNFINISHED}"):
-            for draft in list(self.path.glob(pattern)):
+        for folder in (".", "checkpoints", "best", "final", "samples"):
+            for draft in list((self.path / folder).glob(f".*{UNFINISHED}")):
                 remove(draft)
         if resumed and self.holds(resumed):
             self.set_aside([path for path in checkpoints_in(self.path) if step_of(path) > step])
@@ -206,6 +214,9 @@ class RunFolder:
         write_text(aside / METRICS_FILE, "".join(json.dumps(line) + "\n" for line in read_history(self.path)))
         for path in later:
             rename(path, aside / "checkpoints" / path.name)
+        for name in ("best", "final"):
+            if (self.path / name).is_dir():
+                shutil.copytree(self.path / name, aside / name)
         say(f"Moved {listing(path.name for path in later)}, which came after the resumed step, to {aside}")
 
     def log(self, event: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import shlex
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,10 @@ from .checkpoint import CONFIG_FILE
 from .flags import parse_flags
 from .messages import InputError, RunError, say, suggestion, write_line
 from .run import Event
-from .start import TOOLS
+from .start import has_tools
 
 COMMANDS = ("demo", "prepare", "sample", "inspect", "convert", "merge", "report")
+ECHO_SECONDS = 2
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 
 
@@ -27,17 +29,22 @@ class Signals:
 
     def __init__(self) -> None:
         self.stop, self.training, self.status = threading.Event(), False, 128 + signal.SIGTERM
+        self.asked = 0.0
 
     def listen(self, event: Event) -> None:
         self.training = True
 
     def handle(self, number: int, frame: object) -> None:
-        self.status = 128 + number
+        alone = os.environ.get("WORLD_SIZE", "1") == "1"
         if self.stop.is_set():
-            os._exit(self.status)
+            # One request can arrive twice: from a closing terminal, or from a scheduler and then from torchrun.
+            if signal.Signals(number).name == "SIGHUP" or (not alone and time.monotonic() < self.asked + ECHO_SECONDS):
+                return
+            os._exit(128 + number)
+        self.status, self.asked = 128 + number, time.monotonic()
         self.stop.set()
         # Under torchrun only the first process hears events, and no process may leave the others waiting.
-        if not self.training and os.environ.get("WORLD_SIZE", "1") == "1":
+        if alone and not self.training:
             raise SystemExit(self.status)
         with contextlib.suppress(OSError):  # not print(), which this handler may have interrupted
             os.write(2, b"\nFinishing this step and saving. A second signal exits at once.\n")
@@ -75,12 +82,14 @@ def dispatch(arguments: list[str], train: Callable[..., Any], signals: Signals) 
         name = arguments[0]
         if name not in COMMANDS:
             raise InputError(f"{name} is not a command; {suggestion(name, COMMANDS)}. To train, use --tensor-dir DIR")
-        if not TOOLS.is_dir():
-            raise InputError(f"`{name}` needs the project's tools/ folder; copy it to {TOOLS}")
+        if not has_tools():
+            raise InputError(f"`{name}` needs the project's tools/ folder; copy it beside {__file__}")
         return importlib.import_module(f".tools.{name}", __package__).main(arguments[1:])
     config = parse_flags(arguments, epilog=f"Other commands: {', '.join(COMMANDS)}.")
     if train(config, listeners=[signals.listen], stop=signals.stop).finished:
         return 0
+    if os.environ.get("WORLD_SIZE") != os.environ.get("LOCAL_WORLD_SIZE"):
+        say(f"Each machine needs {CONFIG_FILE} at the path below, or its first command with --resume-from latest")
     say(f"To resume, run:\n{resume_command(config.output_dir)}")
     return signals.status
 

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .messages import InputError, warn
+from .options import Precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -45,8 +46,10 @@ def cpu_has_native_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def choose_precision(name: str, device: torch.device) -> tuple[str, str]:
+def choose_precision(name: Precision, device: torch.device) -> tuple[Precision, str]:
     """The precision and the reason for it."""
+    if name == "bf16" and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
+        warn("this card only emulates bf16, which is slow; --precision fp16 is native")
     if name != "auto":
         return name, "as asked"
     if device.type == "cuda":  # is_bf16_supported() is also true of cards that only emulate it

@@ -84,7 +84,8 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
         header["__metadata__"] = dict(sorted(metadata.items()))
         file.seek(8)
         file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(size))
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private
+    with contextlib.suppress(OSError):  # exFAT and network drives refuse it
+        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private
 
 
 def write_text(path: Path, text: str) -> None:
@@ -126,9 +127,9 @@ def draft_of(path: Path) -> Path:
 def whole(path: Path) -> Iterator[Path]:
     """Yields a draft's path, for a file or a folder, and gives it the real name once it is on the disk.
 
-    No system renames a folder over another, so there the files are replaced one by one, each whole.
+    A folder that exists may be a disk of its own, so there the draft is inside and its files move up, each whole.
     """
-    draft = draft_of(path)
+    draft = draft_of(path / "draft" if path.is_dir() else path)
     path.parent.mkdir(parents=True, exist_ok=True)
     remove(draft)
     try:

@@ -18,7 +18,7 @@ from .messages import InputError, say, size_text, warn
 from .model import Model
 from .options import TrainConfig
 
-USABLE_SHARE = 0.85  # the rest is lost to fragmentation and to kernels' own buffers
+USABLE_SHARE = 0.8  # the rest is lost to fragmentation and to kernels' own buffers
 TRIM_EVERY = 2  # recomputed layers; each trim costs page faults
 Result = TypeVar("Result")
 
@@ -30,8 +30,8 @@ def remedies(config: TrainConfig) -> str:
         "--precision bf16": config.precision == "fp32",
         "--quantize int8": config.quantize == "none",
         f"--chunk-duration {(config.chunk_duration or 120) / 2:g}": True,
-        "--optimizer-type adamw8bit": config.optimizer_type == "adamw",
-        "a lower --rank": config.adapter_type == "lora",
+        "--optimizer-type adamw8bit (in a new run)": config.optimizer_type == "adamw",
+        "a lower --rank (in a new run)": config.adapter_type == "lora",
     }
     return "close other programs, or try " + ", ".join(flag for flag, helps in helpful.items() if helps)
 
@@ -45,9 +45,11 @@ def layer_bytes(
     padded_tokens = tokens + sizes.sliding_window * min(config.batch_size, 1 + tokens // sizes.sliding_window)
     values = tokens * (3 * sizes.hidden_size + 2 * sizes.intermediate_size + 4 * queries + keys) + rows * 3 * keys
     values += padded_tokens * (2 * queries + keys * (2 if config.batch_size == 1 else 4))
-    # The band, and on a CPU the attention weights over few keys.
-    seen = 3 * sizes.sliding_window + min(rows, FEW_KEYS) if decoder.norm_out.weight.is_cpu else sizes.sliding_window
-    values += padded_tokens * sizes.num_attention_heads * seen
+    # Fused attention keeps only the band. A CPU also keeps the weights over few keys, and MPS all of them, in fp32.
+    seen = {"cpu": 3 * sizes.sliding_window + min(rows, FEW_KEYS), "mps": tokens + 3 * sizes.sliding_window + 2 * rows}
+    values += (
+        padded_tokens * sizes.num_attention_heads * seen.get(decoder.norm_out.weight.device.type, sizes.sliding_window)
+    )
     adapted = 0
     for name, layer in adapter.layers.items():
         count = rows if name.endswith(("cross_attn.k_proj", "cross_attn.v_proj")) else tokens
@@ -120,6 +122,6 @@ def explained(config: TrainConfig, kind: type[Exception], doing: str) -> Iterato
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             raise kind(f"out of memory {doing}; {remedies(config)}") from error
-        if config.compile and isinstance(error, torch._dynamo.exc.BackendCompilerFailed):
+        if config.compile and isinstance(error, torch._dynamo.exc.TorchDynamoException):
             raise kind(f"--compile failed here ({str(error).strip()[:300]}); leave it out") from error
         raise

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from .adapter_files import add_change
 from .data import Example
 from .decoder import Decoder, ModelConfig, call_layer
 from .device import DTYPES
@@ -95,6 +96,9 @@ def check_lent(decoder: nn.Module, config: TrainConfig) -> TrainConfig:
     unusual += [name for name, layer in decoder.named_modules() if "quantized" in type(layer).__module__]
     if unusual:
         raise InputError(f"the decoder is quantised or not loaded ({listing(unusual, 3)}); load it with INT8 off")
+    hooks = [hook for layer in decoder.modules() for hook in layer._forward_hooks.values()]
+    if any(getattr(hook, "func", None) is add_change for hook in hooks):
+        raise InputError("the decoder has been through load_adapter; load it anew, and use init_from to go on")
     if any(".lora_A" in name or "_lycoris_wrappers" in vars(layer) for name, layer in decoder.named_modules()):
         raise InputError("the decoder already has an adapter; unload it, and use init_from to go on from it")
     if config.quantize != "none" or (config.compile and not isinstance(decoder, Decoder)):

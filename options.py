@@ -13,6 +13,7 @@ import torch
 
 from .messages import InputError, suggestion
 
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
 DEFAULT_LR = {"lora": 1e-4, "lokr": 1e-2}  # docs/adapters.md has the measurement behind LoKr's
 LIMITS = [
     ("least", "at least", operator.ge),
@@ -73,7 +74,7 @@ class TrainConfig:
     early_stop_patience: int | None = option(None, "end after so many validations without a new best", least=1)
 
     device: str = option("auto", "auto, cpu, cuda, cuda:N, mps or xpu")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "the compute dtype")
+    precision: Precision = option("auto", "the compute dtype")
     gradient_checkpointing: bool | None = option(None, "recompute all layers or none (default: as memory requires)")
     quantize: Literal["none", "int8"] = option("none", "how to store the frozen weights")
     optimizer_type: Literal["adamw", "adamw8bit"] = option("adamw", "adamw8bit needs bitsandbytes")
@@ -96,8 +97,6 @@ class TrainConfig:
             setattr(self, name, checked(name, getattr(self, name)))
         if self.lokr_factor == 0:
             raise InputError("--lokr-factor cannot be 0; the nearest valid values are -1 (automatic) and 1")
-        if self.layers and not re.fullmatch(r"\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*", self.layers.replace(" ", "")):
-            raise InputError(f"--layers {self.layers} is no list of layers; write it like 0-11,20")
         if not self.val_split and (self.early_stop_patience or self.val_every):
             raise InputError("--early-stop-patience and --val-every need held-out songs; add --val-split 0.1")
 
@@ -108,7 +107,10 @@ ADAPTER_SHAPE = {
     "lokr": [name for name in OPTIONS if name.startswith("lokr_")],
 }
 # These decide what is learned and name no path, so adapters record them and a resumed run reports their changes.
-RECIPE = [name for name in list(OPTIONS)[4 : list(OPTIONS).index("device")] if name != "preserve_dir"]
+RECIPE = [*ADAPTER_SHAPE["lora"], *ADAPTER_SHAPE["lokr"], "adapter_type", "dropout", "target_modules", "target_mlp"]
+RECIPE += ["attention_type", "layers", "lr", "weight_decay", "max_grad_norm", "warmup_steps", "epochs", "max_steps"]
+RECIPE += ["batch_size", "gradient_accumulation", "timestep_mode", "cfg_ratio", "chunk_duration", "noise_draws"]
+RECIPE += ["preserve_weight", "ema_decay", "seed", "val_split", "val_every", "early_stop_patience"]
 RECIPE += ["precision", "quantize", "optimizer_type"]
 
 
@@ -148,6 +150,10 @@ def checked(name: str, value: Any) -> Any:
             value = ",".join(map(str, value if isinstance(value, list) else [value]))
         if not isinstance(value, str | os.PathLike | torch.device) or not str(value).strip() or "\0" in str(value):
             raise InputError(f"{wrong}; give it some text")
+        if name == "layers" and not re.fullmatch(
+            r"\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*", str(value).replace(" ", "")
+        ):
+            raise InputError(f"{wrong}; write it like 0-11,20")
         return str(value)
     return checked_number(value, kind, wrong, **OPTIONS[name].metadata)
 

@@ -74,8 +74,8 @@ class Run:
             progress.epoch, progress.position, progress.epoch_loss_sum, progress.epoch_songs = epoch, 0, 0.0, 0
         if step:
             self.emit("step", epoch=epoch, **step)
-            if config.val_every and progress.step % config.val_every == 0:
-                self.validate()
+        if self.is_complete() or (config.val_every and progress.step % config.val_every == 0):
+            self.validate()
         due = config.save_every_steps and progress.step % config.save_every_steps == 0
         if progress.step and (due or (epoch_ended and epoch % config.save_every == 0)):
             self.save_checkpoint()
@@ -120,7 +120,10 @@ class Run:
         )
         progress.validations_since_best += 1
         if progress.best_loss is None or loss < progress.best_loss:
-            self.save_adapter("best")
+            try:
+                self.save_adapter("best")
+            except PermissionError as error:  # on Windows, while the user listens to it in another program
+                warn(f"best/ could not be replaced at step {progress.step} ({error}); close the program that has it")
             progress.best_loss, progress.best_step, progress.validations_since_best = loss, progress.step, 0
 
     def exported(self) -> AdapterWeights:

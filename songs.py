@@ -20,7 +20,7 @@ from .messages import InputError, listing, progress_bar, warn
 
 MAX_FRAMES = 65_536
 MAX_CONDITION_ROWS = 8_192
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac")
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff")
 MASK_OF = {
     "target_latents": "attention_mask",
     "context_latents": "attention_mask",

@@ -11,28 +11,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .adapter_files import AdapterWeights, match_modules, read_adapter
-from .checkpoint import Checkpoint, RunFolder
+from .checkpoint import RunFolder
 from .console import Console
 from .data import Dataset, Stream, Window
 from .decoder import Decoder
 from .device import DTYPES, Peers, choose_device, choose_precision, claimed, free_memory, work_dtype
 from .files import locked
-from .injection import Adapter, choose_targets, linear_shapes, rebuildable, shape_of
+from .injection import Adapter
 from .memory import explained, plan_memory, remedies
 from .messages import InputError, listing, say, size_text
 from .model import Model, borrowed, check_lent, facts_of, fingerprint_of, first_weight
 from .objective import Times
-from .options import DEFAULT_LR, RECIPE, TrainConfig, flag
+from .options import RECIPE, TrainConfig
+from .resume import announce_resume, check_same_run, identity_of, review_best, starting_adapter, targets_of
 from .run import Listener, Run
-from .songs import song_paths, trainable_songs
+from .songs import Song, song_paths, trainable_songs
 from .state import TrainingState
 from .watchdog import Watchdog
 from .weights import Source, empty_decoder, fill, find_model, load_null_condition
 
 # A validation is eight forward passes a song, about four training songs' work, and gets a tenth of the time.
 TRAINING_SONGS_PER_HELD_OUT_SONG = 40
-TOOLS = Path(__file__).with_name("tools")
+
+
+def has_tools() -> bool:
+    return (Path(__file__).with_name("tools") / "listeners.py").is_file()
 
 
 def require_extras(config: TrainConfig) -> None:
@@ -45,7 +48,7 @@ def require_extras(config: TrainConfig) -> None:
             raise InputError(
                 f'{name} needs {listing(packages)}; in the project\'s folder, run: pip install ".[{extra}]"'
             )
-        if wanted and extra != "8bit" and not TOOLS.is_dir():
+        if wanted and extra != "8bit" and not has_tools():
             raise InputError(f"{name} needs the project's tools/ folder; copy it beside {Path(__file__).name}")
 
 
@@ -63,62 +66,6 @@ def resolved(config: TrainConfig, is_turbo: bool, source: Source | None) -> Trai
     if config.cfg_ratio is None:
         changes["cfg_ratio"] = 0.0 if is_turbo else 0.15
     return dataclasses.replace(config, **changes)
-
-
-def identity_of(config: TrainConfig, data: Dataset, targets: list[str]) -> dict[str, Any]:
-    fixed = {name: getattr(config, name) for name in ("seed", "val_split", "optimizer_type")}
-    songs = {song.name: song.checksum for song in data.songs}
-    songs |= {f"--preserve-dir's {song.name}": song.checksum for song in data.preserved}
-    return {
-        "shape": shape_of(config),
-        "targets": targets,
-        "fixed": fixed,
-        "window_size": data.window_size,
-        "songs": songs,
-    }
-
-
-def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    return [
-        f"{flag(name)} was {old[name]} and is now {value}"
-        for name, value in new.items()
-        if old.get(name, value) != value
-    ]
-
-
-def check_same_run(saved: Checkpoint, now: dict[str, Any]) -> None:
-    """Compares as much of the identity as is known so far."""
-    then = saved.record["identity"]
-    found = differences(then["shape"] | then["fixed"], now["shape"] | now["fixed"])
-    if then["window_size"] != now["window_size"]:
-        found.append(
-            f"an update had {then['window_size']} songs and now has {now['window_size']} "
-            "(--batch-size x --gradient-accumulation x processes)"
-        )
-    old, new = then["songs"], now["songs"]
-    changed = {name for name in old.keys() & new.keys() if old[name] != new[name]}
-    for what, names in (("added", new.keys() - old.keys()), ("missing", old.keys() - new.keys()), ("changed", changed)):
-        found += [f"songs {what}: {listing(sorted(names))}"] if names else []
-    if other := set(now["targets"]) ^ set(then["targets"]):
-        found.append(f"the target modules differ in {listing(sorted(other), 3)}")
-    if now.get("base_model", then["base_model"])["fingerprint"] != then["base_model"]["fingerprint"]:
-        found.append(f"the base model was {then['base_model']['name']} and now has other weights")
-    if found:
-        raise InputError(
-            f"{saved.path} belongs to a different run: {'; '.join(found)}. "
-            "Resume with its settings (--config run_config.json), or start a new run from it with --init-from."
-        )
-
-
-def announce_resume(saved: Checkpoint, settings: dict[str, Any], total_steps: int) -> None:
-    step, planned = saved.record["progress"]["step"], saved.record["total_steps"]
-    if step > total_steps:
-        raise InputError(f"{saved.path} is past this run's {total_steps} updates; raise --epochs or --max-steps")
-    say(f"Resuming from {saved.path}, after step {step}")
-    if planned != total_steps:
-        say(f"The schedule changes from {planned} to {total_steps} updates; the rate follows the new one")
-    for change in differences(saved.record["settings"], settings):
-        say(f"Note: {change}")
 
 
 def load_model(source: Source, decoder: Decoder, config: TrainConfig, device: torch.device) -> Model:
@@ -144,63 +91,60 @@ def lent_model(decoder: nn.Module, null: Tensor | None, config: TrainConfig, dev
     return Model(decoder, null, fingerprint_of(decoder), device, DTYPES[config.precision], first_weight(decoder).dtype)
 
 
-def starting_adapter(config: TrainConfig, saved: Checkpoint | None) -> tuple[TrainConfig, AdapterWeights | None]:
-    """--init-from decides the adapter's shape. On resuming, the checkpoint knows it, so the file may be gone."""
-    first = rebuildable(read_adapter(config.init_from)) if config.init_from and not saved else None
-    if first:
-        config = dataclasses.replace(config, **first.shape)
-        say(f"Starting from {config.init_from}, in its shape and with its targets")
-    elif config.init_from and saved:
-        config = dataclasses.replace(config, **saved.record["identity"]["shape"])
-    return dataclasses.replace(config, lr=config.lr or DEFAULT_LR[config.adapter_type]), first
+def checked_input(
+    config: TrainConfig, decoder: nn.Module | None
+) -> tuple[TrainConfig, Source | None, Times, list[list[Song]]]:
+    """The resolved settings, the model's files unless it is lent, the times, and the songs to learn and to preserve."""
+    config = dataclasses.replace(config) if decoder is None else check_lent(decoder, config)
+    require_extras(config)
+    paths = [song_paths(Path(one).expanduser()) if one else [] for one in (config.tensor_dir, config.preserve_dir)]
+    source = find_model(config.model, config.checkpoint_dir) if decoder is None else None
+    facts = source.config if source else facts_of(decoder)
+    config = resolved(config, facts.is_turbo, source)
+    times = Times(config.timestep_mode == "discrete", facts.timestep_mu, facts.timestep_sigma)
+    return config, source, times, [trainable_songs(group, facts, config.skip_invalid) for group in paths]
 
 
-def targets_of(
-    decoder: nn.Module, config: TrainConfig, first: AdapterWeights | None, saved: Checkpoint | None
-) -> list[str]:
-    if first:
-        names = match_modules(first, linear_shapes(decoder), config.init_from)
-        first.modules = {names[module]: factors for module, factors in first.modules.items()}
-        return [name for name in linear_shapes(decoder) if name in first.modules]
-    return saved.record["identity"]["targets"] if saved and config.init_from else choose_targets(decoder, config)
+def validation_interval(config: TrainConfig, data: Dataset) -> int | None:
+    songs_a_step = min(data.window_size, len(data.training)) * config.noise_draws
+    return config.val_every or math.ceil(TRAINING_SONGS_PER_HELD_OUT_SONG * len(data.held_out) / songs_a_step) or None
+
+
+def check_peers(peers: Peers, identity: dict[str, Any], settings: dict[str, Any]) -> None:
+    """Among other things, `auto` may choose fp16 on one card and bf16 on another, whose gradients do not add up."""
+    ours = identity | settings | {"base_model": identity["base_model"]["fingerprint"]}
+    first = peers.from_first(lambda: ours)
+    if different := [name for name in ours if peers.any(ours[name] != first[name])]:
+        raise InputError(
+            f"the processes differ in {listing(different)}; give every machine the same, by flag if need be"
+        )
 
 
 def prepare_run(config: TrainConfig, decoder: nn.Module | None, null_condition: Tensor | None, stack: ExitStack) -> Run:
     """The stack undoes everything: the lock, the adapter on the decoder, the memory cap and the seeding."""
-    config = dataclasses.replace(config) if decoder is None else check_lent(decoder, config)
-    require_extras(config)
+    config, source, times, (songs, preserved) = checked_input(config, decoder)
     device = choose_device(config.device)
-    precision, reason = choose_precision(config.precision, device)
-    paths = [
-        song_paths(Path(folder).expanduser()) if folder else [] for folder in (config.tensor_dir, config.preserve_dir)
-    ]
-    source = find_model(config.model, config.checkpoint_dir) if decoder is None else None
-    facts = source.config if source else facts_of(decoder)
-    config = resolved(dataclasses.replace(config, **dict[str, Any](precision=precision)), facts.is_turbo, source)
-    songs, preserved = (trainable_songs(group, facts, config.skip_invalid) for group in paths)
-    times = Times(config.timestep_mode == "discrete", facts.timestep_mu, facts.timestep_sigma)
-
+    config.precision, reason = choose_precision(config.precision, device)
     stack.enter_context(claimed(device))
     peers, folder = Peers.join(device), RunFolder(config)
     data = Dataset(songs, preserved, config, times.draw, peers.rank, peers.count)
+    config.val_every = validation_interval(config, data)
+    total_steps = config.max_steps or config.epochs * math.ceil(len(data.training) / data.window_size)
+
     peers.from_first(lambda: stack.enter_context(locked(folder.path)))
     saved = peers.from_first(folder.starting_point)
     config, first = starting_adapter(config, saved)
-    total_steps = config.max_steps or config.epochs * math.ceil(len(data.training) / data.window_size)
-    if data.held_out and not config.val_every:
-        songs_a_step = min(data.window_size, len(data.training)) * config.noise_draws
-        config.val_every = math.ceil(TRAINING_SONGS_PER_HELD_OUT_SONG * len(data.held_out) / songs_a_step)
     module: Any = empty_decoder(source) if source else decoder
     identity = identity_of(config, data, targets_of(module, config, first, saved))
     if saved:
         check_same_run(saved, identity)
 
-    say(f"Device: {device}, in {precision} ({reason})")
+    say(f"Device: {device}, in {config.precision} ({reason})")
     model = load_model(source, module, config, device) if source else lent_model(module, null_condition, config, device)
-    identity["base_model"] = {"name": source and source.name, "family": facts.family, "fingerprint": model.fingerprint}
-    if peers.any(identity != peers.from_first(lambda: identity)):
-        raise InputError("the processes see different songs, models or settings; give every machine the same")
+    family = facts_of(module).family
+    identity["base_model"] = {"name": source and source.name, "family": family, "fingerprint": model.fingerprint}
     settings = {name: getattr(config, name) for name in RECIPE} | {"target_modules": list(config.target_modules)}
+    check_peers(peers, identity, settings)
     if saved:
         check_same_run(saved, identity)
         announce_resume(saved, settings, total_steps)
@@ -212,22 +156,20 @@ def prepare_run(config: TrainConfig, decoder: nn.Module | None, null_condition: 
         state = TrainingState(adapter.parameters, config, total_steps, saved)
     stack.enter_context(adapter.attached())
     module.train()
-    about = {"base_model": identity["base_model"], "songs": len(data.training), "settings": settings}
-    watchdog = Watchdog(adapter, state, total_steps)
     return Run(
-        config,
-        data,
-        times,
-        model,
-        adapter,
-        state,
-        watchdog,
-        peers,
-        RunFolder(config),
-        total_steps,
-        identity,
-        about,
-        saved,
+        config=config,
+        data=data,
+        times=times,
+        model=model,
+        adapter=adapter,
+        state=state,
+        watchdog=Watchdog(adapter, state, total_steps),
+        peers=peers,
+        folder=RunFolder(config),
+        total_steps=total_steps,
+        identity=identity,
+        about={"base_model": identity["base_model"], "songs": len(data.training), "settings": settings},
+        resumed=saved,
     )
 
 
@@ -271,10 +213,12 @@ def begin(run: Run, listeners: Iterable[Listener]) -> None:
     run.peers.from_first(open_folder)
     if saved and run.peers.from_first(lambda: run.folder.holds(saved)):
         run.saved_step, run.last_checkpoint = run.state.progress.step, saved.path
+    if saved:
+        review_best(run, saved)
     run.emit("start", **info)
 
 
 def tool_listeners(run: Run) -> list[Listener]:
-    if not TOOLS.is_dir():
+    if not has_tools():
         return []
     return importlib.import_module(".tools.listeners", __package__).listeners_for(run)

@@ -54,8 +54,10 @@ class Source:
                 return Path(hf_hub_download(self.repository, (self.path / name).as_posix()))
             except Exception as error:  # the client's errors differ between its versions and share no base class
                 failure = error
+                if "EntryNotFound" not in type(error).__name__:
+                    break
         raise InputError(
-            f"cannot download {names[0]} of {self}: {str(failure).strip().splitlines()[0]}\n"
+            f"cannot download {names[0]} of {self}: {(str(failure).strip() or repr(failure)).splitlines()[0]}\n"
             "If this machine is offline, point --checkpoint-dir at the checkpoints folder of an official install, "
             "or --model at a model folder or file."
         ) from failure
@@ -185,7 +187,11 @@ def fill(
 ) -> str:
     """Loads a module that was built on the meta device, one tensor at a time, and returns its fingerprint."""
     shapes = {prefix + name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
-    total = 0
+    layers, total = len(getattr(module, "layers", ())), 0
+    if any(name.startswith(f"{prefix}layers.{layers}.") for name in source.index):
+        raise InputError(
+            f"{source} has more than the {layers} layers of its config.json; use the one that came with it"
+        )
     for count, (key, stored) in enumerate(source.tensors(shapes)):
         if count % 20 == 0:
             return_freed_pages()
@@ -203,11 +209,7 @@ def fill(
 
 
 def empty_decoder(source: Source) -> Decoder:
-    layers = source.config.num_hidden_layers
-    if f"decoder.layers.{layers}.scale_shift_table" in source.index:
-        raise InputError(
-            f"{source} has more than the {layers} layers of its config.json; use the one that came with it"
-        )
+    """Needs only the config, so that the settings can be checked before the weights are downloaded."""
     with torch.device("meta"):
         return Decoder(source.config)
 

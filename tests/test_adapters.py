@@ -262,3 +262,31 @@ def test_merge_keeps_bf16_and_tells_what_rounding_costs(fit, cli, model, tmp_pat
     assert {one.dtype for one in load_file(tmp_path / "full/model.safetensors").values()} == {torch.bfloat16}
     assert "rounding" in cli(*words, tmp_path / "faint", "--strength", 0.01).err
     assert cli(*words, tmp_path / "full").status == cli(*words, model / "inside").status == 2
+
+
+def test_a_renamed_peft_file_keeps_its_alpha_or_says_that_it_is_lost(trained, cli, model, tmp_path):
+    folder, expected = trained()
+    theirs = in_another_style(folder, "peft", tmp_path / "theirs")
+    renamed = (theirs / "adapter_model.safetensors").rename(theirs / "style.safetensors")
+    assert distance(output_of(model, renamed), expected) < 1e-5 and "0.5 times" in cli("inspect", renamed).out
+    (theirs / "adapter_config.json").unlink()
+    _, out, err = cli("inspect", renamed)
+    assert "alpha is unknown" in err and "as trained" not in out
+    assert cli("inspect", shutil.copy(folder / "adapter_model.safetensors", tmp_path / "ours.safetensors")).err == ""
+
+
+@pytest.mark.parametrize(("dim", "alpha", "scale"), [(2, 3 * 2**0.5, 2**0.5), (64, torch.inf, 1)])
+def test_rs_lora_keeps_its_trained_scale_and_an_unused_alpha_may_overflow(fit, cli, model, tmp_path, dim, alpha, scale):
+    file = fit(adapter_type="lokr", lokr_linear_dim=dim).adapter_path / "lokr_weights.safetensors"
+    tensors = {key: torch.tensor(alpha) if key.endswith("alpha") else one for key, one in load_file(file).items()}
+    config = json.dumps({"linear_dim": dim, "linear_alpha": 3, "rs_lora": True})
+    save_file(tensors, tmp_path / "theirs.safetensors", {"lokr_config": config})
+    (tmp_path / "out").mkdir()
+    assert cli("convert", tmp_path / "theirs.safetensors", tmp_path / "out").status == 0
+    converted = through_lycoris(load_decoder(model), tmp_path / "out")
+    assert distance(converted(**decoder_inputs())[0], output_of(model, file, scale)) < 1e-5
+
+
+def test_a_decoder_with_a_loaded_adapter_is_not_trained(fit, configure, model):
+    with pytest.raises(InputError, match="through load_adapter"):
+        train(configure("second"), load_adapter(load_decoder(model), fit().adapter_path))

@@ -330,3 +330,18 @@ def test_a_failed_preview_ends_no_run(fit, monkeypatch, capsys):
     monkeypatch.setattr(previews, "generate", lambda *arguments: 1 / 0)
     assert same_adapter(fit(sample_every=1, ema_decay=0.9).adapter_path, fit("plain", ema_decay=0.9).adapter_path)
     assert "a preview failed, and training goes on" in capsys.readouterr().err
+
+
+def test_folders_share_a_tensor_folder_without_doubling_or_replacing_a_song(prepared, tmp_path):
+    for number, name in enumerate(("audio/one/a.wav", "audio/two/b.wav", "third/a.wav")):
+        write_audio(tmp_path / name, tone(0.2, level=0.1 * (number + 1)))
+    manifest = tmp_path / "tensors/manifest.json"
+    assert prepared(source="audio/one").status == prepared(source="audio/two").status == 0
+    assert "came from elsewhere and is kept" in prepared(source="third").err
+    assert json.loads(manifest.read_text())["num_samples"] == 2
+    assert prepared("--trigger", "old").status == 0 and json.loads(manifest.read_text())["num_samples"] == 2
+
+
+def test_repairing_replaces_the_trigger_word(prepared, songs):
+    edit_song(songs / "song_0001.pt", metadata={"caption": "old, calm", "custom_tag": "old"})
+    assert "): new, calm\n" in prepared("--trigger", "new", source="songs").out

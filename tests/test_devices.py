@@ -217,3 +217,13 @@ def test_processes_agree_on_skips_and_stops_and_resume_exactly(flags, songs, tmp
     assert metrics(tmp_path / "run") == metrics(tmp_path / "unbroken")
     last = tmp_path / f"run/checkpoints/step_{checkpoint_steps(tmp_path / 'run')[-1]:06d}/state.json"
     assert json.loads(last.read_text())["progress"]["skipped"] == 25
+
+
+def test_processes_in_different_precisions_are_refused(fit, monkeypatch):
+    def from_first(self, action):
+        result = action()
+        return result | {"precision": "fp16"} if isinstance(result, dict) else result
+
+    monkeypatch.setattr(device.Peers, "from_first", from_first)
+    with pytest.raises(InputError, match="the processes differ in precision;"):
+        fit()

@@ -8,6 +8,7 @@ from test_objective import expected_rate
 
 from acestep_lora import InputError, train
 from acestep_lora.adapter_files import read_adapter
+from acestep_lora.objective import flow_loss
 from acestep_lora.tools.synthetic import write_model, write_songs
 from helpers import (
     ROOT,
@@ -162,3 +163,23 @@ def test_init_from_an_official_checkpoint(fit, reference, name):
     model, first = reference / "checkpoints/acestep-v15-turbo", reference / "official_adapters" / name
     result = fit(model=model, tensor_dir=reference / "tensors", init_from=first, lr=1e-9, max_steps=1)
     assert distance(output_of(model, result.adapter_path), output_of(model, first)) < 1e-5
+
+
+def test_init_from_is_not_deleted_by_overwrite(fit, tmp_path):
+    first = fit().adapter_path
+    with pytest.raises(InputError, match="--overwrite would delete"):
+        fit(init_from=first, overwrite=True)
+    assert (first / "adapter_config.json").exists()
+
+
+def test_best_stays_true_across_resumes(configure, fit, tmp_path):
+    settings, run = {"val_split": 0.2, "val_every": 3, "save_every": 1}, tmp_path / "run"
+    fit(**settings)
+    best = snapshot(run / "best")
+    assert read_adapter(run / "best").about["step"] == 4
+    train(configure(resume_from="latest", epochs=4, lr=0.1, **settings), loss=lambda *given: -flow_loss(*given))
+    assert snapshot(run / "best") == best
+    fit("elsewhere", resume_from=run, epochs=5, **settings)
+    assert read_adapter(tmp_path / "elsewhere/best").about["step"] > 8
+    fit(resume_from=run / "checkpoints/step_000002", lr=30, **settings)
+    assert snapshot(run / "superseded/1/best") == best != snapshot(run / "best")

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -247,3 +248,27 @@ def test_a_song_that_changes_under_the_run_stops_it_after_saving(configure, song
     with pytest.raises(RunError, match="song_0000.pt changed during the run"):
         train(configure(epochs=4), listeners=[edit])
     assert checkpoint_steps(tmp_path / "run") == [len(metrics(tmp_path / "run"))]
+
+
+def test_a_drive_without_permissions_and_a_best_that_is_held_open_end_no_run(fit, monkeypatch, capsys):
+    def refuse(*arguments):
+        raise PermissionError(errno.EPERM, "Not permitted")
+
+    rename = files.rename
+    monkeypatch.setattr(Path, "chmod", refuse)
+    monkeypatch.setattr(files, "rename", lambda old, new: (refuse if new.parent.name == "best" else rename)(old, new))
+    assert fit(val_split=0.2, val_every=1).finished and "best/ could not be replaced" in capsys.readouterr().err
+
+
+@posix_only
+def test_one_request_that_arrives_twice_is_no_second_signal(monkeypatch):
+    exits, signals = [], Signals()
+    monkeypatch.setattr(os, "_exit", exits.append)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    signals.handle(signal.SIGTERM, None)
+    signals.handle(signal.SIGTERM, None)
+    signals.asked -= 60
+    signals.handle(signal.SIGHUP, None)
+    assert not exits
+    signals.handle(signal.SIGTERM, None)
+    assert exits == [143]

@@ -157,3 +157,26 @@ def test_the_official_dataset_json(read, tmp_path, capsys, bare):
     captions = [songs[name].final_caption() for name in ("one/a.wav", "two/a.wav")]
     assert captions == (["first", "own, second"] if bare else ["first, zz", "second, own"])
     assert "not among the songs" in songs["/gone/b.wav"] and "leaves out extra.wav" in capsys.readouterr().err
+
+
+def test_lyrics_after_a_key_never_vanish_silently(read, capsys):
+    songs = read({"a.wav": "", "a.txt": "Genre: rock\n\n[Verse]\nla", "b.wav": "", "b.txt": "caption: x\n[Verse]\nla"})
+    assert (
+        songs["a.wav"].lyrics.endswith("[Verse]\nla")
+        and "b.txt: the lines after its caption" in capsys.readouterr().err
+    )
+
+
+def test_unread_files_are_named_and_a_runs_previews_are_no_songs(read, capsys):
+    songs = read(
+        {"a.wav": "", "a.lyrics.txt.txt": "la", "A.TXT": "la", "run/run_info.json": {}, "run/samples/b.wav": ""}
+    )
+    assert list(songs) == ["a.wav"] and "nothing reads a.lyrics.txt.txt." in capsys.readouterr().err
+
+
+def test_a_description_goes_to_the_file_that_it_names(read, tmp_path):
+    dataset = [{"audio_path": str(tmp_path / "b/01.wav"), "caption": "b"}]
+    read({"songs/a/01.wav": "one", "b/01.wav": "another", "d.json": dataset})
+    assert [entry.path for entry in read_song_folder(tmp_path / "songs", tmp_path / "d.json")] == [
+        tmp_path / "b/01.wav"
+    ]

@@ -14,10 +14,12 @@ from ..adapter_files import (
     LOKR_FILE,
     LORA_CONFIG,
     LORA_FILE,
+    PEFT_STEM,
     AdapterWeights,
     changed_shape,
     find_adapter,
     kronecker_factors,
+    lora_config_of,
     match_modules,
 )
 from ..checkpoint import CONFIG_FILE
@@ -115,7 +117,7 @@ def loader_verdicts(file: Path, adapter: AdapterWeights) -> dict[str, str]:
         verdicts = lora_verdicts(file, adapter, keys, stems)
     else:
         verdicts = lokr_verdicts(adapter, json.loads(metadata.get("lokr_config", "{}")), stems)
-    if not stems <= {"base_model.model.", "diffusion_model.decoder.", "lora_unet_decoder_", "lycoris_"}:
+    if not stems <= {PEFT_STEM, "diffusion_model.decoder.", "lora_unet_decoder_", "lycoris_"}:
         verdicts["ComfyUI"] = "is not known to match these names; run `convert`"
     if verdicts["official"] == RIGHT:
         verdicts["official"] += ", with its INT8 option off"
@@ -124,8 +126,8 @@ def loader_verdicts(file: Path, adapter: AdapterWeights) -> dict[str, str]:
 
 def lora_verdicts(file: Path, adapter: AdapterWeights, keys: list[str], stems: set[str]) -> dict[str, str]:
     has_alphas = any(key.endswith(".alpha") for key in keys)
-    peft_names = stems == {"base_model.model."} and not any(re.search(r"\.lora_(down|up)\b", key) for key in keys)
-    config = read_json(beside) if file.name == LORA_FILE and (beside := file.with_name(LORA_CONFIG)).exists() else {}
+    peft_names = stems == {PEFT_STEM} and not any(re.search(r"\.lora_(down|up)\b", key) for key in keys)
+    config = lora_config_of(file)
     verdicts = dict.fromkeys(("official", "ComfyUI", "diffusers"), RIGHT)
     if config and not has_alphas:
         rank = adapter.shape["rank"]
@@ -133,7 +135,9 @@ def lora_verdicts(file: Path, adapter: AdapterWeights, keys: list[str], stems: s
         if scale != 1 or config.get("alpha_pattern") or config.get("rank_pattern"):
             strength = f"{1 / scale:.3g} times its trained strength" if scale not in (0, 1) else "a wrong strength"
             verdicts["ComfyUI"] = verdicts["diffusers"] = f"silently applies it at {strength}; run `convert`"
-    if not config:
+    elif peft_names and not (has_alphas or adapter.about):
+        verdicts["ComfyUI"] = verdicts["diffusers"] = f"applies it at scale 1; the trained one was in its {LORA_CONFIG}"
+    if not config or file.name != LORA_FILE:
         verdicts["official"] = f"cannot load it without {LORA_FILE} and {LORA_CONFIG} in a folder; run `convert`"
     elif not peft_names:
         verdicts["official"] = "reports success and does nothing; run `convert`"

@@ -65,7 +65,7 @@ def describe_adapter(path: Path) -> dict[str, Any]:
         "parameters": sum(tensor.numel() for factors in adapter.modules.values() for tensor in factors.values()),
         "rms_change": root_mean_change(adapter, list(adapter.modules)),
         "rms_change_by_layer": change_by_layer(adapter),
-        "training": adapter.about or None,
+        "training": adapter.about if "settings" in adapter.about else None,
         "loaders": loader_verdicts(file, adapter),
     }
 

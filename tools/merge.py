@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ..adapter_files import AdapterWeights, match_modules, read_adapter
-from ..files import whole
+from ..files import UNFINISHED, whole
 from ..messages import InputError, RunError, progress_bar, say, size_text, warn
 from ..weights import COMFY_PREFIX, INDEX_FILE, SILENCE_FILE, WEIGHTS_FILE, Source, empty_decoder
 from .adapter_facts import adaptable_shapes, base_model_for
@@ -72,7 +72,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--strength", type=number(float), default=1.0, help="scales the change (default: 1)")
     options = parser.parse_args(arguments)
     folder = options.output_dir.resolve()
-    if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
+    if folder.is_file() or (folder.is_dir() and any(UNFINISHED not in file.name for file in folder.iterdir())):
         raise InputError(f"{folder} is not an empty folder; choose a new one")
     adapter = read_adapter(options.adapter)
     source = base_model_for(options.adapter, adapter, options.model, options.checkpoint_dir)
@@ -86,7 +86,7 @@ def main(arguments: list[str]) -> int:
 
     files = model_files(source)
     needed = sum(file.stat().st_size for file in files.values())
-    free = shutil.disk_usage(next(parent for parent in folder.parents if parent.exists())).free
+    free = shutil.disk_usage(next(one for one in (folder, *folder.parents) if one.exists())).free
     if needed > free:
         raise InputError(f"{folder} has room for {size_text(free)}, but the model needs {size_text(needed)}; free some")
     with whole(folder) as draft:

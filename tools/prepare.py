@@ -107,6 +107,8 @@ def find_jobs(options: argparse.Namespace) -> tuple[list[Job], bool]:
 
 def described(entry: Entry, options: argparse.Namespace) -> SongText:
     chosen = {"custom_tag": options.trigger, "tag_position": options.tag_position}
+    if (old := entry.fields.get("custom_tag")) and any(chosen.values()):  # the app stores it inside the caption too
+        entry.fields["caption"] = str(entry.fields.get("caption", "")).removeprefix(f"{old}, ").removesuffix(f", {old}")
     text, doubts = song_text(entry.fields | {name: value for name, value in chosen.items() if value})
     doubts = [f"{doubt}. It is left out" for doubt in doubts]
     if not text.caption and text.tag_position != "replace":
@@ -152,11 +154,7 @@ class Preparation:
             job.audio_key = digest(file_digest(path), *self.audio_settings)
         except OSError as error:
             raise InputError(f"it cannot be opened ({error.strerror}); check it and its permissions") from error
-        made = folder.ours.get(job.name, {})
-        other = Path(str(made.get("file") or path))
-        is_other_song = other.is_file() and not other.samefile(path) and file_digest(other) != file_digest(path)
-        if job.name in folder.foreign or is_other_song:
-            raise InputError(f"{folder.path / job.name} came from elsewhere and is kept; choose another --tensor-dir")
+        made = folder.claim(job.name, path)
         if made.get("audio") == job.audio_key:
             job.frames, job.is_silent = made["frames"], made["is_silent"]
         else:
@@ -169,7 +167,8 @@ class Preparation:
         if job.is_silent:
             warn(f"{job.entry.name}: it is silent; if that is a mistake, export it again")
         caption = " ".join(job.text.final_caption().split())
-        say(f"{job.entry.name} ({job.seconds} s{', unchanged' if job.is_current else ''}): {caption or '(no caption)'}")
+        facts = [f"{job.seconds} s", "instrumental" if job.text.lyrics == INSTRUMENTAL else "with lyrics"]
+        say(f"{job.entry.name} ({', '.join(facts + ['unchanged'] * job.is_current)}): {caption or '(no caption)'}")
 
     def stage_latents(self, job: Job) -> None:
         folder = self.folder
@@ -189,7 +188,7 @@ class Preparation:
         """Under the official app's names, with the trigger word inside the caption as it has it."""
         file = plain_name(str(job.entry.path))
         made = {"format_version": FORMAT_VERSION, "audio": job.audio_key, "text": job.text_key, "file": file}
-        made |= {"folder": plain_name(str(self.options.source)), "frames": job.frames, "is_silent": job.is_silent}
+        made |= {"frames": job.frames, "is_silent": job.is_silent}
         return {
             **{name: value for name, value in dataclasses.asdict(job.text).items() if name != "tag_position"},
             **job.entry.fields.get("origin", {"filename": plain_name(job.entry.path.name), "audio_path": file}),
@@ -223,7 +222,9 @@ class Preparation:
             for one_pass in (self.encode_texts, self.write_songs):
                 release(self.device)
                 one_pass(changed)
-        self.folder.finish([job.name for job in jobs if not job.entry.problem], self.options.source, self.about)
+        self.folder.finish(
+            {job.name: job.audio_key for job in jobs if not job.entry.problem}, self.options.source, self.about
+        )
 
 
 def for_each(jobs: list[Job], description: str, action: Callable[[Job], None]) -> None:

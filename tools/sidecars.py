@@ -1,6 +1,7 @@
 """A song folder's descriptions: the text files beside each song, a CSV at the top, and the official dataset JSON."""
 
 import csv
+import filecmp
 import io
 import json
 import os
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint import INFO_FILE
 from ..files import read_text
 from ..messages import InputError, listing, warn
 from ..songs import AUDIO_SUFFIXES, plain_name
@@ -29,6 +31,8 @@ SPELLINGS = {
     "tag_position": [],
 }
 FIELD_OF = {spelling: name for name, others in SPELLINGS.items() for spelling in (name, *others)}
+SIDECARS = (".caption.txt", ".txt", ".lyrics.txt", ".json")
+MEANT_FOR_US = (".txt", ".json", ".csv", ".lrc", ".rtf", ".docx", ".xlsx", ".wma", ".ape", ".wv", ".mp4")
 FILE_COLUMNS = {"file", "filename", "file_name"}
 
 
@@ -51,10 +55,10 @@ def heading(text: str) -> str:
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """Through links too, each folder once. `._song.wav` is what macOS leaves on other disks."""
+    """Through links too, each folder once, without runs' previews and the `._song.wav` that macOS leaves on disks."""
     files, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
+        if (real := os.path.realpath(parent)) in seen or (seen and INFO_FILE in names):
             folders.clear()
             continue
         seen.add(real)
@@ -115,13 +119,18 @@ def read_song_txt(path: Path, text: str) -> Fields:
             pairs[-1][1] += "\n" + line
         else:
             unkeyed.append(line)
-    runs_on = any("\n" in value.strip() and name not in ("genre", "custom_tag") for name, value in pairs)
+    versed = [name for name, value in pairs if name != "lyrics" and re.search(r"\n\s*[\n\[]", value.strip())]
+    runs_on = versed or any("\n" in value.strip() and name != "genre" for name, value in pairs)
     if not {"caption", "lyrics"} & {name for name, _ in pairs} and (unkeyed or runs_on):
         if pairs:
             warn(
                 f"{path} is read as lyrics, though a line looks like its {pairs[0][0]}; if it is, add a `lyrics:` line"
             )
         return known_fields([("lyrics", text)], path)
+    if versed:
+        warn(
+            f"{path}: the lines after its {versed[0]} continue it; if they are lyrics, put a `lyrics:` line before them"
+        )
     if unkeyed:
         warn(f"{path} has text before its first `key: value` line, which is ignored: {unkeyed[0][:60]}")
     return known_fields(((name, value) for name, value in pairs), path)
@@ -138,7 +147,7 @@ def parsed_json(path: Path, code_page: str | None) -> Any:
 def read_sidecars(song: Path, beside: list[Path], code_page: str | None) -> Fields:
     """Later files override earlier ones, as in the official tool."""
     fields: Fields = {}
-    for suffix in (".caption.txt", ".txt", ".lyrics.txt", ".json"):
+    for suffix in SIDECARS:
         found = [path for path in beside if folded(path.name) == folded(song.stem + suffix)]
         found = [path for path in found if path.name.startswith(song.stem)] or found
         if len(found) > 1:
@@ -169,7 +178,10 @@ def songs_named(reference: str, entries: list[Entry]) -> list[Entry]:
 
     scores = [likeness(entry) for entry in entries]
     best = max(scores, default=(0,))
-    return [entry for entry, score in zip(entries, scores, strict=True) if score == best and best[0]]
+    found = [entry for entry, score in zip(entries, scores, strict=True) if score == best and best[0]]
+    if len(found) == 1 and best[0] == 1 and len(parts) > 1 and "/" in found[0].name:
+        warn(f"{reference.strip()} is taken to mean {found[0].name}, though its folder has another name")
+    return found
 
 
 def ambiguous(where: str, reference: str, found: list[Entry]) -> str:
@@ -235,7 +247,7 @@ def listed_in(path: Path, entries: list[Entry], code_page: str | None) -> list[E
         reference = plain_name(str(sample.get("audio_path") or sample.get("filename") or "")).replace("\0", "")
         place = Path(os.path.realpath(path.parent / reference.replace("\\", "/")))
         found = [by_place[str(place)]] if str(place) in by_place else songs_named(reference, entries)
-        if not found and os.path.isfile(place):
+        if os.path.isfile(place) and not any(filecmp.cmp(place, one.path, shallow=False) for one in found):
             found = [Entry(place, plain_name(f"{place.parent.name}/{place.name}"))]
         entry = found[0] if len(found) == 1 else Entry(place, reference or f"song {number}")
         if len(found) > 1:
@@ -244,7 +256,10 @@ def listed_in(path: Path, entries: list[Entry], code_page: str | None) -> list[E
             entry.problem = f"{where} names {reference or 'no file'}, which is not among the songs; correct audio_path"
         elif entry.name in chosen:
             entry.problem = f"{where} names {reference} a second time; keep one"
-        entry.fields |= shared | known_fields(sample.items(), path)
+        try:
+            entry.fields |= shared | known_fields(sample.items(), path)
+        except InputError as error:
+            entry.problem = str(error)
         chosen[entry.name] = entry
     if others := [entry.name for entry in entries if entry.name not in chosen]:
         warn(f"{path} leaves out {listing(others)}")
@@ -267,7 +282,19 @@ def read_song_folder(folder: Path, dataset_json: Path | None = None, code_page: 
             entry.fields = read_sidecars(entry.path, beside, code_page)
         except InputError as error:
             entry.problem = str(error)
-    for path in files:
-        if entries and path.parent == folder and path.suffix.lower() == ".csv":
-            apply_csv(path, entries, code_page)
+    tables = [path for path in files if entries and path.parent == folder and path.suffix.lower() == ".csv"]
+    for path in tables:
+        apply_csv(path, entries, code_page)
+    used = {folded(str(entry.path.with_suffix("")) + suffix) for entry in entries for suffix in SIDECARS}
+    unused = [
+        path.relative_to(folder).as_posix()
+        for path in files
+        if path.suffix.lower() in MEANT_FOR_US and path.name != "manifest.json"
+        if folded(str(path)) not in used and path not in (*tables, dataset_json)
+    ]
+    if entries and unused:
+        warn(
+            f"nothing reads {listing(unused)}. Beside song.wav go {', '.join('song' + one for one in SIDECARS)}; "
+            "a dataset file needs --dataset-json"
+        )
     return listed_in(dataset_json, entries, code_page) if dataset_json else entries

@@ -1,6 +1,7 @@
 """The folder that `prepare` writes: its file names, what it already holds, and its manifest."""
 
 import contextlib
+import filecmp
 import hashlib
 import json
 import re
@@ -37,12 +38,20 @@ class TensorFolder:
         for name, file in self.present.items():
             with contextlib.suppress(InputError):
                 stored = load_pickle(file)
-                live_tensors(stored)
-                if isinstance(made := metadata_of(stored).get("prepared"), dict):
+                if isinstance(stored, dict) and isinstance(made := metadata_of(stored).get("prepared"), dict):
+                    live_tensors(stored)
                     self.ours[name] = made
                 else:
                     self.foreign.add(name)
         self.with_audio = {made.get("audio"): self.present[name] for name, made in self.ours.items()}
+
+    def claim(self, name: str, song: Path) -> dict[str, Any]:
+        """How the file of this name was made, if there is one. It must not be another song's."""
+        made = self.ours.get(name, {})
+        other = Path(str(made.get("file", song)))
+        if name in self.foreign or (other.is_file() and not (other.samefile(song) or filecmp.cmp(other, song, False))):
+            raise InputError(f"{self.path / name} came from elsewhere and is kept; choose another --tensor-dir")
+        return made
 
     def stage(self, key: str, tensors: dict[str, Tensor]) -> None:
         """On disk between the models, so that memory stays flat and a stopped command loses no finished work."""
@@ -68,20 +77,22 @@ class TensorFolder:
         with whole(self.present.get(name, self.path / name)) as draft, draft.open("wb") as file:
             torch.save(song, file)
 
-    def finish(self, current: list[str], source: Path, about: dict[str, Any]) -> None:
-        """Lists the current songs, and keeps listed whatever came from elsewhere. Deletes no tensor file."""
+    def finish(self, current: dict[str, str], source: Path, about: dict[str, Any]) -> None:
+        """Lists the current songs, given with their audio keys, and whatever came from elsewhere. Deletes no song."""
+        others = {name: made for name, made in self.ours.items() if made.get("audio") not in current.values()}
+        songs = {name: Path(str(made.get("file"))) for name, made in others.items()}
         elsewhere = self.foreign | {
             name
-            for name, made in self.ours.items()
-            if made.get("folder") != plain_name(str(source)) and Path(str(made.get("file"))).exists()
+            for name, song in songs.items()
+            if song.exists() and not song.resolve().is_relative_to(source.resolve())
         }
         with contextlib.suppress(InputError, KeyError, TypeError, AttributeError):  # with no manifest, all counted
             elsewhere &= set(map(listed_name, read_json(self.path / MANIFEST_FILE)["samples"]))
         names = sorted({*current, *elsewhere})
         if names:
             write_json(self.path / MANIFEST_FILE, {"metadata": about, "samples": names, "num_samples": len(names)})
-        if others := sorted(elsewhere - set(current)):
-            say(f"The manifest also lists {listing(others)}, which came from elsewhere")
+        if kept := sorted(elsewhere - set(current)):
+            say(f"The manifest also lists {listing(kept)}, which came from elsewhere")
         if names and (unlisted := sorted(self.present.keys() - set(names))):
-            say(f"The manifest leaves out {listing(unlisted)}, which can be deleted")
+            say(f"The manifest leaves out {listing(unlisted)}, which no present song gives")
         remove(self.staging)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..decoder import LATENT_CHANNELS
 from ..files import read_json
-from ..messages import InputError
+from ..messages import InputError, say
 from ..weights import Source, fill
 from .audio import SAMPLES_A_FRAME
 
@@ -25,6 +25,9 @@ def load_half(source: Source, half: str, device: torch.device) -> Any:
     config: Any = {key: value for key, value in read_json(source.file("config.json")).items() if key[:1] != "_"}
     if config.get("sampling_rate") != 48_000 or config.get("decoder_input_channels") != LATENT_CHANNELS:
         raise InputError(f"{source} is not the VAE of ACE-Step 1.5; point --checkpoint-dir at an official install")
+    if device.type == "mps" and not torch.backends.mps.is_macos_or_newer(15, 1):
+        say("The VAE runs on the CPU: before macOS 15.1, MPS cannot convolve so many samples")
+        device = torch.device("cpu")
     with torch.device("meta"), warnings.catch_warnings(action="ignore", category=FutureWarning):  # of weight_norm
         module = getattr(AutoencoderOobleck.from_config(config), half)
     fill(module, Source(source.name, source.file(VAE_FILE)), f"{half}.", device, torch.float32)
