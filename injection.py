@@ -238,7 +238,9 @@ def rebuildable(adapter: AdapterWeights) -> AdapterWeights:
     sizes = sorted(
         {size for factors in whole.values() for part in ("lokr_w1", "lokr_w2") for size in factors[part].shape}
     )
-    layouts = [(adapter.modules, {})] if set(ranks) <= {adapter.shape["lokr_linear_dim"]} else []
+    layouts: list[tuple[dict, dict]] = (
+        [(adapter.modules, {})] if set(ranks) <= {adapter.shape["lokr_linear_dim"]} else []
+    )
     layouts.append((whole, {"lokr_full_matrix": True, "lokr_linear_dim": sizes[-1]}))
     factors_to_try = [adapter.shape["lokr_factor"], -1, *sizes]
     for (modules, changes), factor, swapped in itertools.product(layouts, factors_to_try, (False, True)):

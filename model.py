@@ -50,18 +50,18 @@ class Model:
         ours = isinstance(self.decoder, Decoder)
         if len(noisy) > 1 and not ours:  # another module may ignore masks, as the official one does
             songs = zip(noisy.split(1), t.split(1), context.split(1), conditions, strict=True)
-            return torch.cat([self.velocity(*song, [condition]) for *song, condition in songs])
+            return torch.cat([self.velocity(x, time, beside, [rows]) for x, time, beside, rows in songs])
         stored = self.weight_dtype
         # Ours reads the masks on the CPU, where that does not wait for the device.
-        ones = {"device": "cpu", "dtype": torch.bool} if ours else {"device": self.device, "dtype": stored}
-        live_rows = pad_sequence([torch.ones(len(condition), **ones) for condition in conditions], batch_first=True)
+        ones = torch.ones((), dtype=torch.bool) if ours else torch.ones((), device=self.device, dtype=stored)
+        live_rows = pad_sequence([ones.repeat(len(condition)) for condition in conditions], batch_first=True)
         mixed = self.dtype != torch.float32 and self.device.type != "meta"
         with torch.autocast(self.device.type, self.dtype) if mixed else contextlib.nullcontext():
             outputs = self.decoder(
                 hidden_states=noisy.to(stored),
                 timestep=t.to(stored),
                 timestep_r=t.to(stored),
-                attention_mask=torch.ones(noisy.shape[:2], **ones),
+                attention_mask=ones.repeat(noisy.shape[:2]),
                 encoder_hidden_states=self.on_device(conditions).to(stored),
                 encoder_attention_mask=live_rows,
                 context_latents=context.to(stored),
@@ -104,7 +104,7 @@ def check_lent(decoder: nn.Module, config: TrainConfig) -> TrainConfig:
     if config.quantize != "none" or (config.compile and not isinstance(decoder, Decoder)):
         raise InputError("quantize and compile are for models that the trainer loads; leave them or the decoder out")
     weight = first_weight(decoder)
-    stored = next(name for name, dtype in DTYPES.items() if dtype == weight.dtype)
+    stored: Any = next(name for name, dtype in DTYPES.items() if dtype == weight.dtype)
     if config.device not in ("auto", weight.device.type, str(weight.device)):
         raise InputError(f"device is {config.device}, but the decoder is on {weight.device}; move it first")
     if stored != "fp32" and config.precision not in ("auto", stored):

@@ -216,7 +216,7 @@ def empty_decoder(source: Source) -> Decoder:
 
 def load_null_condition(source: Source) -> Tensor:
     """[1, condition width], the row that stands for no condition."""
-    shapes = {NULL_CONDITION: (1, 1, source.config.condition_width)}
+    shapes: dict[str, tuple[int, ...]] = {NULL_CONDITION: (1, 1, source.config.condition_width)}
     return [tensor[0].to(torch.float32, copy=True) for _, tensor in source.tensors(shapes)][0]
 
 

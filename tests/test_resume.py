@@ -8,7 +8,6 @@ from test_objective import expected_rate
 
 from acestep_lora import InputError, train
 from acestep_lora.adapter_files import read_adapter
-from acestep_lora.objective import flow_loss
 from acestep_lora.tools.synthetic import write_model, write_songs
 from helpers import (
     ROOT,
@@ -172,12 +171,12 @@ def test_init_from_is_not_deleted_by_overwrite(fit, tmp_path):
     assert (first / "adapter_config.json").exists()
 
 
-def test_best_stays_true_across_resumes(configure, fit, tmp_path):
+def test_best_stays_true_across_resumes(fit, tmp_path):
     settings, run = {"val_split": 0.2, "val_every": 3, "save_every": 1}, tmp_path / "run"
     fit(**settings)
     best = snapshot(run / "best")
     assert read_adapter(run / "best").about["step"] == 4
-    train(configure(resume_from="latest", epochs=4, lr=0.1, **settings), loss=lambda *given: -flow_loss(*given))
+    fit(resume_from="latest", epochs=4, lr=1e-30, **settings)  # no better one follows
     assert snapshot(run / "best") == best
     fit("elsewhere", resume_from=run, epochs=5, **settings)
     assert read_adapter(tmp_path / "elsewhere/best").about["step"] > 8

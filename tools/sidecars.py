@@ -56,7 +56,8 @@ def heading(text: str) -> str:
 
 def visible_files(folder: Path) -> list[Path]:
     """Through links too, each folder once, without runs' previews and the `._song.wav` that macOS leaves on disks."""
-    files, seen = [], set()
+    files: list[Path] = []
+    seen: set[str] = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         if (real := os.path.realpath(parent)) in seen or (seen and INFO_FILE in names):
             folders.clear()

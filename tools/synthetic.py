@@ -97,7 +97,8 @@ def write_model(folder: Path, fields: dict[str, Any], shards: int = 1, seed: int
         parts = {"decoder": Decoder(config), "encoder": ConditionEncoder(config, fields)}
     shapes = {f"{part}.{name}": weight.shape for part in parts for name, weight in parts[part].named_parameters()}
     shapes[NULL_CONDITION] = torch.Size([1, 1, config.condition_width])
-    generator, names, index = torch.Generator().manual_seed(seed), sorted(shapes), {}
+    generator, names = torch.Generator().manual_seed(seed), sorted(shapes)
+    index: dict[str, str] = {}
     folder.mkdir(parents=True, exist_ok=True)
     for shard in range(shards):
         file = f"model-{shard + 1:05d}-of-{shards:05d}.safetensors" if shards > 1 else WEIGHTS_FILE
