@@ -172,7 +172,7 @@ def test_init_from_is_not_deleted_by_overwrite(fit, tmp_path):
 
 
 def test_best_stays_true_across_resumes(fit, tmp_path):
-    settings, run = {"val_split": 0.2, "val_every": 3, "save_every": 1}, tmp_path / "run"
+    settings, run = {"val_split": 0.2, "val_every": 3, "save_every": 1, "keep_states": 9}, tmp_path / "run"
     fit(**settings)
     best = snapshot(run / "best")
     assert read_adapter(run / "best").about["step"] == 4

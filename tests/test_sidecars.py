@@ -53,9 +53,9 @@ def test_the_trigger_word(caption, position, expected):
 @pytest.mark.parametrize(
     ("name", "cases"),
     [
-        ("bpm", {"120": 120, "119,6": 120, " 90.0 BPM": 90, 0: None, "N/A": None}),
+        ("bpm", {"120": 120, "119,6": 120, " 90.0 BPM": 90, "１２０": 120, "1,2E+02": 120, 0: None, "N/A": None}),
         ("keyscale", {"c#m": "C# minor", "Bb": "Bb major", "F♯ MINOR": "F# minor", "bbm": "Bb minor", "8A": "A minor"}),
-        ("keyscale", {"E flat major": "Eb major", "B": "B major", "1B": "B major", "AM": "A major"}),
+        ("keyscale", {"E\xa0flat  major": "Eb major", "B": "B major", "1B": "B major", "AM": "A major"}),
         ("timesignature", {"4/4": "4", "6 / 8": "6", 3: "3", "4,0": "4"}),
         ("language", {"EN": "en", "pt-BR": "pt", "Japanese": "ja", "": "unknown"}),
     ],
@@ -78,7 +78,7 @@ def test_every_sidecar_in_every_encoding(read, encoding):
         {
             "v1.2.WAV": "", "V1.2.Caption.TXT": "café\n", "v1.2.lyrics.txt": "wins", "v1.2.txt": "loses",
             "v1.mp3": "", "v1.txt": keyed,
-            "sub/v1.flac": "", "sub/v1.txt": "[Verse]\nÅh: plain\n",
+            "sub/v1.flac": "", "sub/v1.txt": "[Verse]  \nÅh: plain\n",
             "sub/j.m4a": "", "sub/j.caption.txt": "loses",
             "sub/j.json": {"Caption": "wins", "bpm": 80, "language": None},
             "._v1.mp3": "", "__MACOSX/v1.mp3": "",

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -49,7 +50,7 @@ class SongText:
 
 
 def read_bpm(text: str) -> int | None:
-    match = re.fullmatch(r"(\d{1,3}(?:[.,]\d+)?)\s*(?:bpm)?", text.lower())
+    match = re.fullmatch(r"(\d{1,3}(?:[.,]\d+)?(?:e\+?0?[0-2])?)\s*(?:bpm)?", text.lower())
     if not match:
         raise ValueError("write one number, such as 120")
     return math.floor(float(match[1].replace(",", ".")) + 0.5) or None
@@ -107,7 +108,7 @@ def song_text(fields: dict[str, Any]) -> tuple[SongText, list[str]]:
     for name, reader in READERS.items():
         if given.get(name, "").lower() not in NOTHING:
             try:
-                values[name] = reader(given[name])
+                values[name] = reader(" ".join(unicodedata.normalize("NFKC", given[name]).split()))
             except ValueError as error:
                 doubts.append(f"{name} {given[name][:60]!r} is not understood; {error}")
     return SongText(**values), doubts

@@ -102,7 +102,7 @@ def known_fields(pairs: Iterable[tuple[str, Any]], origin: Path) -> Fields:
             continue
         if isinstance(value, dict | list):
             raise InputError(f"{origin}: {key} is neither text nor a number; correct it")
-        value = plain_name(re.sub(r"\r\n?", "\n", str(value)).strip())
+        value = plain_name("\n".join(line.rstrip() for line in str(value).strip().splitlines()))
         if fields.setdefault(name, value) != value:
             raise InputError(f"{origin} gives two values for {name}, {fields[name]!r} and {value!r}; keep one")
     return fields
