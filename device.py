@@ -62,6 +62,12 @@ def choose_precision(name: Precision, device: torch.device) -> tuple[Precision, 
     return ("fp16", "MPS is fastest in it") if device.type == "mps" else ("bf16", "XPU has native bf16")
 
 
+def check_grad_scaler(precision: Precision, device: torch.device) -> None:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    if precision == "fp16" and device.type == "mps" and not has_kernel("aten::_amp_update_scale_", "MPS"):
+        raise InputError(f"torch {torch.__version__} has no GradScaler for MPS; upgrade it, or add --precision bf16")
+
+
 def work_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype | None:
     """fp32 where a CPU would only emulate 16-bit matrix products, at a third of the speed or far less."""
     native = dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_native_bf16())

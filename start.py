@@ -15,7 +15,7 @@ from .checkpoint import RunFolder
 from .console import Console
 from .data import Dataset, Stream, Window
 from .decoder import Decoder
-from .device import DTYPES, Peers, choose_device, choose_precision, claimed, free_memory, work_dtype
+from .device import DTYPES, Peers, check_grad_scaler, choose_device, choose_precision, claimed, free_memory, work_dtype
 from .files import locked
 from .injection import Adapter
 from .memory import explained, plan_memory, remedies
@@ -125,6 +125,7 @@ def prepare_run(config: TrainConfig, decoder: nn.Module | None, null_condition: 
     config, source, times, (songs, preserved) = checked_input(config, decoder)
     device = choose_device(config.device)
     config.precision, reason = choose_precision(config.precision, device)
+    check_grad_scaler(config.precision, device)
     stack.enter_context(claimed(device))
     peers, folder = Peers.join(device), RunFolder(config)
     data = Dataset(songs, preserved, config, times.draw, peers.rank, peers.count)

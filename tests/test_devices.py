@@ -37,6 +37,13 @@ def test_the_automatic_precision(monkeypatch, kind, ability, expected):
     assert device.choose_precision("auto", torch.device(kind))[0] == expected
 
 
+def test_an_old_torch_on_a_mac_is_told_before_training(monkeypatch):
+    monkeypatch.setattr(torch._C, "_dispatch_has_kernel_for_dispatch_key", lambda name, key: False)
+    device.check_grad_scaler("bf16", torch.device("mps"))
+    with pytest.raises(InputError, match="no GradScaler for MPS"):
+        device.check_grad_scaler("fp16", torch.device("mps"))
+
+
 def test_a_driver_without_cuda_in_torch_gets_a_warning(monkeypatch, capsys):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
     monkeypatch.setattr(device.shutil, "which", lambda name: name)
