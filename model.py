@@ -141,6 +141,8 @@ def borrowed(decoder: Any, config: TrainConfig) -> Iterator[None]:
                 decoder.call_layer = torch.compile(call_layer, dynamic=True)
                 # Two kinds of layer, each with and without gradients, the adapter, and a one-row condition.
                 undo.enter_context(torch._dynamo.config.patch(recompile_limit=128))
+                # Or sizes that are equal by chance in the first song are assumed to be equal in all.
+                undo.enter_context(torch.fx.experimental._config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
         elif config.gradient_checkpointing is not False:
             if getattr(decoder, "supports_gradient_checkpointing", hasattr(decoder, "gradient_checkpointing_enable")):
                 if not getattr(decoder, "is_gradient_checkpointing", False):
