@@ -46,7 +46,7 @@ class Console:
             say(f"  and {len(songs) - CAPTIONS_SHOWN} more; the `inspect` command shows every caption")
         epochs = start["total_steps"] / -(-len(songs) // start["songs_an_update"])
         say(
-            f"{start['total_steps']} updates of up to {start['songs_an_update']} songs, in {epochs:g} epochs "
+            f"{start['total_steps']} updates of up to {start['songs_an_update']} songs, in {round(epochs, 1):g} epochs "
             "(the official advice is about 800 epochs for 10 to 20 songs)"
         )
         say(f"Peak rate {config.lr:g}, {config.timestep_mode} times, condition dropout {config.cfg_ratio:g}")
