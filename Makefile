@@ -5,6 +5,8 @@ RUN := .venv/$(SCRIPTS)/python
 OFFICIAL := .venv-official/$(SCRIPTS)/python
 INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
 TORCH := $(shell grep '^torch==' constraints.txt)
+# Modules are compiled at first use. Without the cache, each process that a test starts would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-gpu test-official lint
 

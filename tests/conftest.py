@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -15,6 +16,14 @@ from acestep_lora.tools.synthetic import write_audio_models, write_model, write_
 from helpers import SONG_FRAMES, TINY, TINY_XL, Outcome
 
 torch.set_num_threads(1)
+gc.set_threshold(50_000)
+
+
+@pytest.fixture(autouse=True)
+def cheap_collections():
+    """The imported libraries hold a great many objects, which every full collection would otherwise visit."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
