@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import filecmp
 import json
 import os
 import shutil
@@ -46,6 +47,10 @@ def read_json(path: Path, remedy: str = "mend it or get it again") -> dict[str, 
     if not isinstance(content, dict):
         raise InputError(f"{path} should hold a JSON object, in curly brackets; {remedy}")
     return content
+
+
+def same_content(first: Path, second: Path) -> bool:
+    return first.samefile(second) or filecmp.cmp(first, second, shallow=False)
 
 
 def is_lfs_pointer(path: Path) -> bool:

@@ -18,6 +18,7 @@ from .decoder import LATENT_CHANNELS, ModelConfig
 from .files import is_lfs_pointer, read_json
 from .messages import InputError, listing, progress_bar, warn
 
+MANIFEST_FILE = "manifest.json"
 MAX_FRAMES = 65_536
 MAX_CONDITION_ROWS = 8_192
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff")
@@ -96,7 +97,7 @@ def song_paths(folder: Path) -> list[Path]:
         raise InputError(f"{folder} cannot be read as a folder ({error.strerror}); check the path") from error
     if not present:
         raise InputError(why_no_songs(folder))
-    manifest = folder / "manifest.json"
+    manifest = folder / MANIFEST_FILE
     if not manifest.exists():
         return [present[name] for name in sorted(present)]
     remedy = "mend it, or delete it to train on every .pt file"

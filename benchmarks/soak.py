@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from acestep_lora.checkpoint import read_history
+from acestep_lora.files import UNFINISHED
 from acestep_lora.tools.synthetic import SMALL, write_model, write_songs
 
 from .common import COMMAND, benchmark_parser
@@ -45,7 +46,7 @@ def main() -> int:
             if process.poll() is not None:
                 sys.exit(f"the run ended by itself, with status {process.returncode}, before kill {kill + 1}")
             process.kill()
-        in_a_save += any((work / "killed").rglob("*__writing__"))
+        in_a_save += any((work / "killed").rglob(f"*{UNFINISHED}"))
     subprocess.run([*command, str(work / "killed")], check=True, stdout=subprocess.DEVNULL)
     expected, actual = results(work / "unbroken"), results(work / "killed")
     different = [name for name in expected if expected[name] != actual.get(name)]

@@ -3,7 +3,6 @@ import shutil
 
 import pytest
 import torch
-from loaders import through_comfyui, through_diffusers, through_lycoris, through_peft
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -13,6 +12,7 @@ from acestep_lora.decoder import Decoder
 from acestep_lora.injection import Adapter, choose_targets
 from acestep_lora.tools.synthetic import REAL_2B, config_of
 from helpers import decoder_inputs, distance, output_of, reference_inputs, snapshot
+from loaders import through_comfyui, through_diffusers, through_lycoris, through_peft
 
 pytestmark = pytest.mark.official_versions
 LOKR_SHAPES = [

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from test_report import Page
 
 from acestep_lora import load_decoder, train
 from acestep_lora.model import Model
@@ -22,6 +21,7 @@ from acestep_lora.tools.prompts import SongText
 from acestep_lora.tools.sampler import Sampling, generate
 from acestep_lora.weights import find_model, load_null_condition
 from helpers import distance, edit_song, same_adapter, snapshot, stop_after, tone, write_audio
+from test_report import Page
 
 pytestmark = pytest.mark.usefixtures("audio_install")
 CPU = torch.device("cpu")

@@ -3,7 +3,6 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from loaders import diffusers_model, diffusers_output
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -12,6 +11,7 @@ from acestep_lora.decoder import Decoder, attend, attend_nearby, positions_of
 from acestep_lora.tools.synthetic import REAL_2B, REAL_XL, config_of
 from acestep_lora.weights import config_from_json
 from helpers import TINY, decoder_inputs, distance, reference_inputs
+from loaders import diffusers_model, diffusers_output
 
 
 def output_and_gradient(forward, inputs):

@@ -11,7 +11,6 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from test_safety import posix_only, training_process
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -23,6 +22,7 @@ from acestep_lora.start import prepare_run
 from acestep_lora.state import TrainingState
 from acestep_lora.tools.synthetic import SMALL, write_model, write_songs
 from helpers import SCRIPT, adapter_vector, checkpoint_steps, distance, edit_song, metrics, python, same_adapter
+from test_safety import posix_only, training_process
 
 
 @pytest.mark.parametrize(

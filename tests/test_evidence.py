@@ -5,7 +5,6 @@ from contextlib import ExitStack
 import pytest
 import torch
 from safetensors.torch import load_file
-from test_loop import plain_loss
 
 from acestep_lora import InputError, load_adapter, load_decoder, train
 from acestep_lora.acestep_lora import accumulate
@@ -15,6 +14,7 @@ from acestep_lora.songs import live_tensors
 from acestep_lora.start import prepare_run
 from acestep_lora.tools.synthetic import write_songs
 from helpers import distance, edit_song, metrics, output_of, same_adapter
+from test_loop import plain_loss
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 import torch
-from test_objective import expected_rate
 
 from acestep_lora import InputError, train
 from acestep_lora.adapter_files import read_adapter
@@ -21,6 +20,7 @@ from helpers import (
     snapshot,
     stop_after,
 )
+from test_objective import expected_rate
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -1,7 +1,6 @@
 """A song folder's descriptions: the text files beside each song, a CSV at the top, and the official dataset JSON."""
 
 import csv
-import filecmp
 import io
 import json
 import os
@@ -13,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint import INFO_FILE
-from ..files import read_text
+from ..files import read_text, same_content
 from ..messages import InputError, listing, warn
-from ..songs import AUDIO_SUFFIXES, plain_name
+from ..songs import AUDIO_SUFFIXES, MANIFEST_FILE, plain_name
 
 Fields = dict[str, Any]
 SPELLINGS = {
@@ -248,7 +247,7 @@ def listed_in(path: Path, entries: list[Entry], code_page: str | None) -> list[E
         reference = plain_name(str(sample.get("audio_path") or sample.get("filename") or "")).replace("\0", "")
         place = Path(os.path.realpath(path.parent / reference.replace("\\", "/")))
         found = [by_place[str(place)]] if str(place) in by_place else songs_named(reference, entries)
-        if os.path.isfile(place) and not any(filecmp.cmp(place, one.path, shallow=False) for one in found):
+        if os.path.isfile(place) and not any(same_content(place, one.path) for one in found):
             found = [Entry(place, plain_name(f"{place.parent.name}/{place.name}"))]
         entry = found[0] if len(found) == 1 else Entry(place, reference or f"song {number}")
         if len(found) > 1:
@@ -290,7 +289,7 @@ def read_song_folder(folder: Path, dataset_json: Path | None = None, code_page: 
     unused = [
         path.relative_to(folder).as_posix()
         for path in files
-        if path.suffix.lower() in MEANT_FOR_US and path.name != "manifest.json"
+        if path.suffix.lower() in MEANT_FOR_US and path.name != MANIFEST_FILE
         if folded(str(path)) not in used and path not in (*tables, dataset_json)
     ]
     if entries and unused:

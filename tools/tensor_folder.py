@@ -1,7 +1,6 @@
 """The folder that `prepare` writes: its file names, what it already holds, and its manifest."""
 
 import contextlib
-import filecmp
 import hashlib
 import json
 import re
@@ -11,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..files import read_json, read_tensors, remove, whole, write_json, write_tensors
+from ..files import read_json, read_tensors, remove, same_content, whole, write_json, write_tensors
 from ..messages import InputError, listing, say
-from ..songs import listed_name, live_tensors, load_pickle, metadata_of, plain_name, tensor_files_in
+from ..songs import MANIFEST_FILE, listed_name, live_tensors, load_pickle, metadata_of, plain_name, tensor_files_in
 
 FORMAT_VERSION = 1
-MANIFEST_FILE = "manifest.json"
 
 
 def digest(*values: object) -> str:
@@ -49,7 +47,7 @@ class TensorFolder:
         """How the file of this name was made, if there is one. It must not be another song's."""
         made = self.ours.get(name, {})
         other = Path(str(made.get("file", song)))
-        if name in self.foreign or (other.is_file() and not (other.samefile(song) or filecmp.cmp(other, song, False))):
+        if name in self.foreign or (other.is_file() and not same_content(other, song)):
             raise InputError(f"{self.path / name} came from elsewhere and is kept; choose another --tensor-dir")
         return made
 
