@@ -64,17 +64,23 @@ def shell_line(words: list[str]) -> str:
     return " ".join(word if re.fullmatch(r"[\w.:\\/=-]+", word) else f'"{word}"' for word in words)
 
 
-def resume_command(output_dir: str) -> str:
+def resume_advice(output_dir: str) -> str:
+    processes, here = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    launcher, advice = [sys.executable], "To resume, run:"
+    if processes > 1:
+        launcher += ["-m", "torch.distributed.run", "--nproc-per-node", str(here)]
+    if processes > here:
+        # Machines may hold unequal numbers of processes, so take torchrun's own count of them.
+        machines = os.environ.get("GROUP_WORLD_SIZE", str(processes // here))
+        launcher += ["--nnodes", machines, "--node-rank", "EACH_MACHINES_RANK"]
+        launcher += ["--master-addr", os.environ["MASTER_ADDR"], "--master-port", os.environ["MASTER_PORT"]]
+        advice = (
+            f"Each machine needs {CONFIG_FILE} at the path below, or its first flags with --resume-from latest.\n"
+            "To resume, run this on each, with its own rank and number of processes:"
+        )
     script = Path(__file__).absolute().with_name("acestep_lora.py")
-    launcher = [sys.executable]
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        launcher += ["-m", "torch.distributed.run", "--nproc-per-node", str(processes)]
-        if (machines := int(os.environ["WORLD_SIZE"]) // processes) > 1:
-            launcher += ["--nnodes", str(machines), "--node-rank", "EACH_MACHINES_RANK"]
-            launcher += ["--master-addr", os.environ["MASTER_ADDR"], "--master-port", os.environ["MASTER_PORT"]]
     config = Path(output_dir).expanduser().absolute() / CONFIG_FILE
-    return shell_line([*launcher, str(script), "--config", str(config), "--resume-from", "latest"])
+    return f"{advice}\n{shell_line([*launcher, str(script), '--config', str(config), '--resume-from', 'latest'])}"
 
 
 def dispatch(arguments: list[str], train: Callable[..., Any], signals: Signals) -> int:
@@ -88,9 +94,7 @@ def dispatch(arguments: list[str], train: Callable[..., Any], signals: Signals) 
     config = parse_flags(arguments, epilog=f"Other commands: {', '.join(COMMANDS)}.")
     if train(config, listeners=[signals.listen], stop=signals.stop).finished:
         return 0
-    if os.environ.get("WORLD_SIZE") != os.environ.get("LOCAL_WORLD_SIZE"):
-        say(f"Each machine needs {CONFIG_FILE} at the path below, or its first command with --resume-from latest")
-    say(f"To resume, run:\n{resume_command(config.output_dir)}")
+    say(resume_advice(config.output_dir))
     return signals.status
 
 

@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 from acestep_lora import InputError, RunError, checkpoint, files, train
-from acestep_lora.commands import Signals
+from acestep_lora.commands import Signals, resume_advice
 from acestep_lora.objective import flow_loss
 from helpers import SCRIPT, checkpoint_steps, edit_song, metrics, python, same_adapter, snapshot, stop_after
 
@@ -272,3 +272,21 @@ def test_one_request_that_arrives_twice_is_no_second_signal(monkeypatch):
     assert not exits
     signals.handle(signal.SIGTERM, None)
     assert exits == [143]
+
+
+@pytest.mark.parametrize(
+    ("layout", "launch"),
+    [
+        ({"WORLD_SIZE": 1}, None),
+        ({"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GROUP_WORLD_SIZE": 1}, "--nproc-per-node 2"),
+        ({"WORLD_SIZE": 2}, "--nproc-per-node 1 --nnodes 2"),
+        ({"WORLD_SIZE": 3, "LOCAL_WORLD_SIZE": 2, "GROUP_WORLD_SIZE": 2}, "--nproc-per-node 2 --nnodes 2"),
+        ({"WORLD_SIZE": 3, "LOCAL_WORLD_SIZE": 1, "GROUP_WORLD_SIZE": 2}, "--nproc-per-node 1 --nnodes 2"),
+    ],
+)
+def test_the_printed_command_keeps_the_machines_and_their_processes(monkeypatch, layout, launch):
+    for key, value in (layout | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}).items():
+        monkeypatch.setenv(key, str(value))
+    advice, command = resume_advice("run").rsplit("\n", 1)
+    assert f"torch.distributed.run {launch} " in command if launch else "torch.distributed.run" not in command
+    assert ("Each machine" in advice) == ("--node-rank" in command) == ("--nnodes" in (launch or ""))
