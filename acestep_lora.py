@@ -23,17 +23,17 @@ from threading import Event
 import torch
 from torch import Tensor, nn
 
-from .adapter_files import load_adapter
-from .commands import run_command
+from .base_model import load_decoder
+from .checkpoint import load_adapter
+from .cli import run_command
+from .console import InputError, RunError
 from .data import Window, prefetched
 from .device import seed_torch
 from .memory import explained, within_memory
-from .messages import InputError, RunError
 from .objective import LossFunction, flow_loss
 from .options import TrainConfig
 from .run import Listener, Run
 from .start import begin, prepare_run, rehearse
-from .weights import load_decoder
 
 __all__ = ["InputError", "RunError", "TrainConfig", "TrainResult", "load_adapter", "load_decoder", "train"]
 

@@ -1,42 +1,53 @@
-"""Reading files as people save them, and writing files that appear whole or not at all, on Windows too."""
+"""Files: reading text and tensors, writes that appear whole or not at all, and locks. All of it works on Windows."""
 
-import codecs
 import contextlib
 import filecmp
+import hashlib
 import json
+import math
 import os
 import shutil
-import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from safetensors import SafetensorError, safe_open
+import filelock
+import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .messages import InputError
+from .console import InputError
 
 UNFINISHED = ".__writing__"
+LARGEST_HEADER_BYTES = 100_000_000
+STORED_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or the UTF-16 that Notepad and PowerShell write, with any line ends."""
+    """Any Unicode form, such as the UTF-16 that Notepad and PowerShell write, with any line ends."""
     try:
-        raw = path.read_bytes()
-        if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            text = raw.decode("utf-16")
-        elif b"\0" in raw[:2]:
-            text = raw.decode("utf-16-be" if raw[0] == 0 else "utf-16-le")
-        else:
-            text = raw.decode("utf-8-sig")
+        return path.read_text(encoding=json.detect_encoding(path.read_bytes()))
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}); check the path and its permissions") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path, remedy: str = "mend it or get it again") -> dict[str, Any]:
@@ -49,6 +60,11 @@ def read_json(path: Path, remedy: str = "mend it or get it again") -> dict[str, 
     return content
 
 
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def same_content(first: Path, second: Path) -> bool:
     return first.samefile(second) or filecmp.cmp(first, second, shallow=False)
 
@@ -59,22 +75,59 @@ def is_lfs_pointer(path: Path) -> bool:
     return False
 
 
-@contextlib.contextmanager
-def open_tensors(path: Path) -> Iterator[Any]:
-    try:
-        file = safe_open(path, "pt")
-    except (SafetensorError, OSError) as error:
-        if is_lfs_pointer(path):
-            raise InputError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`") from error
-        raise InputError(f"{path} is not a whole safetensors file ({error}); get it again") from error
-    with file:
-        yield file
+class StoredTensor(NamedTuple):
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+    start: int  # in bytes from the start of the file
+    end: int
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    # The copies end the memory map, which on Windows would forbid replacing the file.
-    with open_tensors(path) as file:
-        return {name: file.get_tensor(name).clone() for name in file.keys()}, file.metadata() or {}
+class TensorFile:
+    """A safetensors file, read by offset.
+
+    The library maps the whole file, which Windows charges against its page file, and which locks the file there.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metadata: dict[str, str] = {}
+        self.tensors: dict[str, StoredTensor] = {}
+        try:
+            self.read_header()
+        except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            if is_lfs_pointer(path):
+                raise InputError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`") from error
+            raise InputError(f"{path} is not a whole safetensors file ({error}); get it again") from error
+
+    def read_header(self) -> None:
+        file_bytes = self.path.stat().st_size
+        with self.path.open("rb") as file:
+            header_bytes = int.from_bytes(file.read(8), "little")
+            if header_bytes > min(file_bytes, LARGEST_HEADER_BYTES):
+                raise ValueError("it has no header")
+            header = json.loads(file.read(header_bytes))
+        self.metadata = dict(header.pop("__metadata__", None) or {})
+        for name, entry in sorted(header.items()):
+            start, end = (8 + header_bytes + offset for offset in entry["data_offsets"])
+            if not 8 + header_bytes <= start <= end <= file_bytes:
+                raise ValueError(f"it ends before {name}")
+            self.tensors[name] = StoredTensor(entry["dtype"], tuple(entry["shape"]), start, end)
+
+    def read(self, name: str) -> Tensor:
+        stored = self.tensors[name]
+        dtype = STORED_DTYPES.get(stored.dtype)
+        if dtype is None or math.prod(stored.shape) * dtype.itemsize != stored.end - stored.start:
+            raise InputError(f"{self.path}: {name} cannot be read as {stored.dtype} {list(stored.shape)}; get it again")
+        tensor = torch.empty(stored.shape, dtype=dtype, device="cpu")
+        with self.path.open("rb") as file:
+            file.seek(stored.start)
+            bytes_read = file.readinto(tensor.flatten().view(torch.uint8).numpy().data)
+        if bytes_read != tensor.nbytes:
+            raise InputError(f"{self.path} was cut short while it was being read; get it again")
+        return tensor
+
+    def read_all(self) -> dict[str, Tensor]:
+        return {name: self.read(name) for name in self.tensors}
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
@@ -82,15 +135,16 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
         save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path, metadata)
     except SafetensorError as error:
         raise OSError(f"{path}: {error}") from error
-    # safetensors shuffles the metadata. Sorted, equal adapters are equal files.
+    # safetensors shuffles the metadata. With it sorted, equal adapters are equal files.
     with path.open("r+b") as file:
-        size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(size))
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_bytes))
         header["__metadata__"] = dict(sorted(metadata.items()))
         file.seek(8)
-        file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(size))
-    with contextlib.suppress(OSError):  # exFAT and network drives refuse it
-        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private
+        file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(header_bytes))
+    # safetensors makes its files private. exFAT and network drives refuse to change that.
+    with contextlib.suppress(OSError):
+        path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -108,12 +162,24 @@ def flush_to_disk(path: Path) -> None:
             os.fsync(file.fileno())
 
 
+def flush_folder(folder: Path) -> None:
+    # Windows and some network drives cannot flush a folder.
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def rename(source: Path, target: Path) -> None:
     # On Windows a virus scanner or a viewer often holds a new file for a moment.
     for pause_seconds in (0.05, 0.2, 0.5, 1, 3):
-        with contextlib.suppress(PermissionError):
-            return os.replace(source, target)
-        time.sleep(pause_seconds)
+        try:
+            os.replace(source, target)
+            return
+        except PermissionError:
+            time.sleep(pause_seconds)
     os.replace(source, target)
 
 
@@ -146,37 +212,52 @@ def whole(path: Path) -> Iterator[Path]:
                 rename(written, path / written.name)
         else:
             rename(draft, path)
-        with contextlib.suppress(OSError):  # Windows and some network drives cannot flush a folder
-            folder = os.open(path.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+        flush_folder(path.parent)
     finally:
         remove(draft)
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system holds the lock for the process, so a killed one leaves nothing stale."""
-    with contextlib.ExitStack() as stack:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context((folder / ".lock").open("ab"))
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise InputError(f"cannot write to {folder} ({error.strerror}); choose another folder") from error
-        try:
-            if sys.platform == "win32":
-                import msvcrt
-
-                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-            else:
-                import fcntl
-
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError) as error:
-            raise InputError(f"another run is using {folder}; stop it or choose another folder") from error
-        except OSError as error:
-            raise InputError(f"{folder} cannot be locked ({error.strerror}); choose one on a local disk") from error
+    """Makes this process the folder's only writer. The system holds the lock, so a kill leaves nothing stale."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"cannot write to {folder} ({error.strerror}); choose another folder") from error
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout as error:
+        raise InputError(f"another run is using {folder}; stop it or choose another folder") from error
+    except (OSError, NotImplementedError) as error:
+        raise InputError(f"{folder} cannot be locked ({error}); choose one on a local disk") from error
+    with lock:
         yield
+
+
+def reader_prefix(folder: Path) -> str:
+    place = os.fsencode(os.path.normcase(folder.resolve()))
+    return f"acestep-lora-{hashlib.sha256(place).hexdigest()[:16]}-"
+
+
+@contextlib.contextmanager
+def being_read(folder: Path) -> Iterator[None]:
+    """Any number of runs may read a folder. Each holds a lock outside it, because the folder may be read-only."""
+    mark = Path(tempfile.gettempdir(), reader_prefix(folder) + uuid.uuid4().hex)
+    try:
+        with filelock.FileLock(mark):
+            yield
+    finally:
+        with contextlib.suppress(OSError):
+            mark.unlink()
+
+
+def is_being_read(folder: Path) -> bool:
+    for mark in Path(tempfile.gettempdir()).glob(reader_prefix(folder) + "*"):
+        try:
+            # Another user's mark cannot be opened, and may be left from a kill.
+            with contextlib.suppress(PermissionError), filelock.FileLock(mark, timeout=0):
+                continue
+        except filelock.Timeout:
+            return True
+    return False

@@ -5,8 +5,6 @@ that waits until the input has been checked.
 """
 
 import contextlib
-import itertools
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,9 +14,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .adapter_files import AdapterWeights, Factors, changed_shape, kronecker_factors, row_norms, split_ranks
-from .lean_ops import KroneckerProduct, MaskedProduct, weight_in_fp32
-from .messages import InputError, listing, suggestion, warn
+from .checkpoint import (
+    AdapterWeights,
+    Factors,
+    kronecker_factors,
+    layer_number,
+    loader_warnings,
+    lokr_structure,
+    row_norms,
+    weight_in_fp32,
+)
+from .console import InputError, suggestion, warn
+from .lean_ops import KroneckerProduct, MaskedProduct
 from .options import ADAPTER_SHAPE, TrainConfig
 
 
@@ -28,10 +35,6 @@ def shape_of(config: TrainConfig) -> dict[str, Any]:
 
 def linear_shapes(decoder: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name: tuple(layer.weight.shape) for name, layer in decoder.named_modules() if isinstance(layer, nn.Linear)}
-
-
-def layer_number(name: str) -> int | None:
-    return int(match[1]) if (match := re.search(r"(?:^|\.)layers\.(\d+)\.", name)) else None
 
 
 def choose_targets(decoder: nn.Module, config: TrainConfig) -> list[str]:
@@ -56,14 +59,6 @@ def choose_targets(decoder: nn.Module, config: TrainConfig) -> list[str]:
     if not chosen:
         raise InputError("--target-modules, --attention-type and --layers together leave nothing to adapt; widen one")
     return chosen
-
-
-def loader_warnings(shape: dict[str, Any], modules: list[str]) -> list[str]:
-    if shape.get("lokr_weight_decompose"):
-        return ["ComfyUI is reported to normalise weight decomposition differently, so this may sound different there"]
-    if shape["adapter_type"] == "lora" and not any(name.endswith(("q_proj", "k_proj")) for name in modules):
-        return ["diffusers silently applies nothing from a LoRA without q_proj or k_proj; the other loaders are fine"]
-    return []
 
 
 def dropout_mask(x: Tensor, rate: float, module_number: int) -> Tensor:
@@ -126,24 +121,6 @@ class Lora(Adapted):
             return out.addmm_(F.linear(x, down) * self.scale, up.T)
         narrow = MaskedProduct.apply(x, dropout_mask(x, self.dropout, self.number), down)
         return out.addmm_(narrow * (self.scale / (1 - self.dropout)), up.T)
-
-
-def lokr_structure(base: nn.Linear, shape: dict[str, Any]) -> Any:
-    """Built directly, because LyCORIS's presets are global and outlive a network."""
-    from lycoris.logging import logger
-    from lycoris.modules.lokr import LokrModule
-
-    options = {name.removeprefix("lokr_"): shape[name] for name in ADAPTER_SHAPE["lokr"]}
-    stand_in = nn.Linear(base.in_features, base.out_features, bias=False, device="meta")
-    if options["weight_decompose"]:
-        stand_in.weight = nn.Parameter(weight_in_fp32(base), requires_grad=False)
-    was_disabled, logger.disabled = logger.disabled, True  # it warns of whole factors, which are the default here
-    structure = LokrModule(
-        "", stand_in, lora_dim=options.pop("linear_dim"), alpha=options.pop("linear_alpha"), **options
-    )
-    logger.disabled = was_disabled
-    stand_in.weight = nn.Parameter(torch.empty(0))  # no fp32 copy of the weight stays behind
-    return structure
 
 
 class Lokr(Adapted):
@@ -223,36 +200,3 @@ class Adapter:
         for name, factors in modules.items():
             for part, tensor in factors.items():
                 self.parameters[f"{name}.{part}"].copy_(tensor / self.file_scale(part))
-
-
-def rebuildable(adapter: AdapterWeights) -> AdapterWeights:
-    """The same change, under a shape from which LyCORIS builds exactly these factors, as the official loader needs."""
-    if adapter.shape["adapter_type"] == "lora":
-        return adapter
-    whole = {}
-    for name, factors in adapter.modules.items():
-        w1, w2 = kronecker_factors(factors)
-        whole[name] = {"lokr_w1": w1 * adapter.lokr_scale(factors), "lokr_w2": w2}
-        whole[name] |= {part: factors[part] for part in factors.keys() & {"dora_scale"}}
-    ranks = [rank for factors in adapter.modules.values() for rank in split_ranks(factors)]
-    sizes = sorted(
-        {size for factors in whole.values() for part in ("lokr_w1", "lokr_w2") for size in factors[part].shape}
-    )
-    layouts: list[tuple[dict, dict]] = (
-        [(adapter.modules, {})] if set(ranks) <= {adapter.shape["lokr_linear_dim"]} else []
-    )
-    layouts.append((whole, {"lokr_full_matrix": True, "lokr_linear_dim": sizes[-1]}))
-    factors_to_try = [adapter.shape["lokr_factor"], -1, *sizes]
-    for (modules, changes), factor, swapped in itertools.product(layouts, factors_to_try, (False, True)):
-        shape = adapter.shape | changes | {"lokr_factor": factor, "lokr_unbalanced_factorization": swapped}
-        if all(is_built_by(shape, factors) for factors in modules.values()):
-            return AdapterWeights(shape, modules, adapter.about)
-    raise InputError(f"no single LoKr setting builds the factors of {listing(adapter.modules, 3)}; use `merge` instead")
-
-
-def is_built_by(shape: dict[str, Any], factors: Factors) -> bool:
-    rows, columns = changed_shape(factors)
-    built = lokr_structure(nn.Linear(columns, rows, device="meta"), shape | {"lokr_weight_decompose": False})
-    return {part: factor.shape for part, factor in built.named_parameters()} == {
-        part: factor.shape for part, factor in factors.items() if part != "dora_scale"
-    }

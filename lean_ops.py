@@ -147,7 +147,7 @@ class PackedProduct(Function):
 class PackedLinear(nn.Linear):
     """A frozen layer without bias, stored smaller than it computes: as int8 with a scale a row, or in 16 bits."""
 
-    scale: Tensor | None
+    row_scales: Tensor | None
 
     def __init__(self, weight: Tensor, int8: bool, work_dtype: torch.dtype) -> None:
         super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
@@ -156,12 +156,8 @@ class PackedLinear(nn.Linear):
             scale = (weight.abs().amax(1, keepdim=True) / 127).clamp_min(torch.finfo(weight.dtype).tiny)
             weight = (weight / scale.float()).round_().clamp_(-127, 127).to(torch.int8)
         self.weight = nn.Parameter(weight, requires_grad=False)
-        self.register_buffer("scale", scale)
+        self.register_buffer("row_scales", scale)
         self.work_dtype = work_dtype
 
     def forward(self, x: Tensor) -> Tensor:
-        return PackedProduct.apply(x, self.weight, self.scale, self.work_dtype)
-
-
-def weight_in_fp32(layer: nn.Linear | nn.Conv1d) -> Tensor:
-    return unpacked(layer.weight.detach(), layer.scale if isinstance(layer, PackedLinear) else None, torch.float32)
+        return PackedProduct.apply(x, self.weight, self.row_scales, self.work_dtype)

@@ -10,11 +10,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from .checkpoint import layer_number
+from .console import InputError, say, size_text, warn
 from .decoder import FRAMES_PER_SECOND, Decoder
 from .device import free_memory, is_out_of_memory, keep_freed_pages, return_freed_pages
-from .injection import Adapter, layer_number
+from .injection import Adapter
 from .lean_ops import FEW_KEYS
-from .messages import InputError, say, size_text, warn
 from .model import Model
 from .options import TrainConfig
 

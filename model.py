@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from .adapter_files import add_change
+from .base_model import checksum
+from .checkpoint import add_change
+from .console import InputError, listing, say, warn
 from .data import Example
 from .decoder import Decoder, ModelConfig, call_layer
 from .device import DTYPES
-from .messages import InputError, listing, say, warn
 from .objective import noised
 from .options import TrainConfig
-from .weights import checksum
 
 
 @dataclass

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 
-from .messages import InputError, suggestion
+from .console import InputError, suggestion
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 DEFAULT_LR = {"lora": 1e-4, "lokr": 1e-2}  # docs/adapters.md has the measurement behind LoKr's
@@ -104,6 +104,7 @@ class TrainConfig:
 OPTIONS = {field.name: field for field in dataclasses.fields(TrainConfig)}
 ADAPTER_SHAPE = {
     "lora": ["rank", "alpha"],
+    "dora": ["rank", "alpha"],
     "lokr": [name for name in OPTIONS if name.startswith("lokr_")],
 }
 # These decide what is learned and name no path, so adapters record them and a resumed run reports their changes.

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from .adapter_files import AdapterWeights, match_modules, read_adapter
-from .checkpoint import Checkpoint
+from .checkpoint import AdapterWeights, match_modules, read_adapter, rebuildable
+from .console import InputError, listing, say
 from .data import Dataset
-from .injection import choose_targets, linear_shapes, rebuildable, shape_of
-from .messages import InputError, listing, say
+from .injection import choose_targets, linear_shapes, shape_of
 from .options import DEFAULT_LR, TrainConfig, flag
 from .run import Run
+from .run_folder import Checkpoint
 
 
 def starting_adapter(config: TrainConfig, saved: Checkpoint | None) -> tuple[TrainConfig, AdapterWeights | None]:

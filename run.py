@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .adapter_files import AdapterWeights
-from .checkpoint import Checkpoint, RunFolder
+from .checkpoint import AdapterWeights
+from .console import RunError, warn
 from .data import Dataset, Window
 from .device import Peers
 from .injection import Adapter
-from .messages import RunError, warn
 from .model import Model
 from .objective import Times, flow_loss
 from .options import TrainConfig
+from .run_folder import Checkpoint, RunFolder
 from .state import TrainingState
 from .watchdog import Watchdog
 

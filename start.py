@@ -11,24 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .checkpoint import RunFolder
-from .console import Console
-from .data import Dataset, Stream, Window
+from .base_model import Source, empty_decoder, fill, find_model, load_null_condition
+from .console import InputError, listing, say, size_text
+from .data import Dataset, Song, Stream, Window, song_paths, trainable_songs
 from .decoder import Decoder
 from .device import DTYPES, Peers, check_grad_scaler, choose_device, choose_precision, claimed, free_memory, work_dtype
 from .files import locked
 from .injection import Adapter
 from .memory import explained, plan_memory, remedies
-from .messages import InputError, listing, say, size_text
 from .model import Model, borrowed, check_lent, facts_of, fingerprint_of, first_weight
 from .objective import Times
 from .options import RECIPE, TrainConfig
+from .progress import Console
 from .resume import announce_resume, check_same_run, identity_of, review_best, starting_adapter, targets_of
 from .run import Listener, Run
-from .songs import Song, song_paths, trainable_songs
+from .run_folder import RunFolder
 from .state import TrainingState
 from .watchdog import Watchdog
-from .weights import Source, empty_decoder, fill, find_model, load_null_condition
 
 # A validation is eight forward passes a song, about four training songs' work, and gets a tenth of the time.
 TRAINING_SONGS_PER_HELD_OUT_SONG = 40

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checkpoint import Checkpoint
-from .messages import InputError
+from .base_model import checksum
+from .console import InputError
 from .objective import schedule
 from .options import TrainConfig
-from .weights import checksum
+from .run_folder import Checkpoint
 
 
 @dataclass

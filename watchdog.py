@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from .console import RunError, listing, warn
 from .injection import Adapter
-from .messages import RunError, listing, warn
 from .state import TrainingState
 
 MAX_SKIPS_IN_A_ROW = 5

@@ -3,12 +3,12 @@
 import torch
 
 from acestep_lora import TrainConfig
+from acestep_lora.base_model import empty_decoder, fill, find_model
+from acestep_lora.data import live_tensors
 from acestep_lora.device import work_dtype
 from acestep_lora.injection import Adapter, choose_targets
 from acestep_lora.model import Model
-from acestep_lora.songs import live_tensors
 from acestep_lora.state import make_optimizer
-from acestep_lora.weights import empty_decoder, fill, find_model
 
 from .common import benchmark_parser, one_song, random_model
 

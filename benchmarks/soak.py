@@ -7,8 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-from acestep_lora.checkpoint import read_history
 from acestep_lora.files import UNFINISHED
+from acestep_lora.run_folder import read_history
 from acestep_lora.tools.synthetic import SMALL, write_model, write_songs
 
 from .common import COMMAND, benchmark_parser

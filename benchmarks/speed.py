@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from acestep_lora import TrainConfig, train
+from acestep_lora.base_model import find_model
 from acestep_lora.decoder import FRAMES_PER_SECOND, ModelConfig
 from acestep_lora.device import DTYPES, choose_device, choose_precision
-from acestep_lora.weights import find_model
 
 from . import baseline
 from .common import LIVE_ROWS, benchmark_parser, hardware, measured, one_song, random_model

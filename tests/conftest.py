@@ -7,13 +7,22 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALL
 for name in ("ACESTEP_CHECKPOINTS_DIR", "ACESTEP_PROJECT_ROOT"):
     os.environ.pop(name, None)
 
+
 import pytest
 import torch
 
-from acestep_lora import TrainConfig, train
-from acestep_lora.commands import run_command
+from acestep_lora import TrainConfig, load_decoder, train
+from acestep_lora.cli import run_command
 from acestep_lora.tools.synthetic import write_audio_models, write_model, write_songs
-from helpers import SONG_FRAMES, TINY, TINY_XL, Outcome
+from helpers import (
+    SONG_FRAMES,
+    TINY,
+    TINY_XL,
+    Outcome,
+    decoder_inputs,
+    distance,
+    output_of,
+)
 
 torch.set_num_threads(1)
 gc.set_threshold(50_000)
@@ -95,5 +104,41 @@ def cli(capsys):
     def run(*words):
         capsys.readouterr()
         return Outcome(run_command([str(word) for word in words], train), *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def trained(configure, model):
+    """An adapter's folder, and the output that the decoder gave with it at the end of training."""
+
+    def run(**changes):
+        decoder, outputs = load_decoder(model), []
+
+        def look(event):
+            if event["event"] == "end":
+                outputs.append(decoder.eval()(**decoder_inputs())[0].detach())
+
+        folder = train(configure(**changes), decoder, listeners=[look]).adapter_path
+        assert distance(outputs[0], output_of(model)) > 5e-3
+        return folder, outputs[0]
+
+    return run
+
+
+@pytest.fixture
+def prepared(cli, install, tmp_path):
+    def run(*words, source="audio", into="tensors"):
+        return cli(
+            "prepare",
+            tmp_path / source,
+            "--tensor-dir",
+            tmp_path / into,
+            "--checkpoint-dir",
+            install,
+            "--device",
+            "cpu",
+            *words,
+        )
 
     return run

@@ -1,17 +1,22 @@
 import hashlib
 import json
+import math
 import os
 import subprocess
 import sys
+import time
+from html.parser import HTMLParser
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import load_file
 
 from acestep_lora import load_adapter, load_decoder
-from acestep_lora.adapter_files import find_adapter
+from acestep_lora.checkpoint import find_adapter
 from acestep_lora.tools.synthetic import SMALL
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -118,3 +123,84 @@ def write_audio(path, samples=None, rate=48000):
         frame.sample_rate = rate
         container.mux([*stream.encode(frame), *stream.encode(None)])
     return path
+
+
+def expected_rate(step, total, warmup_steps):
+    warmup = min(warmup_steps, max(1, total // 10))
+    if step < warmup:
+        return 0.1 + 0.9 * step / warmup
+    return 0.01 + 0.99 * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
+
+
+def plain_loss(decoder, example):
+    t = torch.tensor([example.t])
+    velocity = decoder(
+        hidden_states=(t * example.noise + (1 - t) * example.clean)[None],
+        timestep=t,
+        timestep_r=t,
+        encoder_hidden_states=example.condition[None],
+        context_latents=example.context[None],
+    )[0][0]
+    return (velocity - (example.noise - example.clean)).square().mean()
+
+
+class Foreign(torch.nn.Module):
+    """Has the official signature and, like the official decoder, ignores its masks."""
+
+    def __init__(self, is_turbo=True):
+        super().__init__()
+        self.config = SimpleNamespace(is_turbo=is_turbo)
+        self.q_proj, self.k_proj = torch.nn.Linear(192, 64), torch.nn.Linear(64, 64)
+        self.calls, self.switches = [], []
+
+    def forward(
+        self,
+        hidden_states,
+        timestep,
+        timestep_r,
+        attention_mask,
+        encoder_hidden_states,
+        encoder_attention_mask,
+        context_latents,
+    ):
+        assert len(hidden_states) == 1 and attention_mask.all() and encoder_attention_mask.all()
+        assert torch.equal(timestep, timestep_r)
+        self.calls.append(encoder_hidden_states)
+        x = self.q_proj(torch.cat([context_latents, hidden_states], -1))
+        return x + self.k_proj(encoder_hidden_states).mean(1, keepdim=True), None
+
+    def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs=None):
+        self.switches.append(gradient_checkpointing_kwargs)
+
+    def gradient_checkpointing_disable(self):
+        self.switches.append("off")
+
+
+FOREIGN = {"target_modules": ["q_proj", "k_proj"], "model": "never looked up"}
+
+
+posix_only = pytest.mark.skipif(os.name == "nt", reason="Windows cannot send these signals to one process")
+
+
+def training_process(words, run):
+    """Returns once the process has made a step."""
+    command = [str(word) for word in (sys.executable, *words)]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    while not ((run / "metrics.jsonl").exists() and (run / "metrics.jsonl").stat().st_size):
+        assert process.poll() is None, process.stdout.read()
+        time.sleep(0.01)
+    return process
+
+
+class Page(HTMLParser):
+    def __init__(self, run):
+        super().__init__()
+        self.tags, self.links, self.text = [], [], ""
+        self.feed((run / "report.html").read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href") and value != "data:,"]
+
+    def handle_data(self, data):
+        self.text += data

@@ -7,10 +7,15 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from acestep_lora import load_decoder
+from acestep_lora.base_model import config_from_json
 from acestep_lora.decoder import Decoder, attend, attend_nearby, positions_of
 from acestep_lora.tools.synthetic import REAL_2B, REAL_XL, config_of
-from acestep_lora.weights import config_from_json
-from helpers import TINY, decoder_inputs, distance, reference_inputs
+from helpers import (
+    TINY,
+    decoder_inputs,
+    distance,
+    reference_inputs,
+)
 from loaders import diffusers_model, diffusers_output
 
 

@@ -21,8 +21,18 @@ from acestep_lora.objective import flow_loss
 from acestep_lora.start import prepare_run
 from acestep_lora.state import TrainingState
 from acestep_lora.tools.synthetic import SMALL, write_model, write_songs
-from helpers import SCRIPT, adapter_vector, checkpoint_steps, distance, edit_song, metrics, python, same_adapter
-from test_safety import posix_only, training_process
+from helpers import (
+    SCRIPT,
+    adapter_vector,
+    checkpoint_steps,
+    distance,
+    edit_song,
+    metrics,
+    posix_only,
+    python,
+    same_adapter,
+    training_process,
+)
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,19 @@ from safetensors.torch import load_file
 
 from acestep_lora import InputError, load_adapter, load_decoder, train
 from acestep_lora.acestep_lora import accumulate
-from acestep_lora.adapter_files import read_adapter
+from acestep_lora.checkpoint import read_adapter
+from acestep_lora.data import live_tensors
 from acestep_lora.objective import flow_loss
-from acestep_lora.songs import live_tensors
 from acestep_lora.start import prepare_run
 from acestep_lora.tools.synthetic import write_songs
-from helpers import distance, edit_song, metrics, output_of, same_adapter
-from test_loop import plain_loss
+from helpers import (
+    distance,
+    edit_song,
+    metrics,
+    output_of,
+    plain_loss,
+    same_adapter,
+)
 
 
 @pytest.fixture

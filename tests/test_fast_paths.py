@@ -7,10 +7,17 @@ import torch
 import torch.nn.functional as F
 
 from acestep_lora import injection, lean_ops, load_decoder, train
+from acestep_lora.base_model import empty_decoder, fill, find_model
 from acestep_lora.injection import Adapter, choose_targets, dropout_mask
 from acestep_lora.lean_ops import PackedLinear
-from acestep_lora.weights import empty_decoder, fill, find_model
-from helpers import adapter_vector, decoder_inputs, distance, metrics, output_of, same_adapter
+from helpers import (
+    adapter_vector,
+    decoder_inputs,
+    distance,
+    metrics,
+    output_of,
+    same_adapter,
+)
 
 
 def assert_alike(fast, plain, *shapes):
@@ -161,7 +168,7 @@ def test_int8_is_close_and_a_quarter_of_the_size(model):
 
 def test_int8_equals_its_unpacked_weight_and_keeps_no_copy_of_it():
     layer = PackedLinear(torch.randn(6, 8).index_fill(0, torch.tensor(2), 0), True, torch.float32)
-    assert_alike(layer, lambda x: F.linear(x, layer.weight.float() * layer.scale), (3, 8))
+    assert_alike(layer, lambda x: F.linear(x, layer.weight.float() * layer.row_scales), (3, 8))
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         out = layer(torch.randn(3, 8, requires_grad=True))

@@ -7,7 +7,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from acestep_lora import load_decoder, train
 from acestep_lora.device import choose_device
 from acestep_lora.tools.synthetic import write_model
-from helpers import TINY, adapter_vector, decoder_inputs, distance, metrics, output_of, stop_after, write_audio
+from helpers import (
+    TINY,
+    adapter_vector,
+    decoder_inputs,
+    distance,
+    metrics,
+    output_of,
+    stop_after,
+    write_audio,
+)
 
 DEVICE = choose_device("auto")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(DEVICE.type == "cpu", reason="there is no GPU")]

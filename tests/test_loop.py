@@ -3,30 +3,28 @@ import json
 import threading
 from collections import Counter
 from contextlib import ExitStack
-from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from acestep_lora import InputError, RunError, load_decoder, train
+from acestep_lora.base_model import find_model, load_null_condition
 from acestep_lora.objective import flow_loss
 from acestep_lora.start import prepare_run
 from acestep_lora.tools.synthetic import write_songs
-from acestep_lora.weights import find_model, load_null_condition
-from helpers import adapter_vector, decoder_inputs, distance, metrics, output_of, same_adapter, stop_after
-
-
-def plain_loss(decoder, example):
-    t = torch.tensor([example.t])
-    velocity = decoder(
-        hidden_states=(t * example.noise + (1 - t) * example.clean)[None],
-        timestep=t,
-        timestep_r=t,
-        encoder_hidden_states=example.condition[None],
-        context_latents=example.context[None],
-    )[0][0]
-    return (velocity - (example.noise - example.clean)).square().mean()
+from helpers import (
+    FOREIGN,
+    Foreign,
+    adapter_vector,
+    decoder_inputs,
+    distance,
+    metrics,
+    output_of,
+    plain_loss,
+    same_adapter,
+    stop_after,
+)
 
 
 @pytest.mark.official_versions
@@ -141,41 +139,6 @@ def test_a_loss_of_ones_own(configure, fit, tmp_path):
     assert (double["loss"], double["grad_norm"]) == pytest.approx((2 * plain["loss"], 2 * plain["grad_norm"]))
     with pytest.raises(RunError, match="one value for each song"):
         train(configure("scalar"), loss=lambda *arguments: flow_loss(*arguments).mean())
-
-
-class Foreign(torch.nn.Module):
-    """Has the official signature and, like the official decoder, ignores its masks."""
-
-    def __init__(self, is_turbo=True):
-        super().__init__()
-        self.config = SimpleNamespace(is_turbo=is_turbo)
-        self.q_proj, self.k_proj = torch.nn.Linear(192, 64), torch.nn.Linear(64, 64)
-        self.calls, self.switches = [], []
-
-    def forward(
-        self,
-        hidden_states,
-        timestep,
-        timestep_r,
-        attention_mask,
-        encoder_hidden_states,
-        encoder_attention_mask,
-        context_latents,
-    ):
-        assert len(hidden_states) == 1 and attention_mask.all() and encoder_attention_mask.all()
-        assert torch.equal(timestep, timestep_r)
-        self.calls.append(encoder_hidden_states)
-        x = self.q_proj(torch.cat([context_latents, hidden_states], -1))
-        return x + self.k_proj(encoder_hidden_states).mean(1, keepdim=True), None
-
-    def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs=None):
-        self.switches.append(gradient_checkpointing_kwargs)
-
-    def gradient_checkpointing_disable(self):
-        self.switches.append("off")
-
-
-FOREIGN = {"target_modules": ["q_proj", "k_proj"], "model": "never looked up"}
 
 
 @pytest.mark.parametrize("kind", ["lora", "lokr"])

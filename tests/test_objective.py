@@ -6,14 +6,7 @@ import pytest
 import torch
 
 from acestep_lora.objective import Times, flow_loss, noised, schedule
-from helpers import metrics
-
-
-def expected_rate(step, total, warmup_steps):
-    warmup = min(warmup_steps, max(1, total // 10))
-    if step < warmup:
-        return 0.1 + 0.9 * step / warmup
-    return 0.01 + 0.99 * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
+from helpers import expected_rate, metrics
 
 
 @pytest.mark.parametrize(("total", "warmup"), [(1, 100), (1, 0), (2, 100), (9, 3), (200, 5), (200, 0), (1500, 100)])

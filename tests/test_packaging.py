@@ -9,7 +9,11 @@ import sys
 import pytest
 
 from acestep_lora.options import OPTIONS, flag
-from helpers import ROOT, metrics, python
+from helpers import (
+    ROOT,
+    metrics,
+    python,
+)
 
 
 @pytest.fixture
@@ -40,7 +44,7 @@ def test_installed_outside_the_checkout(checkout, songs, tmp_path, origin):
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"acestep_lora", "bin"}
     metadata = next(site.glob("*.dist-info/METADATA")).read_text(encoding="utf-8")
     needs = {name.replace("_", "-") for name in re.findall(r"(?m)^Requires-Dist: ([\w-]+)[^;\n]*$", metadata)}
-    assert needs == {"torch", "safetensors", "peft", "lycoris-lora", "numpy", "tqdm", "huggingface-hub"}
+    assert needs == {"torch", "safetensors", "peft", "lycoris-lora", "numpy", "tqdm", "huggingface-hub", "filelock"}
 
     (site / "acestep_lora/tools/__init__.py").write_text("print('the installed copy')")
     command = next(site.glob("bin/acestep-lora*"))
@@ -95,7 +99,17 @@ assert not {{"data", "checkpoint", "tools", "diffusers", "transformers", "accele
 def test_the_flat_modules_import_no_framework():
     lines = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("*.py"))
     imported = set(re.findall(r"(?m)^\s*(?:from|import) (\w+)", lines)) - sys.stdlib_module_names
-    assert imported == {"torch", "safetensors", "peft", "lycoris", "numpy", "tqdm", "huggingface_hub", "bitsandbytes"}
+    assert imported == {
+        "torch",
+        "safetensors",
+        "peft",
+        "lycoris",
+        "numpy",
+        "tqdm",
+        "huggingface_hub",
+        "bitsandbytes",
+        "filelock",
+    }
 
 
 def test_the_docs_name_every_flag_and_their_links_hold():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from acestep_lora import InputError, train
-from acestep_lora.adapter_files import read_adapter
+from acestep_lora.checkpoint import read_adapter
 from acestep_lora.tools.synthetic import write_model, write_songs
 from helpers import (
     ROOT,
@@ -14,13 +14,13 @@ from helpers import (
     checkpoint_steps,
     distance,
     edit_song,
+    expected_rate,
     metrics,
     output_of,
     same_adapter,
     snapshot,
     stop_after,
 )
-from test_objective import expected_rate
 
 
 @pytest.mark.parametrize("seed", range(24))

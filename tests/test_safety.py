@@ -6,31 +6,28 @@ import os
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from acestep_lora import InputError, RunError, checkpoint, files, train
-from acestep_lora.commands import Signals, resume_advice
+from acestep_lora import InputError, RunError, files, run_folder, train
+from acestep_lora.cli import Signals, resume_advice
 from acestep_lora.objective import flow_loss
-from helpers import SCRIPT, checkpoint_steps, edit_song, metrics, python, same_adapter, snapshot, stop_after
-
-posix_only = pytest.mark.skipif(os.name == "nt", reason="Windows cannot send these signals to one process")
-
-
-def training_process(words, run):
-    """Returns once the process has made a step."""
-    command = [str(word) for word in (sys.executable, *words)]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    while not ((run / "metrics.jsonl").exists() and (run / "metrics.jsonl").stat().st_size):
-        assert process.poll() is None, process.stdout.read()
-        time.sleep(0.01)
-    return process
+from helpers import (
+    SCRIPT,
+    checkpoint_steps,
+    edit_song,
+    metrics,
+    posix_only,
+    python,
+    same_adapter,
+    snapshot,
+    stop_after,
+    training_process,
+)
 
 
 @posix_only
@@ -147,7 +144,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(configure, fit, tmp_path, monkey
 
     def fill_disk(event):
         if event["step"] == 3:
-            patch.setattr(checkpoint, "write_tensors", write_half)
+            patch.setattr(run_folder, "write_tensors", write_half)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space.*step_000002"):
         train(configure(save_every_steps=1, keep_last=1), listeners=[fill_disk])

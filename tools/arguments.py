@@ -5,8 +5,8 @@ import codecs
 from collections.abc import Callable
 from pathlib import Path
 
-from ..flags import Parser
-from ..messages import InputError
+from ..cli import Parser
+from ..console import InputError
 from ..options import OPTIONS, checked_number
 
 

@@ -1,12 +1,12 @@
 """Makes a small model with random weights and a few synthetic songs, and trains on them. Needs no network."""
 
 from ..acestep_lora import train
-from ..checkpoint import CONFIG_FILE, REPORT_FILE
+from ..console import InputError, say
 from ..files import read_json
-from ..messages import InputError, say
 from ..options import TrainConfig
+from ..run_folder import CONFIG_FILE, REPORT_FILE
 from .arguments import command_parser, user_path
-from .history import History
+from .report.history import History
 from .synthetic import SMALL, write_model, write_songs
 
 SONG_FRAMES = [100, 125, 150, 175, 200, 110, 135, 160, 185, 120]

@@ -1,99 +1,17 @@
 """Describes a tensor folder, an adapter or a run."""
 
-import contextlib
-import io
 import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean, mode
 from typing import Any
 
-from ..adapter_files import find_adapter, read_adapter
-from ..checkpoint import INFO_FILE, checkpoints_in, read_checkpoint, step_of
-from ..decoder import FRAMES_PER_SECOND
-from ..messages import InputError, say
-from ..songs import check_songs, doubts_about, song_paths
-from .adapter_facts import base_size, change_by_layer, loader_verdicts, root_mean_change
+from ..console import InputError, say
+from ..run_folder import INFO_FILE
+from .adapters.facts import describe_adapter
 from .arguments import command_parser, user_path
-from .history import History
-
-
-def describe_tensors(folder: Path) -> dict[str, Any]:
-    with contextlib.redirect_stderr(io.StringIO()) as told:
-        paths = song_paths(folder)
-    songs, problems = check_songs(paths, None)
-    usual_width = mode(song.condition_width for song in songs) if songs else None
-    for song in songs:
-        if song.condition_width != usual_width:
-            problems.append(f"{song.name}: its condition is {song.condition_width} wide, the others' {usual_width}")
-    warnings = [line.removeprefix("warning: ") for line in told.getvalue().splitlines()] + doubts_about(songs, None)
-    warnings += [f"{song.name} has no stored caption" for song in songs if not song.caption]
-    return {
-        "kind": "tensors",
-        "song_count": len(songs),
-        "minutes": sum(song.frames for song in songs) / FRAMES_PER_SECOND / 60,
-        "condition_width": usual_width,
-        "made_by": sorted({song.family or "not recorded" for song in songs}),
-        "songs": [
-            {
-                "name": song.name,
-                "seconds": song.frames / FRAMES_PER_SECOND,
-                "frames": song.frames,
-                "padded_frames": song.masked_frames,
-                "condition_rows": song.rows,
-                "padded_rows": song.masked_rows,
-                "caption": song.caption,
-            }
-            for song in songs
-        ],
-        "warnings": warnings,
-        "problems": problems,
-    }
-
-
-def describe_adapter(path: Path) -> dict[str, Any]:
-    file = find_adapter(path)
-    adapter = read_adapter(file)
-    return {
-        "kind": "adapter",
-        "file": str(file),
-        **adapter.shape,
-        "base_size": base_size(adapter),
-        "modules": len(adapter.modules),
-        "targets": sorted({name.rpartition(".")[2] for name in adapter.modules}),
-        "parameters": sum(tensor.numel() for factors in adapter.modules.values() for tensor in factors.values()),
-        "rms_change": root_mean_change(adapter, list(adapter.modules)),
-        "rms_change_by_layer": change_by_layer(adapter),
-        "training": adapter.about if "settings" in adapter.about else None,
-        "loaders": loader_verdicts(file, adapter),
-    }
-
-
-def describe_run(folder: Path) -> dict[str, Any]:
-    history, resumable = History.read(folder), []
-    for path in checkpoints_in(folder):
-        with contextlib.suppress(InputError):
-            resumable.append(step_of(read_checkpoint(path).path))
-    final_step = read_adapter(folder / "final").about.get("step") if (folder / "final").is_dir() else None
-    best = min(history.validations, key=lambda line: line["val_loss"], default=None)
-    recent = history.steps[-20:]
-    return {
-        "kind": "run",
-        "finished": final_step == history.step,
-        "step": history.step,
-        "total_steps": history.info["total_steps"],
-        "epoch": recent[-1]["epoch"] if recent else 0,
-        "base_model": history.info["base_model"]["name"],
-        "song_count": len(history.info["songs"]),
-        "recent_loss": fmean(line["loss"] for line in recent) if recent else None,
-        "seconds_a_step": fmean(line["seconds"] for line in recent) if recent else None,
-        "best": best and {key: best[key] for key in ("step", "val_loss", "base_val_loss")},
-        "checkpoints": [step_of(path) for path in checkpoints_in(folder)],
-        "resumable": resumable,
-        "final_adapter_step": final_step,
-        "verdict": history.verdict(),
-    }
+from .report.facts import describe_run
+from .songs.facts import describe_tensors
 
 
 def describe(path: Path) -> dict[str, Any]:

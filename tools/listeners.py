@@ -2,10 +2,10 @@
 
 import time
 
-from ..messages import warn
+from ..console import warn
 from ..run import Event, Listener, Run
-from .history import History
-from .report import write_report
+from .report.history import History
+from .report.page import write_report
 
 REPORT_SECONDS = 30
 REPORT_TIME_SHARE = 0.02
@@ -61,7 +61,7 @@ def harmless(listener: Listener, what: str) -> Listener:
 def listeners_for(run: Run) -> list[Listener]:
     listeners = []
     if run.config.sample_every:
-        from .previews import Previews
+        from .sound.previews import Previews
 
         listeners.append(harmless(Previews(run), "a preview"))
     if run.config.tensorboard:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base_model import INDEX_FILE, NULL_CONDITION, SILENCE_FILE, WEIGHTS_FILE
 from ..decoder import LATENT_CHANNELS, Decoder, ModelConfig
 from ..files import write_json, write_tensors
-from ..weights import INDEX_FILE, NULL_CONDITION, SILENCE_FILE, WEIGHTS_FILE
-from .encoder import ConditionEncoder, context_for
-from .parts import TEXT_ENCODER_FOLDER, VAE_FOLDER
-from .vae import VAE_FILE
+from .encoders.encoder import ConditionEncoder, context_for
+from .encoders.parts import TEXT_ENCODER_FOLDER, VAE_FOLDER
+from .encoders.vae import VAE_FILE
 
 REAL_2B: dict[str, Any] = {
     "hidden_size": 2048,

@@ -1,0 +1,201 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from acestep_lora import InputError, load_adapter, load_decoder, train
+from acestep_lora.checkpoint import read_adapter
+from helpers import (
+    decoder_inputs,
+    distance,
+    output_of,
+    reference_inputs,
+)
+from loaders import through_comfyui, through_diffusers, through_lycoris, through_peft
+
+pytestmark = pytest.mark.official_versions
+LOKR_SHAPES = [
+    {},
+    {"lokr_linear_dim": 3},  # some second factors split, and some stay whole
+    {"lokr_linear_dim": 64},
+    {"lokr_decompose_both": True},
+    {"lokr_full_matrix": True},
+    {"lokr_factor": 2, "lokr_unbalanced_factorization": True},
+    {"lokr_factor": 4, "target_mlp": True, "layers": "1", "attention_type": "cross"},
+    {"lokr_weight_decompose": True},
+]
+
+
+@pytest.mark.parametrize("loader", [load_adapter, through_peft, through_comfyui, through_diffusers])
+@pytest.mark.parametrize("targets", [{}, {"target_mlp": True, "layers": "1", "attention_type": "self"}])
+def test_every_loader_gives_the_trained_lora(trained, model, loader, targets):
+    folder, expected = trained(**targets)
+    assert distance(loader(load_decoder(model), folder)(**decoder_inputs())[0], expected) < 1e-5
+
+
+@pytest.mark.parametrize("shape", LOKR_SHAPES, ids=str)
+def test_every_loader_gives_the_trained_lokr(trained, model, capsys, shape):
+    folder, expected = trained(adapter_type="lokr", **shape)
+    is_dora = "lokr_weight_decompose" in shape
+    assert ("ComfyUI" in capsys.readouterr().err) == is_dora
+    for loader in [load_adapter, through_lycoris, *([] if is_dora else [through_comfyui])]:
+        assert distance(loader(load_decoder(model), folder)(**decoder_inputs())[0], expected) < 1e-5
+
+
+def test_the_lora_format(fit, tmp_path):
+    folder = fit().adapter_path
+    config = json.loads((folder / "adapter_config.json").read_text())
+    assert (config["peft_type"], config["r"], config["lora_alpha"]) == ("LORA", 4, 4) and "task_type" not in config
+    assert set(load_file(folder / "adapter_model.safetensors")) == {
+        f"base_model.model.layers.{layer}.{block}_attn.{part}_proj.lora_{half}.weight"
+        for layer in (0, 1)
+        for block in ("self", "cross")
+        for part in "qkvo"
+        for half in "AB"
+    }
+    assert read_adapter(folder).about["settings"]["alpha"] == 12
+    assert tmp_path.parent.name.encode() not in (folder / "adapter_model.safetensors").read_bytes()
+
+
+def test_the_lokr_format(fit):
+    with safe_open(fit(adapter_type="lokr").adapter_path / "lokr_weights.safetensors", "pt") as file:
+        metadata, keys = file.metadata(), set(file.keys())
+    config = json.loads(metadata["lokr_config"])
+    assert (metadata["algo"], metadata["format"]) == ("lokr", "lycoris")
+    assert (config["linear_dim"], config["linear_alpha"], config["factor"]) == (2, 3, -1)
+    assert not any(config[name] for name in ("bypass_mode", "use_scalar", "rs_lora", "use_tucker"))
+    assert {f"lycoris_layers_0_self_attn_q_proj.{part}" for part in ("lokr_w1", "lokr_w2_a", "alpha")} < keys
+
+
+@pytest.mark.parametrize("name", ["lora", "lokr", "lokr_dora"])
+def test_official_adapters_before_and_after_converting(reference, cli, tmp_path, name):
+    inputs = reference_inputs(load_file(reference / "expected/acestep-v15-turbo.safetensors"), 0)
+    expected, original = (
+        load_file(reference / "expected/official_adapters.safetensors")[name],
+        reference / "official_adapters" / name,
+    )
+    assert cli("convert", original, tmp_path / "out").status == 0
+    others = {"lora": [through_peft, through_comfyui], "lokr": [through_lycoris, through_comfyui]}.get(
+        name, [through_lycoris]
+    )
+    for loader, folder in [
+        (load_adapter, original),
+        *((loader, tmp_path / "out") for loader in [load_adapter, *others]),
+    ]:
+        decoder = loader(load_decoder(reference / "checkpoints/acestep-v15-turbo"), folder)
+        assert distance(decoder(**inputs)[0], expected) < 1e-4
+
+
+def in_another_style(folder, style, path):
+    """The same change, with alpha = 2·r wherever the style can say so."""
+    stem, names, has_alpha = {
+        "peft": ("base_model.model.{}", ("lora_A", "lora_B"), False),
+        "ai-toolkit": ("diffusion_model.decoder.{}", ("lora_A", "lora_B"), False),
+        "comfyui": ("lora_unet_decoder_{}", ("lora_down", "lora_up"), True),
+    }[style]
+    tensors = {}
+    for module, factors in read_adapter(folder).modules.items():
+        key = stem.format(module.replace(".", "_") if style == "comfyui" else module)
+        tensors[f"{key}.{names[0]}.weight"] = factors["lora_A"]
+        tensors[f"{key}.{names[1]}.weight"] = factors["lora_B"] / (1 if style == "ai-toolkit" else 2)
+        tensors |= {f"{key}.alpha": torch.tensor(8.0)} if has_alpha else {}
+    path.mkdir()
+    save_file(tensors, path / ("adapter_model.safetensors" if style == "peft" else "style.safetensors"))
+    if style == "peft":
+        config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "task_type": "FEATURE_EXTRACTION"}
+        (path / "adapter_config.json").write_text(json.dumps(config))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("style", "verdicts"),
+    [
+        ("peft", ["as trained", "0.5 times", "0.5 times"]),
+        ("ai-toolkit", ["cannot load", "as trained", "not known"]),
+        ("comfyui", ["cannot load", "as trained", "fails on its alpha"]),
+    ],
+)
+def test_other_peoples_lora_loads_converts_and_is_judged(trained, cli, model, tmp_path, style, verdicts):
+    folder, expected = trained()
+    theirs = in_another_style(folder, style, tmp_path / "theirs")
+    assert distance(output_of(model, theirs), expected) < 1e-5
+    told = json.loads(cli("inspect", theirs, "--json").out)["loaders"]
+    assert all(words in told[name] for words, name in zip(verdicts, ("official", "ComfyUI", "diffusers"), strict=True))
+    assert cli("convert", theirs, tmp_path / "out").status == 0
+    for loader in (through_peft, through_comfyui):
+        assert distance(loader(load_decoder(model), tmp_path / "out")(**decoder_inputs())[0], expected) < 1e-5
+    assert all(
+        "as trained" in text for text in json.loads(cli("inspect", tmp_path / "out", "--json").out)["loaders"].values()
+    )
+
+
+@pytest.mark.parametrize("shape", [{}, {"lokr_factor": 2}, {"lokr_linear_dim": 3}], ids=str)
+def test_a_lokr_without_metadata_converts_for_the_official_loader(trained, cli, model, tmp_path, shape):
+    folder, expected = trained(adapter_type="lokr", **shape)
+    save_file(load_file(folder / "lokr_weights.safetensors"), tmp_path / "bare.safetensors")
+    assert cli("convert", tmp_path / "bare.safetensors", tmp_path / "out").status == 0
+    for loader in (load_adapter, through_lycoris, through_comfyui):
+        assert distance(loader(load_decoder(model), tmp_path / "out")(**decoder_inputs())[0], expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"mystery.weight": torch.ones(2)}, "mystery.weight"),
+        ({"base_model.model.layers.0.self_attn.q_proj.lora_B.weight": None}, "not a matching lora_A and lora_B"),
+        ({"base_model.model.layers.0.self_attn.q_proj.lora_B.weight": torch.full((64, 4), torch.nan)}, "NaN"),
+        ({f"lora_te_text.lora_{half}.weight": torch.ones(4, 4) for half in "AB"}, "lora_te_text"),
+    ],
+)
+def test_every_key_is_matched_or_it_is_an_error(fit, cli, model, tmp_path, change, message):
+    tensors = load_file(fit(max_steps=1).adapter_path / "adapter_model.safetensors") | change
+    save_file({key: one for key, one in tensors.items() if one is not None}, tmp_path / "odd.safetensors")
+    decoder = load_decoder(model)
+    with pytest.raises(InputError, match=message):
+        load_adapter(decoder, tmp_path / "odd.safetensors")
+    assert torch.equal(decoder(**decoder_inputs())[0], output_of(model))
+    result = cli("convert", tmp_path / "odd.safetensors", tmp_path / "out")
+    assert result.status == 2 and message in result.err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("kind", ["lora", "lokr"])
+def test_a_2b_adapter_on_xl_says_so(fit, xl_model, kind):
+    with pytest.raises(InputError, match="a 2B adapter does not fit XL"):
+        output_of(xl_model, fit(adapter_type=kind, max_steps=1).adapter_path)
+
+
+def test_convert_writes_over_no_adapter_and_warns_of_a_dot(fit, cli, tmp_path):
+    folder = fit(max_steps=1).adapter_path
+    assert cli("convert", folder, folder).status == 2
+    assert "the dot in the name" in cli("convert", folder, tmp_path / "v1.0").err
+
+
+def test_a_renamed_peft_file_keeps_its_alpha_or_says_that_it_is_lost(trained, cli, model, tmp_path):
+    folder, expected = trained()
+    theirs = in_another_style(folder, "peft", tmp_path / "theirs")
+    renamed = (theirs / "adapter_model.safetensors").rename(theirs / "style.safetensors")
+    assert distance(output_of(model, renamed), expected) < 1e-5 and "0.5 times" in cli("inspect", renamed).out
+    (theirs / "adapter_config.json").unlink()
+    _, out, err = cli("inspect", renamed)
+    assert "alpha is unknown" in err and "as trained" not in out
+    assert cli("inspect", shutil.copy(folder / "adapter_model.safetensors", tmp_path / "ours.safetensors")).err == ""
+
+
+@pytest.mark.parametrize(("dim", "alpha", "scale"), [(2, 3 * 2**0.5, 2**0.5), (64, torch.inf, 1)])
+def test_rs_lora_keeps_its_trained_scale_and_an_unused_alpha_may_overflow(fit, cli, model, tmp_path, dim, alpha, scale):
+    file = fit(adapter_type="lokr", lokr_linear_dim=dim).adapter_path / "lokr_weights.safetensors"
+    tensors = {key: torch.tensor(alpha) if key.endswith("alpha") else one for key, one in load_file(file).items()}
+    config = json.dumps({"linear_dim": dim, "linear_alpha": 3, "rs_lora": True})
+    save_file(tensors, tmp_path / "theirs.safetensors", {"lokr_config": config})
+    (tmp_path / "out").mkdir()
+    assert cli("convert", tmp_path / "theirs.safetensors", tmp_path / "out").status == 0
+    converted = through_lycoris(load_decoder(model), tmp_path / "out")
+    assert distance(converted(**decoder_inputs())[0], output_of(model, file, scale)) < 1e-5
+
+
+def test_a_decoder_with_a_loaded_adapter_is_not_trained(fit, configure, model):
+    with pytest.raises(InputError, match="through load_adapter"):
+        train(configure("second"), load_adapter(load_decoder(model), fit().adapter_path))

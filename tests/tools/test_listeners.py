@@ -1,0 +1,34 @@
+"""The listeners that a run gets when tools/ is there."""
+
+import re
+
+import pytest
+
+from acestep_lora import train
+from acestep_lora.tools import listeners
+from helpers import Page, metrics, stop_after
+
+
+def test_the_report_is_refreshed_during_the_run(configure, tmp_path, monkeypatch):
+    monkeypatch.setattr(listeners, "REPORT_SECONDS", 0)
+    monkeypatch.setattr(listeners, "REPORT_TIME_SHARE", 1e9)
+    shown = []
+    train(
+        configure(), listeners=[lambda event: shown.append(re.search(r"Step (\d) of", Page(tmp_path / "run").text)[1])]
+    )
+    assert sorted(set(shown)) == list("0123456")
+
+
+def test_a_failing_report_ends_no_run(fit, monkeypatch, capsys):
+    monkeypatch.setattr(listeners, "write_report", lambda *arguments: 1 / 0)
+    assert fit().finished and capsys.readouterr().err.count("writing the report failed") == 1
+
+
+def test_tensorboard_gets_the_same_figures(configure, fit, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    train(configure(tensorboard=True, val_split=0.2), listeners=[stop_after(2)])
+    fit(tensorboard=True, val_split=0.2, resume_from="latest")
+    written = events.EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
+    for key in ("loss", "val_loss"):
+        expected = {line["step"]: line[key] for line in metrics(tmp_path / "run", key)}
+        assert {one.step: one.value for one in written.Scalars(key)} == pytest.approx(expected)

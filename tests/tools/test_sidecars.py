@@ -1,0 +1,182 @@
+"""Song descriptions as people save them."""
+
+import json
+
+import pytest
+
+from acestep_lora import InputError
+from acestep_lora.tools.songs.prompts import SongText, song_text
+from acestep_lora.tools.songs.sidecars import read_song_folder
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Each song's description, or its problem. A file without text is a song."""
+
+    def run(files, encoding="utf-8", **options):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(
+                text if isinstance(text, str) else json.dumps(text), encoding=encoding, newline="\r\n"
+            )
+        return {
+            entry.name: entry.problem or song_text(entry.fields)[0] for entry in read_song_folder(tmp_path, **options)
+        }
+
+    return run
+
+
+def test_the_prompts_byte_for_byte():
+    text = SongText("calm", "la\nla", 90, "C# major", "4", "en", custom_tag="zz")
+    start = "# Instruction\nFill the audio semantic mask based on the given conditions:\n\n# Caption\n"
+    metas = "\n\n# Metas\n- bpm: {}\n- timesignature: {}\n- keyscale: {}\n- duration: 31 seconds\n<|endoftext|>\n"
+    assert text.caption_prompt(31) == start + "zz, calm" + metas.format(90, 4, "C# major")
+    assert SongText().caption_prompt(31) == start + metas.format("N/A", "N/A", "N/A")
+    assert text.lyric_prompt() == "# Languages\nen\n\n# Lyric\nla\nla<|endoftext|>"
+    assert SongText().lyric_prompt() == "# Languages\nunknown\n\n# Lyric\n[Instrumental]<|endoftext|>"
+
+
+@pytest.mark.parametrize(
+    ("caption", "position", "expected"),
+    [
+        ("a", "append", "a, zz"),
+        ("a", "replace", "zz"),
+        ("", "prepend", "zz"),
+        ("zz, a", "prepend", "zz, a"),
+        ("jazz", "prepend", "zz, jazz"),
+    ],
+)
+def test_the_trigger_word(caption, position, expected):
+    assert SongText(caption, custom_tag="zz", tag_position=position).final_caption() == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "cases"),
+    [
+        ("bpm", {"120": 120, "119,6": 120, " 90.0 BPM": 90, "１２０": 120, "1,2E+02": 120, 0: None, "N/A": None}),
+        ("keyscale", {"c#m": "C# minor", "Bb": "Bb major", "F♯ MINOR": "F# minor", "bbm": "Bb minor", "8A": "A minor"}),
+        ("keyscale", {"E\xa0flat  major": "Eb major", "B": "B major", "1B": "B major", "AM": "A major"}),
+        ("timesignature", {"4/4": "4", "6 / 8": "6", 3: "3", "4,0": "4"}),
+        ("language", {"EN": "en", "pt-BR": "pt", "Japanese": "ja", "": "unknown"}),
+    ],
+)
+def test_metas_as_people_write_them(name, cases):
+    assert [song_text({name: given}) for given in cases] == [(SongText(**{name: one}), []) for one in cases.values()]
+
+
+@pytest.mark.parametrize("fields", [{"bpm": "90-120"}, {"keyscale": "D dorian"}, {"timesignature": "04-Apr"}])
+def test_a_meta_that_is_not_understood_is_named(fields):
+    text, (doubt,) = song_text(fields)
+    assert text == SongText() and all(name in doubt and value in doubt for name, value in fields.items())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_every_sidecar_in_every_encoding(read, encoding):
+    keyed = "Caption: café\n  au lait\nTEMPO : 98,0\nKey: Am\nTime Signature: 3/4\ntrigger: zz\n"
+    keyed += "Lyrics:\nkey: to it\n\nend\n"
+    songs = read(
+        {
+            "v1.2.WAV": "", "V1.2.Caption.TXT": "café\n", "v1.2.lyrics.txt": "wins", "v1.2.txt": "loses",
+            "v1.mp3": "", "v1.txt": keyed,
+            "sub/v1.flac": "", "sub/v1.txt": "[Verse]  \nÅh: plain\n",
+            "sub/j.m4a": "", "sub/j.caption.txt": "loses",
+            "sub/j.json": {"Caption": "wins", "bpm": 80, "language": None},
+            "._v1.mp3": "", "__MACOSX/v1.mp3": "",
+        },
+        encoding,
+    )  # fmt: skip
+    assert songs == {
+        "v1.2.WAV": SongText("café", "wins"),
+        "v1.mp3": SongText("café\n  au lait", "key: to it\n\nend", 98, "A minor", "3", custom_tag="zz"),
+        "sub/v1.flac": SongText(lyrics="[Verse]\nÅh: plain"),
+        "sub/j.m4a": SongText("wins", bpm=80),
+    }
+
+
+@pytest.mark.parametrize(("text", "code_page"), [("тихая песня", "cp1251"), ("静かな曲", "cp932")])
+def test_an_unknown_code_page_is_asked_for(read, text, code_page):
+    files = {"a.wav": "", "a.caption.txt": text}
+    assert "--encoding" in read(files, code_page)["a.wav"]
+    assert read(files, code_page, code_page=code_page)["a.wav"].caption == text
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+def test_a_csv_as_a_spreadsheet_saves_it(read, capsys, delimiter):
+    rows = [
+        'My "songs, file list|||',
+        "|||",
+        " File | BPM |Key|CAPTION|",
+        'D:\\x\\one\\A.wav|"120,4"|Am|"a, b;\nc"|',
+        "",
+    ]
+    rows += ["two/a|90||", "b.v2|||", "gone.wav|1|C|x"]
+    files = {"one/a.wav": "", "two/a.wav": "", "b.v2.mp3": "", "b.v2.caption.txt": "kept", "two/a.json": {"bpm": 1}}
+    assert read(files | {"List.CSV": "\n".join(rows).replace("|", delimiter)}, "utf-8-sig") == {
+        "one/a.wav": SongText("a, b;\nc", bpm=120, keyscale="A minor"),
+        "two/a.wav": SongText(bpm=90),
+        "b.v2.mp3": SongText("kept"),
+    }
+    assert "line 9, names gone.wav" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"y/a.wav": "", "l.csv": "file,bpm\na.wav,90"}, "could be x/a.wav, y/a.wav"),
+        ({"l.csv": "file,caption\na.wav,calm, slow"}, "more cells than headings"),
+        ({"l.csv": "file,bpm\na.wav,90\na,91"}, "again, and differently"),
+        ({"x/a.json": "{caption: 1}"}, "not valid JSON"),
+        ({"x/a.txt": "caption: a\nbpm: 1\ntempo: 2"}, "two values for bpm"),
+    ],
+)
+def test_what_is_ambiguous_is_named(read, files, message):
+    songs = read({"x/a.wav": "", "good.wav": ""} | files)
+    assert message in songs["x/a.wav"] and songs["good.wav"] == SongText()
+
+
+def test_an_open_quotation_mark_swallows_no_rows(read):
+    with pytest.raises(InputError, match="l.csv.*quotation marks"):
+        read({"a.wav": "", "l.csv": 'file,caption\na.wav,"calm\nb.wav,loud\n'})
+
+
+def test_lyrics_that_look_like_a_key_stay_lyrics(read, capsys):
+    assert read({"a.wav": "", "a.txt": "Key: to my heart\nis lost"})["a.wav"].lyrics == "Key: to my heart\nis lost"
+    assert "is read as lyrics" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("bare", [False, True])
+def test_the_official_dataset_json(read, tmp_path, capsys, bare):
+    samples = [
+        {"audio_path": "C:\\Users\\x\\one\\a.wav", "caption": "first", "bpm": None, "custom_tag": ""},
+        {"audio_path": "../two/a.wav", "filename": "a.wav", "timesignature": 4, "custom_tag": "own"},
+        {"audio_path": "/gone/b.wav"},
+    ]
+    dataset = samples if bare else {"metadata": {"custom_tag": "zz", "tag_position": "append"}, "samples": samples}
+    files = {"one/a.wav": "", "two/a.wav": "", "two/a.caption.txt": "second", "extra.wav": "", "sets/d.json": dataset}
+    songs = read(files, dataset_json=tmp_path / "sets/d.json")
+    captions = [songs[name].final_caption() for name in ("one/a.wav", "two/a.wav")]
+    assert captions == (["first", "own, second"] if bare else ["first, zz", "second, own"])
+    assert "not among the songs" in songs["/gone/b.wav"] and "leaves out extra.wav" in capsys.readouterr().err
+
+
+def test_lyrics_after_a_key_never_vanish_silently(read, capsys):
+    songs = read({"a.wav": "", "a.txt": "Genre: rock\n\n[Verse]\nla", "b.wav": "", "b.txt": "caption: x\n[Verse]\nla"})
+    assert (
+        songs["a.wav"].lyrics.endswith("[Verse]\nla")
+        and "b.txt: the lines after its caption" in capsys.readouterr().err
+    )
+
+
+def test_unread_files_are_named_and_a_runs_previews_are_no_songs(read, capsys):
+    songs = read(
+        {"a.wav": "", "a.lyrics.txt.txt": "la", "A.TXT": "la", "run/run_info.json": {}, "run/samples/b.wav": ""}
+    )
+    assert list(songs) == ["a.wav"] and "nothing reads a.lyrics.txt.txt." in capsys.readouterr().err
+
+
+def test_a_description_goes_to_the_file_that_it_names(read, tmp_path):
+    dataset = [{"audio_path": str(tmp_path / "b/01.wav"), "caption": "b"}]
+    read({"songs/a/01.wav": "one", "b/01.wav": "another", "d.json": dataset})
+    assert [entry.path for entry in read_song_folder(tmp_path / "songs", tmp_path / "d.json")] == [
+        tmp_path / "b/01.wav"
+    ]

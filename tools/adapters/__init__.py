@@ -1,0 +1,1 @@
+"""Finished adapters: describing, converting and merging them."""

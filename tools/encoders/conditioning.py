@@ -1,0 +1,134 @@
+"""From a song's description to its condition rows, as generation builds them, one model at a time and in fp32."""
+
+import bisect
+import dataclasses
+import gc
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...base_model import COMFY_PREFIX, WEIGHTS_FILE, Source, fill
+from ...console import InputError, warn
+from ...files import TensorFile, read_json
+from ..songs.prompts import SongText
+from .encoder import ConditionEncoder
+from .parts import TEXT_ENCODER_FOLDER, find_part, read_silence, silence_file, stamp
+
+CAPTION_TOKENS, LYRIC_TOKENS = 256, 2048
+
+
+def release(device: torch.device) -> None:
+    """After the last reference to a model is gone, so that the next one finds room."""
+    gc.collect()
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+
+
+def encoder_fields(model: Source) -> dict[str, Any]:
+    if not model.is_single_file:
+        return read_json(model.file("config.json"))
+    shapes = {key.removeprefix(COMFY_PREFIX): one.shape for key, one in TensorFile(model.path).tensors.items()}
+    first = "encoder.lyric_encoder.layers.0"
+    return {
+        "text_hidden_dim": shapes["encoder.text_projector.weight"][1],
+        "encoder_hidden_size": model.config.condition_width,
+        "encoder_intermediate_size": shapes[f"{first}.mlp.up_proj.weight"][0],
+        "encoder_num_attention_heads": shapes[f"{first}.self_attn.q_proj.weight"][0] // model.config.head_dim,
+        "encoder_num_key_value_heads": shapes[f"{first}.self_attn.k_proj.weight"][0] // model.config.head_dim,
+        **{
+            f"num_{part}_hidden_layers": sum(
+                bool(re.match(rf"encoder\.{part}\..*input_layernorm", key)) for key in shapes
+            )
+            for part in ("lyric_encoder", "timbre_encoder")
+        },
+    }
+
+
+class Conditioner:
+    """Finds and checks its files at once, and loads weights only when asked."""
+
+    def __init__(self, model: Source, checkpoint_dir: str | None, device: torch.device) -> None:
+        from transformers import PreTrainedTokenizerFast
+
+        self.model, self.device = model, device
+        try:
+            self.fields = encoder_fields(model)
+            shapes = {f"encoder.{name}": tuple(one.shape) for name, one in self.empty_encoder().named_parameters()}
+        except KeyError as error:
+            raise InputError(f"{model} has no condition encoder (it lacks {error}); use a whole model") from error
+        self.text_source = find_part(TEXT_ENCODER_FOLDER, checkpoint_dir, model)
+        vocabulary, silence = self.text_source.file("tokenizer.json"), silence_file(model, checkpoint_dir)
+        try:
+            self.tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(vocabulary))
+        except Exception as error:  # the tokenizers library raises nothing more specific
+            raise InputError(f"{vocabulary} is not a tokenizer ({error}); get it again") from error
+        self.silence = read_silence(silence)
+        self.files: list[Path] = sorted({file.path for file, _ in model.locate(shapes).values()})
+        self.files += [vocabulary, silence, self.text_source.file(WEIGHTS_FILE)]
+
+    def stamp(self) -> str:
+        return stamp(self.files)
+
+    def tokens(self, prompt: str, limit: int | None = None) -> list[int]:
+        return self.tokenizer(prompt, truncation=limit is not None, max_length=limit)["input_ids"]
+
+    def fitted(self, text: SongText, seconds: int, name: str) -> SongText:
+        """Generation cuts a long prompt at its end, where the metas are. This shortens the caption instead."""
+
+        def cut_to(length: int) -> SongText:
+            return dataclasses.replace(text, caption=text.caption[:length].rstrip(" ,\n"))
+
+        def overflows(length: int) -> bool:
+            return len(self.tokens(cut_to(length).caption_prompt(seconds))) > CAPTION_TOKENS
+
+        if len(self.tokens(text.lyric_prompt())) > LYRIC_TOKENS:
+            warn(f"{name}: the lyrics are cut after {LYRIC_TOKENS} tokens, as in generation")
+        if len(self.tokens(text.caption_prompt(seconds))) <= CAPTION_TOKENS:
+            return text
+        if overflows(0):
+            raise InputError(f"the trigger word leaves no room in the prompt's {CAPTION_TOKENS} tokens; shorten it")
+        longest = bisect.bisect_left(range(len(text.caption) + 1), True, key=overflows) - 1
+        at_word = text.caption.rfind(" ", longest // 2, longest + 1)
+        shorter = cut_to(at_word if at_word > 0 and not overflows(at_word) else longest)
+        warn(f"{name}: the caption is cut to {len(shorter.caption)} characters to keep the metas")
+        return shorter
+
+    def load_text_encoder(self) -> Any:
+        from transformers import Qwen3Config, Qwen3Model
+
+        config = Qwen3Config(**read_json(self.text_source.file("config.json")))
+        if config.hidden_size != self.fields["text_hidden_dim"]:
+            raise InputError(f"{self.text_source} is not the text encoder of {self.model}; check --checkpoint-dir")
+        with torch.device("meta"):
+            qwen = Qwen3Model(config)
+        prefix = "" if "norm.weight" in self.text_source.index else "model."
+        fill(qwen, self.text_source, prefix, self.device, torch.float32)
+        qwen.rotary_emb = type(qwen.rotary_emb)(config).to(self.device)  # its buffer is in no file
+        return qwen
+
+    @torch.no_grad()
+    def text_states(self, qwen: Any, text: SongText, seconds: int) -> dict[str, Tensor]:
+        caption = torch.tensor([self.tokens(text.caption_prompt(seconds), CAPTION_TOKENS)], device=self.device)
+        lyrics = torch.tensor(self.tokens(text.lyric_prompt(), LYRIC_TOKENS), device=self.device)
+        states = qwen(input_ids=caption, use_cache=False).last_hidden_state[0]
+        return {"caption": states.cpu(), "lyrics": qwen.embed_tokens(lyrics).cpu()}
+
+    def empty_encoder(self) -> ConditionEncoder:
+        with torch.device("meta"):
+            return ConditionEncoder(self.model.config, self.fields)
+
+    def load_encoder(self) -> tuple[ConditionEncoder, Tensor]:
+        """The condition encoder, and the timbre row that every song gets."""
+        encoder = self.empty_encoder()
+        fill(encoder, self.model, "encoder.", self.device, torch.float32)
+        return encoder, encoder.timbre(self.silence)
+
+    def condition(self, text: SongText, seconds: int) -> Tensor:
+        """For one description: [rows, condition width]."""
+        states = self.text_states(self.load_text_encoder(), text, seconds)
+        release(self.device)
+        encoder, timbre = self.load_encoder()
+        return encoder(states["caption"], states["lyrics"], timbre).cpu()

@@ -1,0 +1,57 @@
+"""Audio to latents and back, in windows, so that memory does not grow with the song."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...base_model import Source, fill
+from ...console import InputError, say
+from ...decoder import LATENT_CHANNELS
+from ...files import read_json
+from ..songs.audio import SAMPLES_A_FRAME
+
+VAE_FILE = "diffusion_pytorch_model.safetensors"
+WINDOW_FRAMES = 200
+MARGIN_FRAMES = 16  # thrown away on each side; the convolutions reach 10 frames
+
+
+def load_half(source: Source, half: str, device: torch.device) -> Any:
+    """The `encoder` or the `decoder`, in fp32."""
+    from diffusers import AutoencoderOobleck
+
+    config: Any = {key: value for key, value in read_json(source.file("config.json")).items() if key[:1] != "_"}
+    if config.get("sampling_rate") != 48_000 or config.get("decoder_input_channels") != LATENT_CHANNELS:
+        raise InputError(f"{source} is not the VAE of ACE-Step 1.5; point --checkpoint-dir at an official install")
+    if device.type == "mps" and not torch.backends.mps.is_macos_or_newer(15, 1):
+        say("The VAE runs on the CPU: before macOS 15.1, MPS cannot convolve so many samples")
+        device = torch.device("cpu")
+    with torch.device("meta"), warnings.catch_warnings(action="ignore", category=FutureWarning):  # of weight_norm
+        module = getattr(AutoencoderOobleck.from_config(config), half)
+    fill(module, Source(source.name, source.file(VAE_FILE)), f"{half}.", device, torch.float32)
+    return module
+
+
+@torch.no_grad()
+def in_windows(network: Callable[[Tensor], Tensor], x: Tensor, steps_in: int, steps_out: int) -> Tensor:
+    """x: [channels, time]. A frame is `steps_in` of its time steps, and `steps_out` of the result's."""
+    frames, parts = x.shape[1] // steps_in, []
+    for start in range(0, frames, WINDOW_FRAMES):
+        first, end = max(0, start - MARGIN_FRAMES), min(frames, start + WINDOW_FRAMES)
+        result = network(x[None, :, first * steps_in : (end + MARGIN_FRAMES) * steps_in])
+        parts.append(result[0, :, (start - first) * steps_out : (end - first) * steps_out].cpu())
+    return torch.cat(parts, 1)
+
+
+def encode(encoder: Any, audio: Tensor) -> Tensor:
+    """[2, samples] -> [frames, 64]: the posterior's mean, so that the same song gives the same latents."""
+    device = encoder.conv1.bias.device
+    return in_windows(lambda part: encoder(part.to(device)), audio, SAMPLES_A_FRAME, 1)[:LATENT_CHANNELS].T.contiguous()
+
+
+def decode(decoder: Any, latents: Tensor) -> Tensor:
+    """[frames, 64] -> [2, samples]"""
+    device = decoder.conv1.bias.device
+    return in_windows(lambda part: decoder(part.to(device)), latents.T, 1, SAMPLES_A_FRAME)

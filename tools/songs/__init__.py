@@ -1,0 +1,1 @@
+"""Songs in: from audio files and their descriptions to training tensors."""

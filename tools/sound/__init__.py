@@ -1,0 +1,1 @@
+"""Sound out: sampling with a model and its adapters."""

@@ -1,0 +1,57 @@
+"""Generating latents: Euler steps from noise, with the official guidance."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...console import progress_bar
+from ...decoder import LATENT_CHANNELS
+from ...model import Model
+
+MOMENTUM = -0.75
+LARGEST_PUSH = 2.5
+
+
+@dataclass(frozen=True)
+class Sampling:
+    steps: int
+    guidance: float
+    shift: float = 3.0
+
+    @classmethod
+    def usual(cls, is_turbo: bool) -> "Sampling":
+        return cls(8, 1.0) if is_turbo else cls(32, 7.0)
+
+    def times(self) -> list[float]:
+        even = [1 - i / self.steps for i in range(self.steps + 1)]
+        return [self.shift * u / (1 + (self.shift - 1) * u) for u in even]
+
+
+def seeded_noise(frames: int, seed: int) -> Tensor:
+    """Drawn on the CPU, so that a seed means the same on every device."""
+    return torch.randn(frames, LATENT_CHANNELS, generator=torch.Generator().manual_seed(seed))
+
+
+def guided(velocity: Tensor, momentum: Tensor, guidance: float) -> Tensor:
+    """velocity, momentum: [1, T, 64]. Norms and projections run along time, for each channel."""
+    push = momentum * (LARGEST_PUSH / momentum.norm(dim=1, keepdim=True)).clamp(max=1)
+    direction = F.normalize(velocity, dim=1)
+    return velocity + (guidance - 1) * (push - (push * direction).sum(1, keepdim=True) * direction)
+
+
+@torch.no_grad()
+def generate(model: Model, noise: Tensor, context: Tensor, condition: Tensor, sampling: Sampling) -> Tensor:
+    """noise: [T, 64]; context: [T, 128]; condition: [rows, width]. The latents [T, 64], on the CPU."""
+    x, context = noise[None].to(model.device), context[None].to(model.device)
+    momentum = torch.zeros_like(x)
+    for now, later in progress_bar(list(pairwise(sampling.times())), "Sampling"):
+        t = torch.full([1], now, device=model.device)
+        velocity = model.velocity(x, t, context, [condition])
+        if sampling.guidance != 1 and model.null_condition is not None:
+            momentum = velocity - model.velocity(x, t, context, [model.null_condition]) + MOMENTUM * momentum
+            velocity = guided(velocity, momentum, sampling.guidance)
+        x = x - velocity * (now - later)
+    return x[0].cpu()

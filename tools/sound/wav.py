@@ -1,0 +1,21 @@
+"""Writing audio as a wav file."""
+
+import wave
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...console import RunError
+from ...files import whole
+from ..songs.audio import PEAK, SAMPLE_RATE
+
+
+def write_wav(path: Path, audio: Tensor) -> None:
+    """16-bit, with its peak at -1 dBFS."""
+    if not audio.isfinite().all():
+        raise RunError(f"the audio for {path} holds NaN or infinity; try --precision fp32, or a lower strength")
+    samples = (audio * (PEAK * 32767 / audio.abs().max().clamp_min(1e-9))).round().T.contiguous().to(torch.int16)
+    with whole(path) as draft, wave.open(str(draft), "wb") as file:
+        file.setparams((2, 2, SAMPLE_RATE, 0, "NONE", ""))
+        file.writeframes(samples.numpy().tobytes())
