@@ -19,10 +19,9 @@ from typing import Any, Literal, NoReturn
 
 from .console import InputError, RunError, say, suggestion, write_line
 from .files import read_json, read_text
-from .options import OPTIONS, TrainConfig, checked, flag, kind_of
+from .options import OPTIONS, TrainConfig, checked, flag, has_tools, kind_of
 from .run import Event
 from .run_folder import CONFIG_FILE
-from .start import has_tools
 
 ALIASES = {
     "dataset_dir": "tensor_dir",
@@ -36,17 +35,13 @@ NO_MEANING += ["log_dir", "log_heavy_every", "run_name", "base_model", "ignore_f
 NO_MEANING += ["lokr_use_tucker", "lokr_bypass_mode"]
 # Those that would change it, each with the values that mean what we do anyway.
 LACKED = {
-    "scheduler_type": ["cosine"],
     "bias": ["none"],
-    "shift": ["3", "3.0"],
     "num_inference_steps": ["8"],
-    "loss_weighting": ["none"],
     "loss_fn": ["mse"],
-    "dataset_repeats": ["1"],
     "num_devices": ["1"],
     "strategy": ["auto"],
     **{name: ["false"] for name in ("lokr_use_scalar", "lokr_rs_lora", "preprocess")},
-    **{name: [] for name in ("snr_gamma", "self_target_modules", "cross_target_modules", "max_latent_length")},
+    **{name: [] for name in ("self_target_modules", "cross_target_modules", "max_latent_length")},
 }
 
 

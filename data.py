@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .console import InputError, RunError, listing, progress_bar, warn
+from .console import InputError, RunError, inline, listing, progress_bar, warn
 from .decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, ModelConfig
 from .files import is_lfs_pointer, read_json
 from .options import TrainConfig
@@ -248,7 +248,7 @@ def check_songs(paths: list[Path], condition_width: int | None) -> tuple[list[So
         try:
             songs.append(check_song(path, condition_width))
         except InputError as error:
-            problems.append(f"{path.name}: {error}")
+            problems.append(f"{inline(path.name)}: {error}")
     return songs, problems
 
 

@@ -21,7 +21,7 @@ from .injection import Adapter
 from .memory import explained, plan_memory, remedies
 from .model import Model, borrowed, check_lent, facts_of, fingerprint_of, first_weight
 from .objective import Times
-from .options import RECIPE, TrainConfig
+from .options import RECIPE, TrainConfig, has_tools
 from .progress import Console
 from .resume import announce_resume, check_same_run, identity_of, review_best, starting_adapter, targets_of
 from .run import Listener, Run
@@ -31,10 +31,6 @@ from .watchdog import Watchdog
 
 # A validation is eight forward passes a song, about four training songs' work, and gets a tenth of the time.
 TRAINING_SONGS_PER_HELD_OUT_SONG = 40
-
-
-def has_tools() -> bool:
-    return (Path(__file__).with_name("tools") / "listeners.py").is_file()
 
 
 def require_extras(config: TrainConfig) -> None:

@@ -63,7 +63,7 @@ def test_any_way_of_saving_a_config_equals_the_settings(tmp_path, seed):
         ("--layers first", "like 0-11,20"),
         ("--device cuda:99", "cuda:99"),
         ("--early-stop-patience 2", "--val-split"),
-        ("--scheduler-type linear", "--scheduler-type linear would change the result"),
+        ("--loss-fn huber", "--loss-fn huber would change the result"),
         ("--lokr-use-scalar", "--lokr-use-scalar"),
     ],
 )

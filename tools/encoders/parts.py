@@ -1,7 +1,6 @@
 """Finding the models that only the audio commands need: the VAE, the text encoder and the silence latent."""
 
 import hashlib
-import importlib.util
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,16 +8,16 @@ import torch
 from torch import Tensor
 
 from ...base_model import MAIN_REPOSITORY, SILENCE_FILE, Source, find_model, install_folder
-from ...console import InputError, listing, say
+from ...console import InputError, say
 from ...data import load_pickle
 from ...decoder import LATENT_CHANNELS
+from ...options import require_extra
 
 VAE_FOLDER, TEXT_ENCODER_FOLDER = "vae", "Qwen3-Embedding-0.6B"
 
 
 def require_audio_extra(command: str) -> None:
-    if missing := [name for name in ("av", "diffusers", "transformers") if not importlib.util.find_spec(name)]:
-        raise InputError(f'`{command}` needs {listing(missing)}; in the project\'s folder, run: pip install ".[audio]"')
+    require_extra("audio", ["av", "diffusers", "transformers"], f"`{command}`")
 
 
 def find_part(name: str, checkpoint_dir: str | None, model: Source | None) -> Source:
