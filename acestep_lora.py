@@ -1,4 +1,15 @@
-"""Train LoRA and LoKr adapters for ACE-Step 1.5. This is the entry point and the loop."""
+"""Train LoRA, DoRA and LoKr adapters for ACE-Step 1.5.
+
+This file is the whole procedure, in reading order:
+
+1. the optimizer, the schedule (LinearLR, then cosine, in a SequentialLR) and the GradScaler;
+2. epochs, and the windows of songs that make one update each, with the remainder flushed;
+3. one pass: autocast, noising, the loss, backward;
+4. the update: unscale, clip, step;
+5. validation;
+6. `fit`, the loop over these, which also saves (checkpoint.py writes the adapter's safetensors);
+7. `train`, which checks the input, sets everything up and calls `fit`.
+"""
 
 import os
 import sys
@@ -6,36 +17,62 @@ import sys
 if not __package__:
     # Run as a script or imported bare, this module stands in for the package. Its neighbours then load beneath it
     # and never take names such as `data` from a host repository.
-    __package__, __path__ = __name__, [os.path.dirname(os.path.abspath(__file__))]
+    __path__ = [os.path.dirname(os.path.abspath(__file__))]
+    __package__ = __name__
     if __spec__ is not None:
-        __package__, __spec__.submodule_search_locations = __spec__.name, __path__
+        __package__ = __spec__.name
+        __spec__.submodule_search_locations = __path__
         sys.modules.setdefault(__package__, sys.modules[__name__])
 
+import dataclasses
+import itertools
 import math
+import threading
 import time
-from collections.abc import Iterable
-from contextlib import ExitStack, closing
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from threading import Event
 
 import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import AdamW, Optimizer
+from torch.optim.lr_scheduler import ConstantLR, CosineAnnealingLR, LinearLR, LRScheduler, SequentialLR
 
-from .base_model import load_decoder
+from .base_model import BaseModel, borrowed, config_of_lent, empty_decoder, find_model, lent_model, settings_for_lent
 from .checkpoint import load_adapter
 from .cli import run_command
-from .console import InputError, RunError
-from .data import Window, prefetched
-from .device import seed_torch
-from .memory import explained, within_memory
-from .objective import LossFunction, flow_loss
-from .options import TrainConfig
-from .run import Listener, Run
-from .start import begin, prepare_run, rehearse
+from .console import Console, Events, InputError, Listener, RunError, Watchdog, say, warn
+from .data import Batch, Dataset, Draw, Example, Window, in_use, prefetched, to_batch, trainable_songs
+from .device import DTYPES, Peers, check_kernels, choose_device, choose_precision, claimed, peak_memory, seeded
+from .fast import Graphs, graphs_apply
+from .files import locked
+from .injection import Adapter, injected
+from .memory import Runner, explained, load_decoder, load_model, optimizer_bytes, plan_training, transformed
+from .options import DERIVED, TrainConfig, check_extras, has_tools, import_tool, with_absolute_paths
+from .run_folder import RunFolder, Saver, step_line, validation_line
+from .training_state import (
+    Checkpoint,
+    Progress,
+    RunFacts,
+    TrainingState,
+    accept_resume,
+    check_peers,
+    check_same_run,
+    describe_run,
+    first_adapter,
+    held_out_names,
+    identity_of,
+    targets_of,
+    with_defaults,
+)
 
 __all__ = ["InputError", "RunError", "TrainConfig", "TrainResult", "load_adapter", "load_decoder", "train"]
+
+LossFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -45,78 +82,365 @@ class TrainResult:
     finished: bool
 
 
-def accumulate(run: Run, loss_function: LossFunction, window: Window) -> Tensor:
-    """Computes the gradient of the mean loss of the window's songs, and never waits for the device.
+# 1. The optimizer, the schedule and the scaler
 
-    Returns [songs, draws, 3]: each draw's loss, its time, and the preservation loss.
+
+def make_optimizer(weights: list[Tensor], config: TrainConfig) -> Optimizer:
+    assert config.lr is not None
+    if config.optimizer_type == "adamw8bit":
+        from bitsandbytes.optim import AdamW8bit
+
+        return AdamW8bit(weights, lr=config.lr, weight_decay=config.weight_decay)
+    # On MPS, the fused kernel does not take a GradScaler's arguments in every version of torch.
+    fused = weights[0].device.type in ("cpu", "cuda", "xpu")
+    return AdamW(weights, lr=config.lr, weight_decay=config.weight_decay, fused=fused)
+
+
+def make_schedule(optimizer: Optimizer, config: TrainConfig, total_steps: int, steps_done: int) -> LRScheduler:
+    """The rate rises from a tenth of its peak, and then falls to a hundredth."""
+    assert config.lr is not None
+    warmup_steps = min(config.warmup_steps, max(1, total_steps // 10))
+    later_steps = max(1, total_steps - warmup_steps)
+    scheduler: LRScheduler
+    if config.scheduler_type == "cosine":
+        scheduler = CosineAnnealingLR(optimizer, T_max=later_steps, eta_min=0.01 * config.lr)
+    elif config.scheduler_type == "linear":
+        scheduler = LinearLR(optimizer, start_factor=1.0, end_factor=0.01, total_iters=later_steps)
+    else:
+        scheduler = ConstantLR(optimizer, factor=1.0)
+    if warmup_steps:
+        warmup = LinearLR(optimizer, start_factor=0.1, total_iters=warmup_steps)
+        scheduler = SequentialLR(optimizer, [warmup, scheduler], milestones=[warmup_steps])
+    # A resumed schedule is replayed, because a loaded cosine climbs back up when the run is made longer.
+    with warnings.catch_warnings(action="ignore"):  # torch warns of steps that come before the optimizer's
+        for _ in range(steps_done):
+            scheduler.step()
+    return scheduler
+
+
+def make_scaler(device: torch.device, config: TrainConfig) -> GradScaler:
+    """Small gradients vanish in fp16, the default on MPS and older cards, unless the loss is scaled up.
+
+    In bf16 and fp32 the scaler is disabled, and its calls pass straight through.
     """
-    model, scaler, songs, draws = run.model, run.state.scaler, len(window.songs), run.config.noise_draws
-    table = torch.zeros(songs, draws, 3, device=model.device)
-    run.state.gradient.zero_()
-    for batch in window.batches:
-        seed_torch(model.device, batch[0].dropout_seed)
-        prediction, target, t = model.predict(batch)
-        losses = loss_function(prediction, target, t)
-        if losses.shape != t.shape:
-            raise RunError(f"the loss function returned the shape {list(losses.shape)}; return one value for each song")
-        scaler.scale(losses.sum() / (songs * draws)).backward()
-        for example, loss_and_time in zip(batch, torch.stack([losses.detach(), t], 1), strict=True):
-            table[example.slot, example.draw, :2] = loss_and_time
-    for batch in window.preserved:
-        seed_torch(model.device, batch[0].dropout_seed)
-        with torch.no_grad(), run.adapter.disabled():
-            base_prediction, _, t = model.predict(batch)
-        losses = flow_loss(model.predict(batch)[0], base_prediction, t)
-        scaler.scale(run.config.preserve_weight * losses.sum() / songs).backward()
-        for example, loss in zip(batch, losses.detach(), strict=True):
-            table[example.slot, :, 2] = loss
-    return table
+    scaler = GradScaler(device.type, enabled=config.precision == "fp16")
+    # It sets itself up at its first use, which must also happen in a process whose first window holds no song.
+    scaler.scale(torch.zeros((), device=device))
+    return scaler
 
 
-def update(run: Run, window: Window, table: Tensor) -> dict | None:
-    """Makes one optimizer step and returns its figures, or skips it if anything is not finite."""
-    state, scaler, names = run.state, run.state.scaler, [song.name for song in window.songs]
-    run.peers.sum(state.gradient)
-    scaler.unscale_(state.optimizer)
-    norm = nn.utils.get_total_norm([weight.grad for weight in state.parameters.values() if weight.grad is not None])
-    table, grad_norm = run.peers.sum(table).cpu(), float(norm)
-    if not (table.isfinite().all() and math.isfinite(grad_norm)):
-        run.watchdog.skipped(names, table)
-        # No scale mends a forward pass, and halving it for each bad song would in time flush all gradients to zero.
-        scaler.update(None if table.isfinite().all() else scaler.get_scale())
+# 2. Epochs and windows
+
+
+def windows(data: Dataset, first_epoch: int, position: int) -> Iterator[Window]:
+    """The songs of each update: batch size x accumulation x processes of them, epoch after epoch."""
+    for epoch in itertools.count(first_epoch):
+        turns = data.shuffled_turns(epoch)
+        while position + data.window_size <= len(turns):
+            yield data.load_window(turns[position : position + data.window_size], epoch, position)
+            position += data.window_size
+        # The remainder is flushed: the songs left over make a shorter window, with an update of their own.
+        remainder = turns[position:]
+        if remainder:
+            yield data.load_window(remainder, epoch, position)
+        position = 0
+
+
+# 3. One pass, and the passes of a window
+
+
+def noised(clean: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+    """clean, noise: [B, T, 64]; t: [B], where 1 is pure noise."""
+    return torch.lerp(clean, noise, t[:, None, None])
+
+
+def flow_loss(prediction: Tensor, target: Tensor, t: Tensor) -> Tensor:
+    """prediction, target: [B, T, 64] in fp32; t: [B]. Each song's mean squared error: [B]."""
+    return (prediction - target).square().mean((1, 2))
+
+
+def min_snr_weight(t: Tensor, gamma: float) -> Tensor:
+    """min(snr, gamma) / snr, written so that it is 1 at t = 1, where the snr is 0."""
+    snr = ((1 - t) / t).square()
+    return (gamma / snr).clamp(max=1)
+
+
+def autocast(model: BaseModel) -> torch.autocast:
+    if model.dtype == torch.float32:
+        return torch.autocast(model.device.type, enabled=False)
+    # A CUDA graph cannot use autocast's cache of converted weights.
+    return torch.autocast(model.device.type, model.dtype, cache_enabled=False)
+
+
+def predict(batch: Batch, model: BaseModel) -> Tensor:
+    """The velocity from the clean latents towards the noise, as the model sees it: [B, T, 64] in fp32."""
+    with autocast(model):
+        noisy = noised(batch.clean, batch.noise, batch.t)
+        return model.velocity(noisy, batch.t, batch.context, batch.conditions)
+
+
+def training_pass(
+    batch: Batch, model: BaseModel, scaler: GradScaler, loss: LossFunction, config: TrainConfig
+) -> Tensor:
+    """Adds the batch's share of the window's mean loss to the gradient. Returns each song's loss."""
+    losses = loss(predict(batch, model), batch.noise - batch.clean, batch.t)
+    if losses.shape != batch.t.shape:
+        raise RunError(f"the loss function returned the shape {list(losses.shape)}; return one value for each song")
+    if config.loss_weighting == "min_snr":
+        losses = losses * min_snr_weight(batch.t, config.snr_gamma)
+    scaler.scale((losses * batch.share).sum()).backward()
+    return losses.detach()
+
+
+def preservation_pass(batch: Batch, model: BaseModel, scaler: GradScaler, adapter: Adapter) -> Tensor:
+    """The same for songs of --preserve-dir, whose target is the base model's own prediction."""
+    with torch.no_grad(), adapter.disabled():
+        target = predict(batch, model)
+    losses = flow_loss(predict(batch, model), target, batch.t)
+    scaler.scale((losses * batch.share).sum()).backward()
+    return losses.detach()
+
+
+def accumulate(
+    window: Window,
+    model: BaseModel,
+    adapter: Adapter,
+    scaler: GradScaler,
+    graphs: Graphs,
+    loss: LossFunction,
+    config: TrainConfig,
+) -> list[Draw]:
+    """Leaves the gradient of the window in the adapter. Without graphs, `graphs.run(f, *args)` is just `f(*args)`."""
+    adapter.gradient.zero_()
+    losses = []
+    for examples in window.batches:
+        batch = to_batch(examples, model.null_condition, model.device)
+        adapter.draw_dropout(examples[0].dropout_seed)
+        # A caller's loss or module may draw random numbers, which must come again on resuming.
+        with seeded(model.device, examples[0].dropout_seed):
+            if examples[0].is_preserved:
+                losses.append(graphs.run(preservation_pass, batch, model, scaler, adapter))
+            else:
+                losses.append(graphs.run(training_pass, batch, model, scaler, loss, config))
+    return draws_of(window.batches, losses)
+
+
+def draws_of(batches: list[list[Example]], losses: list[Tensor]) -> list[Draw]:
+    """Reading the losses waits for the device, so it is done once all passes are on their way."""
+    draws = []
+    for examples, batch_losses in zip(batches, losses, strict=True):
+        for example, loss in zip(examples, batch_losses.tolist(), strict=True):
+            draws.append(Draw(example.place, example.song, example.t, example.is_preserved, loss))
+    return draws
+
+
+# 4. The update
+
+
+def update(
+    weights: list[Tensor],
+    optimizer: Optimizer,
+    scheduler: LRScheduler,
+    scaler: GradScaler,
+    max_grad_norm: float,
+    losses_are_finite: bool,
+) -> float | None:
+    """Returns the gradient's norm before clipping, or None if the update was skipped because it is not finite."""
+    scaler.unscale_(optimizer)
+    if not losses_are_finite:
+        # The scale stays, since the fault is in the forward pass. Halving it each time would end in zero gradients.
+        scaler.update(new_scale=scaler.get_scale())
         return None
-    if 0 < run.config.max_grad_norm < grad_norm:
-        state.gradient.mul_(run.config.max_grad_norm / (grad_norm + 1e-6))
-    lr = state.scheduler.get_last_lr()[0]
-    state.optimizer.step()
+    grad_norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+    if not grad_norm.isfinite():
+        scaler.update()
+        return None
+    if max_grad_norm:
+        nn.utils.clip_grads_with_norm_(weights, max_grad_norm, grad_norm)
+    scaler.step(optimizer)
     scaler.update()
-    state.scheduler.step()
-    state.progress.step += 1
-    state.update_average()
-    run.watchdog.updated()
-    loss, _, preserve_loss = table.mean((0, 1)).tolist()
-    draws = [
-        [name, round(t, 4), round(one, 5)]
-        for name, song in zip(names, table.tolist(), strict=True)
-        for one, t, _ in song
-    ]
-    figures = {"loss": loss, "lr": lr, "grad_norm": grad_norm, "draws": draws}
-    return figures | ({"preserve_loss": preserve_loss} if run.data.preserved else {})
+    scheduler.step()
+    return float(grad_norm)
 
 
-def fit(run: Run, loss_function: LossFunction, stop: Event) -> bool:
-    """Trains until the run is complete, and returns False if it was asked to stop before."""
-    progress = run.state.progress
-    with closing(prefetched(run.data.windows(progress.epoch, progress.position))) as windows:
-        while not run.is_complete():
+# 5. Validation
+
+
+@contextmanager
+def evaluating(model: BaseModel, adapter: Adapter, adapted: bool) -> Iterator[BaseModel]:
+    """Inside, the model is the base model, or has the adapter that would be saved now."""
+    weights = adapter.averaged() if adapted else adapter.disabled()
+    model.decoder.eval()
+    try:
+        with weights, torch.no_grad(), autocast(model), seeded(model.device, 0):
+            yield model
+    finally:
+        model.decoder.train()
+
+
+def validation_pass(batch: Batch, model: BaseModel) -> Tensor:
+    return flow_loss(predict(batch, model), batch.noise - batch.clean, batch.t)
+
+
+def held_out_draws(
+    batches: Iterable[list[Example]], model: BaseModel, adapter: Adapter, graphs: Graphs, adapted: bool
+) -> list[Draw]:
+    draws = []
+    with evaluating(model, adapter, adapted):
+        for examples in batches:
+            batch = to_batch(examples, model.null_condition, model.device)
+            # The base model is scored only once, which is not worth a graph.
+            losses = graphs.run(validation_pass, batch, model) if adapted else validation_pass(batch, model)
+            draws += draws_of([examples], [losses])
+    return draws
+
+
+# 6. The loop
+
+
+def fit(
+    config: TrainConfig,
+    model: BaseModel,
+    adapter: Adapter,
+    data: Dataset,
+    runner: Runner,
+    peers: Peers,
+    facts: RunFacts,
+    resumed: Checkpoint | None,
+    events: Events,
+    loss: LossFunction,
+) -> TrainResult:
+    weights = list(adapter.parameters.values())
+    progress = Progress(**resumed.record["progress"]) if resumed else Progress()
+    optimizer = make_optimizer(weights, config)
+    scheduler = make_schedule(optimizer, config, facts.total_steps, progress.step)
+    scaler = make_scaler(model.device, config)
+    state = TrainingState(adapter, optimizer, scaler, progress)
+    if resumed:
+        state.restore(resumed)
+    watchdog = Watchdog(adapter.parameters, scaler, progress.step, facts.total_steps)
+    rehearse(config, model, state, data, runner)
+
+    # Until here, any failure has left an earlier run in the folder as it was.
+    folder = RunFolder(config)
+    best_still_counts = peers.from_first(lambda: folder.begin(resumed, facts))
+    if progress.best_step and not best_still_counts:
+        progress.forget_best()
+        say("best/ starts again from the next validation")
+    saver = Saver(folder, state, facts, resumed, events)
+
+    def score_held_out(adapted: bool) -> list[Draw]:
+        draws = runner.retrying(
+            lambda: held_out_draws(data.validation_batches(), model, adapter, runner.graphs, adapted)
+        )
+        return sorted(peers.gather(draws))
+
+    score_base = cache(lambda: score_held_out(adapted=False))
+
+    def validate_if_due() -> None:
+        if not config.val_every or progress.validated_step == progress.step:
+            return
+        if progress.step % config.val_every and not progress.is_complete(config):
+            return
+        base_draws = score_base()
+        draws = score_held_out(adapted=True)
+        if not all(math.isfinite(draw.loss) for draw in draws + base_draws):
+            progress.validated_step = progress.step
+            warn(f"the validation at step {progress.step} is not finite. {watchdog.advice()}")
+            return
+        line = validation_line(draws, base_draws)
+        if progress.is_best(line["val_loss"]):
+            saver.save_adapter("best")
+        with state.changing():
+            progress.count_validation(line["val_loss"])
+            folder.log(progress.step, line)
+        events.emit("validation", progress.step, **line)
+
+    upcoming = prefetched(windows(data, progress.epoch, progress.position))
+    with closing(upcoming), saver.guarding(), explained(config, model.device, RunError, "during training"):
+        events.emit("start", progress.step, **facts.start)
+        validate_if_due()  # an interrupt may have come between a step and its validation
+        while not progress.is_complete(config):
             started = time.perf_counter()
-            window = next(windows)
-            table = within_memory(run.model, run.config, partial(accumulate, run, loss_function, window))
-            figures = update(run, window, table)
-            run.advance(window, figures and figures | {"seconds": time.perf_counter() - started})
-            if run.peers.any(run.stop_requested or stop.is_set()):
+            window = next(upcoming)
+            epoch = progress.epoch + 1
+            lr = scheduler.get_last_lr()[0]
+
+            draws = runner.retrying(partial(accumulate, window, model, adapter, scaler, runner.graphs, loss, config))
+            draws = sorted(peers.gather(draws))
+            peers.sum_in_place(adapter.gradient)
+            bad_songs = [draw.song for draw in draws if not math.isfinite(draw.loss)]
+
+            with state.changing():  # Ctrl-C waits for the end of this block, so that what is saved is a whole step
+                grad_norm = update(weights, optimizer, scheduler, scaler, config.max_grad_norm, not bad_songs)
+                if grad_norm is None:
+                    progress.skipped += 1
+                else:
+                    line = step_line(epoch, draws, lr, grad_norm, seconds=time.perf_counter() - started)
+                    progress.count_step(window.song_count, line["loss"])
+                    adapter.update_average(progress.step)
+                    folder.log(progress.step, line)
+                epoch_end = progress.advance(window.song_count, epoch_length=len(data.turns))
+
+            if grad_norm is None:
+                watchdog.skipped(progress.step, [draw.song for draw in draws], bad_songs)
+            else:
+                watchdog.updated(progress.step)
+                events.emit("step", progress.step, **line)
+
+            validate_if_due()
+
+            due_by_steps = config.save_every_steps and progress.step % config.save_every_steps == 0
+            due_by_epochs = epoch_end and epoch % config.save_every == 0
+            if progress.step and (due_by_steps or due_by_epochs):
+                saver.save_checkpoint()
+            elif progress.step and saver.is_overdue():
+                saver.save_checkpoint(temporary=True)
+            saver.report_written()
+
+            if epoch_end:
+                events.emit("epoch", progress.step, epoch=epoch, loss=epoch_end.mean_loss)
+            if peers.any(events.should_stop()):
                 break
-    return run.is_complete()
+
+        finished = progress.is_complete(config)
+        if finished and not progress.step:
+            raise RunError(f"every update was skipped, so nothing was learned. {watchdog.advice()}")
+        saver.save_checkpoint()
+        if finished:
+            saver.save_adapter("final")
+        path = peers.from_first(lambda: saver.finish(finished))
+    return TrainResult(progress.step, path, finished)
+
+
+def rehearse(config: TrainConfig, model: BaseModel, state: TrainingState, data: Dataset, runner: Runner) -> None:
+    """Tries the heaviest batch, so that a song that cannot fit fails now and not an hour in. Then starts the graphs."""
+    adapter = state.adapter
+    graphs = runner.graphs
+
+    def results(window: Window) -> list[Tensor]:
+        draws = accumulate(window, model, adapter, state.scaler, graphs, flow_loss, config)
+        return [torch.tensor([draw.loss for draw in draws]), adapter.gradient.to("cpu", copy=True)]
+
+    def results_of_every_pass() -> list[Tensor]:
+        of_training = results(data.rehearsal_window(thorough=True))
+        draws = held_out_draws(itertools.islice(data.validation_batches(), 2), model, adapter, graphs, adapted=True)
+        return [*of_training, torch.tensor([draw.loss for draw in draws])]
+
+    # On a CPU a rehearsal takes minutes, and is of no use if the first update holds every song.
+    if model.device.type != "cpu" or data.windows_an_epoch > 1 or config.compile:
+        window = data.rehearsal_window(thorough=False)
+        with explained(config, model.device, InputError, f"on the longest song, {window.batches[0][0].song}"):
+            future_bytes = 0 if state.optimizer.state else optimizer_bytes(adapter.gradient.numel(), config)
+            optimizer_stand_in = torch.empty(future_bytes, dtype=torch.uint8, device=model.device)
+            runner.retrying(lambda: accumulate(window, model, adapter, state.scaler, graphs, flow_loss, config))
+            del optimizer_stand_in
+    if runner.plan.graphs and not runner.plan.offloaded:
+        graphs.start(results_of_every_pass)
+    say(f"Speed: {', '.join(runner.paths)}, {'with' if graphs.recorder else 'without'} CUDA graphs")
+
+
+# 7. Setting up
 
 
 def train(
@@ -126,7 +450,7 @@ def train(
     *,
     listeners: Iterable[Listener] = (),
     loss: LossFunction = flow_loss,
-    stop: Event | None = None,
+    stop: threading.Event | None = None,
 ) -> TrainResult:
     """Trains an adapter, and raises InputError before the first step or RunError after it.
 
@@ -136,14 +460,69 @@ def train(
     loss: (prediction [B, T, 64], target [B, T, 64], t [B]) -> one loss a song [B].
     stop: once it is set, from any thread, the run finishes its step, saves and returns.
     """
-    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
-        run = prepare_run(config, decoder, null_condition, stack)
-        rehearse(run, lambda window: within_memory(run.model, run.config, partial(accumulate, run, flow_loss, window)))
-        begin(run, listeners)
-        with run.saving_on_failure(), explained(run.config, RunError, "during training"):
-            finished = fit(run, loss, stop or Event())
-            path = run.finish(finished)
-        return TrainResult(run.state.progress.step, path, finished)
+    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as undo:
+        # The input. Whatever can be checked is checked before the weights are downloaded or loaded.
+        derived = [name for name in DERIVED if getattr(config, name) in (None, "auto")]
+        config = with_absolute_paths(config if decoder is None else settings_for_lent(decoder, config))
+        check_extras(config)
+        song_files = undo.enter_context(in_use(config.tensor_dir))
+        preserved_files = undo.enter_context(in_use(config.preserve_dir)) if config.preserve_dir else []
+        source = None
+        if decoder is None:
+            source = find_model(config.model, config.checkpoint_dir)
+            decoder = empty_decoder(source)
+        sizes = source.config if source else config_of_lent(decoder)
+        songs = trainable_songs(song_files, sizes, config.skip_invalid)
+        preserved = trainable_songs(preserved_files, sizes, config.skip_invalid)
+
+        # The device, and the other processes.
+        device = choose_device(config.device)
+        config.precision, reason = choose_precision(config.precision, device)
+        check_kernels(device, config.precision, config.optimizer_type)
+        undo.enter_context(claimed(device))
+        peers = Peers.join(device)
+
+        # What the run starts from.
+        peers.from_first(lambda: undo.enter_context(locked(Path(config.output_dir))))
+        resumed = peers.from_first(RunFolder(config).starting_point)
+        first = first_adapter(config, resumed)
+        config = with_defaults(config, source, sizes, first, resumed)
+        data = Dataset(songs, held_out_names(songs, config, resumed), preserved, sizes, config)
+        config.val_every = data.validation_interval()
+        targets = targets_of(decoder, config, first, resumed)
+        identity = identity_of(config, data, targets)
+        if resumed:
+            check_same_run(resumed, identity, config.allow_changed_songs)
+        say(f"Device: {device}, in {config.precision} ({reason})")
+        # The previews' prompts are encoded here, while the device is still empty.
+        tools = import_tool("listeners", "the report").Tools(config, device) if has_tools() else None
+
+        # The frozen model, the adapter on it, and the paths that make them fast and lean.
+        with_graphs = graphs_apply(config, device, decoder, has_own_loss=loss is not flow_loss)
+        plan = plan_training(decoder, targets, data, config, device, with_graphs)
+        if plan.graphs:
+            data.songs_a_batch = 1  # the update is the same, and there are fewer shapes to capture
+        with explained(config, device, InputError, "while loading the model"):
+            if source:
+                model = load_model(source, device, DTYPES[config.precision], config.quantize == "int8", plan.offloaded)
+            else:
+                model = lent_model(decoder, null_condition, config, device)
+            undo.enter_context(borrowed(model.decoder, config.gradient_checkpointing))
+            tokens = data.heaviest_load(config.batch_size).tokens(sizes)
+            adapter = undo.enter_context(injected(model.decoder, targets, config, device, model.dtype, tokens))
+            if first:
+                adapter.start_from(first.modules)
+            runner = undo.enter_context(transformed(model, plan, config.compile))
+        model.decoder.train()
+
+        facts = describe_run(config, data, model, adapter, identity, derived)
+        check_peers(peers, facts)
+        if resumed:
+            accept_resume(resumed, facts)
+        console = Console(dataclasses.asdict(config), partial(peak_memory, device))
+        tool_listeners = tools.listeners(partial(evaluating, model, adapter)) if tools else []
+        events = Events([console, *tool_listeners, *listeners], stop)
+        return fit(config, model, adapter, data, runner, peers, facts, resumed, events, loss)
 
 
 def main() -> int:

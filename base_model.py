@@ -1,28 +1,66 @@
-"""Finding a base model, in an official install, on the Hub or in a ComfyUI file, and loading only what is needed."""
+"""The frozen model: found in an install, on the Hub or in a ComfyUI file and loaded, or borrowed from the caller."""
 
+import contextlib
 import dataclasses
+import inspect
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .console import InputError, listing, progress_bar, say, suggestion
+from .checkpoint import has_loaded_adapter
+from .console import InputError, listing, progress_bar, say, suggestion, warn
 from .decoder import Decoder, ModelConfig
-from .device import return_freed_pages
+from .device import DTYPES, return_freed_pages
 from .files import TensorFile, read_json
-from .lean_ops import PackedLinear
+from .options import TrainConfig
 
 VARIANTS = ("turbo", "base", "sft", "turbo-shift1", "turbo-shift3", "turbo-continuous", "xl-base", "xl-sft", "xl-turbo")
 MAIN_REPOSITORY = "ACE-Step/Ace-Step1.5"
 WEIGHTS_FILE, INDEX_FILE, SILENCE_FILE = "model.safetensors", "model.safetensors.index.json", "silence_latent.pt"
 COMFY_PREFIX = "model.diffusion_model."
 NULL_CONDITION = "null_condition_emb"
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    name: str | None  # None if it is lent
+    sizes: ModelConfig
+    fingerprint: str
+    decoder: nn.Module
+    null_condition: Tensor | None  # [1, condition width], on the CPU
+    device: torch.device
+    dtype: torch.dtype  # what autocast computes in
+    weight_dtype: torch.dtype  # the same, unless a caller lends fp32 weights
+
+    def velocity(self, noisy: Tensor, t: Tensor, context: Tensor, conditions: list[Tensor]) -> Tensor:
+        """noisy and the fp32 result: [B, T, 64]; t: [B]; context: [B, T, 128]; conditions: B of [rows, width]."""
+        is_ours = isinstance(self.decoder, Decoder)
+        if len(noisy) > 1 and not is_ours:
+            # Another module may ignore its masks, as the official one does, so it gets one song a call.
+            songs = zip(noisy.split(1), t.split(1), context.split(1), conditions, strict=True)
+            return torch.cat([self.velocity(x, time, beside, [rows]) for x, time, beside, rows in songs])
+        conditions = [condition.to(self.weight_dtype) for condition in conditions]
+        outputs = self.decoder(
+            hidden_states=noisy.to(self.weight_dtype),
+            timestep=t.to(self.weight_dtype),
+            timestep_r=t.to(self.weight_dtype),
+            attention_mask=None if is_ours else conditions[0].new_ones(noisy.shape[:2]),
+            encoder_hidden_states=conditions[0][None] if len(conditions) == 1 else conditions,
+            encoder_attention_mask=None if is_ours else conditions[0].new_ones(1, len(conditions[0])),
+            context_latents=context.to(self.weight_dtype),
+        )
+        return outputs[0].float()
+
+
+# Finding a model's files
 
 
 @dataclass
@@ -114,9 +152,9 @@ def config_from_json(path: Path) -> ModelConfig:
         with torch.device("meta"):
             Decoder(config)
     except (TypeError, IndexError, RuntimeError) as error:
-        inside = [found.parent.name for found in sorted(path.parent.glob("acestep-*/config.json"))]
-        remedy = f"name a model inside it: {listing(inside)}" if inside else f"get it again ({error})"
-        raise InputError(f"{path.parent} has a config.json that is not an ACE-Step 1.5 model's; {remedy}") from error
+        raise InputError(
+            f"{path.parent} has a config.json that is not an ACE-Step 1.5 model's ({error}); get it again"
+        ) from error
     return config
 
 
@@ -146,14 +184,38 @@ def install_folder(checkpoint_dir: str | None) -> Path:
     return Path(checkpoint_dir or os.environ.get("ACESTEP_CHECKPOINTS_DIR") or default).expanduser().absolute()
 
 
+def refuse_other_formats(path: Path) -> None:
+    """Names what people give as a model, and is none that we can load."""
+    remedy = "give a variant such as turbo, an official acestep-v15-* folder, or a ComfyUI safetensors file"
+    if path.is_file():
+        if path.suffix.lower() == ".gguf":
+            raise InputError(f"{path} is a GGUF file, which is quantised for inference; {remedy}")
+        if path.name.startswith("diffusion_pytorch_model"):
+            raise InputError(f"{path} is in diffusers' format; {remedy}")
+        return
+    if (path / WEIGHTS_FILE).exists() or (path / INDEX_FILE).exists():
+        return
+    configs = [*path.glob("acestep-v15-*/config.json"), *path.glob("checkpoints/acestep-v15-*/config.json")]
+    if configs:
+        inside = sorted(str(config.parent.relative_to(path)) for config in configs)
+        raise InputError(f"{path} is a folder of an official install; name a model inside it: {listing(inside)}")
+    if (path / "model_index.json").exists() or any(path.glob("diffusion_pytorch_model*")):
+        raise InputError(f"{path} is in diffusers' format; {remedy}")
+    if gguf_file := next(path.glob("*.gguf"), None):
+        refuse_other_formats(gguf_file)
+
+
 def find_model(model: str, checkpoint_dir: str | None = None) -> Source:
     path = Path(model).expanduser().absolute()
     variant = model.lower().replace("_", "-")
     if variant not in VARIANTS and path.exists():
-        if re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", path.name) and path.with_name("config.json").is_file():
+        is_official_weights = re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", path.name)
+        if is_official_weights and path.with_name("config.json").is_file():
             path = path.parent
+        refuse_other_formats(path)
         return Source(path.resolve().name, path)
-    install, variant = install_folder(checkpoint_dir), variant.removeprefix("acestep-v15-")
+    install = install_folder(checkpoint_dir)
+    variant = variant.removeprefix("acestep-v15-")
     folder = f"acestep-v15-{variant}" if variant in VARIANTS else model
     if (install / folder).is_dir():
         return Source(folder, install / folder)
@@ -167,42 +229,22 @@ def find_model(model: str, checkpoint_dir: str | None = None) -> Source:
     return Source(folder, Path(), f"ACE-Step/{folder}")
 
 
+def usual_shift(model_name: str | None) -> float:
+    """The shift of the times at which a turbo model was distilled."""
+    return 1.0 if re.search(r"shift1(?!\d)", model_name or "") else 3.0
+
+
+# Loading
+
+
 def checksum(name: str, tensor: Tensor, dtype: torch.dtype = torch.bfloat16) -> int:
-    """Their sum is a model's fingerprint. Taken in bf16, so that it survives a change of precision or of layout."""
+    """In bf16 by default, so that it survives a change of precision or of layout."""
     values = tensor.detach().to("cpu", dtype).flatten().view(torch.uint8).numpy()
     return zlib.crc32(values.data, zlib.crc32(name.encode()))
 
 
-def fill(
-    module: nn.Module,
-    source: Source,
-    prefix: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    int8: bool = False,
-    work_dtype: torch.dtype | None = None,
-) -> str:
-    """Loads a module that was built on the meta device, one tensor at a time, and returns its fingerprint."""
-    shapes = {prefix + name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
-    layers, total = len(getattr(module, "layers", ())), 0
-    if any(name.startswith(f"{prefix}layers.{layers}.") for name in source.index):
-        raise InputError(
-            f"{source} has more than the {layers} layers of its config.json; use the one that came with it"
-        )
-    for count, (key, stored) in enumerate(source.tensors(shapes)):
-        if count % 20 == 0:
-            return_freed_pages()
-        name = key.removeprefix(prefix)
-        total += checksum(name, stored)
-        owner, _, leaf = name.rpartition(".")
-        tensor = stored.to(device, dtype, copy=True)
-        if (int8 or work_dtype) and re.search(r"layers\..*_proj$", owner):
-            module.set_submodule(owner, PackedLinear(tensor, int8, work_dtype or dtype))
-        else:
-            module.get_submodule(owner).register_parameter(leaf, nn.Parameter(tensor, requires_grad=False))
-    module.eval()
-    return_freed_pages()
-    return f"{total:012x}"
+def fingerprint(checksums: list[int]) -> str:
+    return f"{sum(checksums):012x}"
 
 
 def empty_decoder(source: Source) -> Decoder:
@@ -211,17 +253,148 @@ def empty_decoder(source: Source) -> Decoder:
         return Decoder(source.config)
 
 
+def stored_weights(module: nn.Module, source: Source, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    """The stored value of each of the module's parameters, one at a time."""
+    layer_count = len(getattr(module, "layers", ()))
+    if any(name.startswith(f"{prefix}layers.{layer_count}.") for name in source.index):
+        raise InputError(
+            f"{source} has more than the {layer_count} layers of its config.json; use the one that came with it"
+        )
+    shapes = {prefix + name: tuple(weight.shape) for name, weight in module.named_parameters()}
+    for count, (key, stored) in enumerate(source.tensors(shapes)):
+        if count % 20 == 0:
+            return_freed_pages()
+        yield key.removeprefix(prefix), stored
+    return_freed_pages()
+
+
+def set_frozen(module: nn.Module, name: str, weight: Tensor) -> None:
+    owner, _, leaf = name.rpartition(".")
+    module.get_submodule(owner).register_parameter(leaf, nn.Parameter(weight, requires_grad=False))
+
+
+def fill(module: nn.Module, source: Source, prefix: str, device: torch.device, dtype: torch.dtype) -> None:
+    """Loads a module that was built on the meta device."""
+    for name, stored in stored_weights(module, source, prefix):
+        set_frozen(module, name, stored.to(device, dtype))
+    module.eval()
+
+
 def load_null_condition(source: Source) -> Tensor:
     """[1, condition width], the row that stands for no condition."""
-    shapes: dict[str, tuple[int, ...]] = {NULL_CONDITION: (1, 1, source.config.condition_width)}
-    return [tensor[0].to(torch.float32, copy=True) for _, tensor in source.tensors(shapes)][0]
+    stored = dict(source.tensors({NULL_CONDITION: (1, 1, source.config.condition_width)}))
+    return stored[NULL_CONDITION][0].float()
 
 
-def load_decoder(
-    model: str | os.PathLike[str], device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
-) -> Decoder:
-    """The frozen decoder of a variant, a model folder or a ComfyUI file."""
-    source = find_model(os.fspath(model))
-    decoder = empty_decoder(source)
-    fill(decoder, source, "decoder.", torch.device(device), dtype)
-    return decoder
+# Borrowing the caller's decoder
+
+
+def first_weight(decoder: nn.Module) -> Tensor:
+    """A linear layer's, since norms are at times kept in a wider dtype."""
+    for layer in decoder.modules():
+        if isinstance(layer, nn.Linear):
+            return layer.weight
+    raise InputError("the decoder has no linear layers to adapt; pass the model's `decoder`")
+
+
+def config_of_lent(decoder: nn.Module) -> ModelConfig:
+    """What a lent decoder tells of its kind. A size that is unknown is 0."""
+    told = getattr(decoder, "config", None)
+    facts = {}
+    for name in ("is_turbo", "timestep_mu", "timestep_sigma", "encoder_hidden_size"):
+        value = told.get(name) if isinstance(told, Mapping) else getattr(told, name, None)
+        if value is not None:
+            facts[name] = value
+    width = getattr(getattr(decoder, "condition_embedder", None), "in_features", 0)
+    return ModelConfig(
+        width, intermediate_size=0, num_hidden_layers=0, num_attention_heads=0, num_key_value_heads=0, **facts
+    )
+
+
+def check_lent(decoder: nn.Module, config: TrainConfig) -> None:
+    unusual = [
+        name
+        for name, weight in decoder.named_parameters()
+        if weight.dtype not in DTYPES.values() or type(weight.data) is not Tensor or weight.is_meta
+    ]
+    unusual += [name for name, layer in decoder.named_modules() if "quantized" in type(layer).__module__]
+    if unusual:
+        raise InputError(f"the decoder is quantised or not loaded ({listing(unusual, 3)}); load it with INT8 off")
+    if has_loaded_adapter(decoder):
+        raise InputError("the decoder has been through load_adapter; load the model again, and use init_from to go on")
+    if any(".lora_A" in name or "_lycoris_wrappers" in vars(layer) for name, layer in decoder.named_modules()):
+        raise InputError(
+            "the decoder already has an adapter, which the official app's unload leaves in place; "
+            "load the model again, and use init_from to go on from the adapter"
+        )
+    if config.quantize != "none" or config.offload_layers or (config.compile and not isinstance(decoder, Decoder)):
+        raise InputError(
+            "quantize, offload_layers and compile are for models that the trainer loads; leave them or the decoder out"
+        )
+
+
+def settings_for_lent(decoder: nn.Module, config: TrainConfig) -> TrainConfig:
+    """The settings, with the device and the precision that the caller's weights already have."""
+    check_lent(decoder, config)
+    weight = first_weight(decoder)
+    stored: Any = next(name for name, dtype in DTYPES.items() if dtype == weight.dtype)
+    if config.device not in ("auto", weight.device.type, str(weight.device)):
+        raise InputError(f"device is {config.device}, but the decoder is on {weight.device}; move it first")
+    if stored != "fp32" and config.precision not in ("auto", stored):
+        raise InputError(f"precision is {config.precision}, but the decoder is in {stored}; convert it first")
+    device = "mps" if weight.device.type == "mps" else str(weight.device)
+    precision = config.precision if stored == "fp32" else stored
+    return dataclasses.replace(config, device=device, precision=precision)
+
+
+def lent_model(decoder: nn.Module, null: Tensor | None, config: TrainConfig, device: torch.device) -> BaseModel:
+    if config.cfg_ratio and null is None:
+        raise InputError("condition dropout needs null_condition; pass the model's null_condition_emb, or cfg_ratio=0")
+    sizes = config_of_lent(decoder)
+    if null is not None:
+        if null.ndim == 0 or sizes.condition_width not in (0, null.shape[-1]):
+            raise InputError(f"null_condition has the shape {list(null.shape)}; pass this model's null_condition_emb")
+        null = null.detach().to("cpu", torch.float32, copy=True).reshape(-1, null.shape[-1])[:1]
+    checksums = [checksum(name, weight) for name, weight in decoder.named_parameters()]
+    dtype = DTYPES[config.precision]
+    return BaseModel(None, sizes, fingerprint(checksums), decoder, null, device, dtype, first_weight(decoder).dtype)
+
+
+def replace_inference_tensors(layer: nn.Module) -> None:
+    """Autograd refuses tensors that were made under inference mode, so ordinary copies take their place for good."""
+    for name, weight in list(layer.named_parameters(recurse=False)):
+        if weight.is_inference():
+            setattr(layer, name, nn.Parameter(weight.detach().clone(), weight.requires_grad))
+    for name, buffer in list(layer.named_buffers(recurse=False)):
+        if buffer.is_inference():
+            setattr(layer, name, buffer.clone())
+
+
+@contextlib.contextmanager
+def borrowed(decoder: nn.Module, gradient_checkpointing: bool | None) -> Iterator[None]:
+    """Freezes the decoder for training, and afterwards puts back all that was changed."""
+    with contextlib.ExitStack() as undo:
+        for layer in decoder.modules():
+            undo.callback(setattr, layer, "training", layer.training)
+            replace_inference_tensors(layer)
+        for weight in decoder.parameters():
+            undo.callback(weight.requires_grad_, weight.requires_grad)
+            weight.requires_grad_(False)
+        if not isinstance(decoder, Decoder) and gradient_checkpointing is not False:
+            use_own_checkpointing(decoder, undo, was_asked=bool(gradient_checkpointing))
+        yield
+
+
+def use_own_checkpointing(decoder: Any, undo: contextlib.ExitStack, was_asked: bool) -> None:
+    if not getattr(decoder, "supports_gradient_checkpointing", hasattr(decoder, "gradient_checkpointing_enable")):
+        if was_asked:
+            warn("the decoder has no gradient_checkpointing_enable(), so it runs without checkpointing")
+        return
+    if not getattr(decoder, "is_gradient_checkpointing", False) and hasattr(decoder, "gradient_checkpointing_disable"):
+        undo.callback(decoder.gradient_checkpointing_disable)
+    if inspect.signature(decoder.gradient_checkpointing_enable).parameters:
+        # The reentrant kind gives no gradients when the inputs need none.
+        decoder.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    else:
+        decoder.gradient_checkpointing_enable()
+    say("Memory: using the decoder's own gradient checkpointing")

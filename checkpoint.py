@@ -25,8 +25,10 @@ ABOUT_KEY = "acestep_lora"
 ABOUT_VERSION = 1
 KEY = re.compile(
     r"(?:base_model\.model\.|(?:model\.)?diffusion_model\.|lora_unet_|lycoris_)?(?:decoder[._])?(?P<module>.+?)\."
-    r"(?P<part>lora_(?:A|B|down|up)|lokr_w[12](?:_[ab])?|lokr_t2|alpha|dora_scale)(?:\.default)?(?:\.weight)?"
+    r"(?P<part>lora_(?:A|B|down|up|magnitude_vector)|lokr_w[12](?:_[ab])?|lokr_t2|alpha|dora_scale)"
+    r"(?:\.default)?(?:\.weight)?"
 )
+PART_NAMES = {"lora_down": "lora_A", "lora_up": "lora_B", "lora_magnitude_vector": "dora_scale"}
 LOKR_PARTS = re.compile(r"(dora_scale )?(lokr_w1|lokr_w1_a lokr_w1_b) (lokr_w2|lokr_w2_a lokr_w2_b)")
 
 Factors = dict[str, Tensor]
@@ -65,8 +67,9 @@ class AdapterWeights:
         """W' - W for this module's weight W, in fp32."""
         factors = {part: tensor.to(weight.device) for part, tensor in self.modules[module].items()}
         if "lora_A" in factors:
-            return (factors["lora_B"].flatten(1) @ factors["lora_A"].flatten(1)).view_as(weight)
-        change = self.lokr_scale(factors) * torch.kron(*kronecker_factors(factors))
+            change = factors["lora_B"].flatten(1) @ factors["lora_A"].flatten(1)
+        else:
+            change = self.lokr_scale(factors) * torch.kron(*kronecker_factors(factors))
         if "dora_scale" in factors:
             rows = weight.flatten(1) + change
             change = rows * (factors["dora_scale"].view(-1, 1) / row_norms(rows)[:, None]) - weight.flatten(1)
@@ -83,11 +86,18 @@ def write_adapter(folder: Path, adapter: AdapterWeights) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     metadata = {ABOUT_KEY: json.dumps({"format_version": ABOUT_VERSION, **adapter.about})}
     parts = [(name, part, tensor) for name, factors in adapter.modules.items() for part, tensor in factors.items()]
-    if adapter.shape["adapter_type"] == "lora":
-        tensors = {f"{PEFT_STEM}{name}.{part}.weight": tensor for name, part, tensor in parts}
+    if adapter.shape["adapter_type"] != "lokr":
+        tensors = {}
+        for name, part, tensor in parts:
+            if part == "dora_scale":
+                tensors[f"{PEFT_STEM}{name}.lora_magnitude_vector"] = tensor.flatten()
+            else:
+                tensors[f"{PEFT_STEM}{name}.{part}.weight"] = tensor
         write_tensors(folder / LORA_FILE, tensors, metadata | {"format": "pt"})
         rank = adapter.shape["rank"]
         config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": list(adapter.modules)}
+        if adapter.shape["adapter_type"] == "dora":
+            config["use_dora"] = True
         write_json(folder / LORA_CONFIG, config)
         return
     config = {name.removeprefix("lokr_"): adapter.shape[name] for name in ADAPTER_SHAPE["lokr"]}
@@ -125,7 +135,7 @@ def read_adapter(location: str | os.PathLike[str]) -> AdapterWeights:
     file = TensorFile(path)
     for key in (names := list(file.tensors)):  # the names first, since this may be a whole model
         if match := KEY.fullmatch(key):
-            part = {"lora_down": "lora_A", "lora_up": "lora_B"}.get(match["part"], match["part"])
+            part = PART_NAMES.get(match["part"], match["part"])
             keys.setdefault((dotted(match["module"]), part), key)
     if (unknown := sorted(set(names) - set(keys.values()))) or not keys:
         raise InputError(f"{path} has keys that fit no LoRA or LoKr ({listing(unknown) or 'it is empty'}); use another")
@@ -162,7 +172,8 @@ def read_lora(
 ) -> tuple[dict, dict[str, Factors]]:
     rank, scale = max(len(factors.get("lora_A", ())) for factors in modules.values()), 1.0
     for name, factors in modules.items():
-        if factors.keys() - {"alpha"} != {"lora_A", "lora_B"} or factors["lora_B"].shape[1] != len(factors["lora_A"]):
+        parts = factors.keys() - {"alpha", "dora_scale"}
+        if parts != {"lora_A", "lora_B"} or factors["lora_B"].shape[1] != len(factors["lora_A"]):
             raise ValueError(f"{name} has {listing(factors)}, not a matching lora_A and lora_B")
         down, up, scale = factors["lora_A"], factors["lora_B"], 1.0
         if "alpha" in factors:
@@ -177,8 +188,11 @@ def read_lora(
             "lora_A": torch.cat([down, down.new_zeros(spare, *down.shape[1:])]),
             "lora_B": torch.cat([up * scale, up.new_zeros(len(up), spare, *up.shape[2:])], 1),
         }
+        if "dora_scale" in factors:
+            modules[name]["dora_scale"] = factors["dora_scale"].view(len(up), 1)
+    kind = "dora" if any("dora_scale" in factors for factors in modules.values()) else "lora"
     alpha = checked("alpha", about.get("settings", {}).get("alpha", abs(scale) * rank))
-    return {"adapter_type": "lora", "rank": rank, "alpha": alpha}, dict(modules)
+    return {"adapter_type": kind, "rank": rank, "alpha": alpha}, dict(modules)
 
 
 def read_lokr(path: Path, modules: dict[str, Factors], config: dict[str, Any]) -> tuple[dict, dict[str, Factors]]:
@@ -232,7 +246,7 @@ def match_modules(adapter: AdapterWeights, shapes: dict[str, tuple[int, ...]], o
 
 def add_change(adapter: AdapterWeights, module: str, strength: float, layer: Any, inputs: tuple, out: Tensor) -> Tensor:
     factors = adapter.modules[module]
-    if "lora_A" in factors and isinstance(layer, nn.Linear):
+    if factors.keys() == {"lora_A", "lora_B"} and isinstance(layer, nn.Linear):
         down, up = (factors[part].to(inputs[0].dtype) for part in ("lora_A", "lora_B"))
         return out + F.linear(strength * F.linear(inputs[0], down), up)
     with torch.autocast(out.device.type, enabled=False):
@@ -259,12 +273,17 @@ def load_adapter(decoder: AnyModule, path: str | os.PathLike[str], strength: flo
     return decoder.eval()
 
 
+def has_loaded_adapter(decoder: nn.Module) -> bool:
+    hooks = [hook for layer in decoder.modules() for hook in layer._forward_hooks.values()]
+    return any(getattr(hook, "func", None) is add_change for hook in hooks)
+
+
 def layer_number(name: str) -> int | None:
     return int(match[1]) if (match := re.search(r"(?:^|\.)layers\.(\d+)\.", name)) else None
 
 
 def loader_warnings(shape: dict[str, Any], modules: list[str]) -> list[str]:
-    if shape.get("lokr_weight_decompose"):
+    if shape.get("lokr_weight_decompose") or shape["adapter_type"] == "dora":
         return ["ComfyUI is reported to normalise weight decomposition differently, so this may sound different there"]
     if shape["adapter_type"] == "lora" and not any(name.endswith(("q_proj", "k_proj")) for name in modules):
         return ["diffusers silently applies nothing from a LoRA without q_proj or k_proj; the other loaders are fine"]
@@ -291,7 +310,7 @@ def lokr_structure(base: nn.Linear, shape: dict[str, Any]) -> Any:
 
 def rebuildable(adapter: AdapterWeights) -> AdapterWeights:
     """The same change, under a shape from which LyCORIS builds exactly these factors, as the official loader needs."""
-    if adapter.shape["adapter_type"] == "lora":
+    if adapter.shape["adapter_type"] != "lokr":
         return adapter
     whole = {}
     for name, factors in adapter.modules.items():

@@ -1,10 +1,11 @@
-"""The command line and config files, turned into a TrainConfig."""
+"""The command line: flags and config files, signals, the commands and their exit statuses."""
 
 import argparse
 import contextlib
 import dataclasses
-import importlib
+import difflib
 import os
+import posixpath
 import re
 import shlex
 import signal
@@ -13,36 +14,59 @@ import threading
 import time
 import tomllib
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from .console import InputError, RunError, say, suggestion, write_line
+from .console import InputError, RunError, inline, launch, say, write_line
 from .files import read_json, read_text
-from .options import OPTIONS, TrainConfig, checked, flag, has_tools, kind_of
-from .run import Event
-from .run_folder import CONFIG_FILE
+from .options import DEFAULT_LR, DERIVED, FORMER_LOKR_LR, OPTIONS, TrainConfig, checked, flag, import_tool, kind_of
+from .run_folder import CONFIG_FILE, INFO_FILE
 
+Settings = dict[str, Any]
+
+# Each command, and its module in tools/.
+COMMANDS = {
+    "demo": "demo",
+    "describe": "describe.drafts",
+    "prepare": "songs.prepare",
+    "sample": "sound.sample",
+    "compare": "sound.compare",
+    "inspect": "inspect",
+    "convert": "adapters.convert",
+    "merge": "adapters.merge",
+    "report": "report.page",
+}
 ALIASES = {
     "dataset_dir": "tensor_dir",
     "model_variant": "model",
     "learning_rate": "lr",
     "sample_every_n_epochs": "sample_every",
+    "blocks_to_swap": "offload_layers",
 }
 # Options of the official trainer and of Side-Step that change nothing in the result.
-NO_MEANING = ["num_workers", "pin_memory", "prefetch_factor", "persistent_workers", "offload_encoder", "plain", "yes"]
-NO_MEANING += ["log_dir", "log_heavy_every", "run_name", "base_model", "ignore_fisher_map", "save_best"]
-NO_MEANING += ["lokr_use_tucker", "lokr_bypass_mode"]
-# Those that would change it, each with the values that mean what we do anyway.
+NO_MEANING = [
+    "num_workers", "pin_memory", "prefetch_factor", "persistent_workers", "offload_encoder", "plain", "yes", "log_dir",
+    "log_heavy_every", "run_name", "base_model", "ignore_fisher_map", "save_best",
+    "lokr_use_tucker", "lokr_bypass_mode",
+]  # fmt: skip
+# Those that would change it, each with the values that mean what this trainer does anyway.
 LACKED = {
     "bias": ["none"],
     "num_inference_steps": ["8"],
     "loss_fn": ["mse"],
     "num_devices": ["1"],
     "strategy": ["auto"],
-    **{name: ["false"] for name in ("lokr_use_scalar", "lokr_rs_lora", "preprocess")},
-    **{name: [] for name in ("self_target_modules", "cross_target_modules", "max_latent_length")},
+    "lokr_use_scalar": ["false"],
+    "lokr_rs_lora": ["false"],
+    "preprocess": ["false"],
+    "self_target_modules": [],
+    "cross_target_modules": [],
+    "max_latent_length": [],
 }
+
+
+# Flags and config files
 
 
 class Parser(argparse.ArgumentParser):
@@ -50,31 +74,39 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see --help")
 
 
-def training_parser(epilog: str) -> Parser:
+def add_option(parser: Parser, name: str) -> None:
+    """Values stay text here. `checked` converts them, as it does those of a config file."""
+    spellings = [flag(name), *(flag(alias) for alias, meant in ALIASES.items() if meant == name)]
+    kind, _ = kind_of(name)
+    meaning = OPTIONS[name].metadata["help"]
+    default = OPTIONS[name].default
+    if kind is bool:
+        parser.add_argument(*spellings, help=meaning, action=argparse.BooleanOptionalAction)
+        return
+    if typing.get_origin(kind) is tuple:
+        parser.add_argument(*spellings, help=f"{meaning} (default: {' '.join(default)})", nargs="+", metavar="NAME")
+        return
+    if default not in (None, dataclasses.MISSING):
+        meaning += f" (default: {default})"
+    if typing.get_origin(kind) is Literal:
+        placeholder = "|".join(typing.get_args(kind))
+    else:
+        placeholder = {int: "N", float: "X", str: "TEXT"}[kind]
+    parser.add_argument(*spellings, help=meaning, metavar=placeholder)
+
+
+def training_parser() -> Parser:
     parser = Parser(
         prog="acestep-lora",
         usage="%(prog)s --tensor-dir DIR [flags]\n       %(prog)s COMMAND [--help]",
-        description="Train a LoRA or LoKr adapter for ACE-Step 1.5.",
-        epilog=epilog,
+        description="Train a LoRA, DoRA or LoKr adapter for ACE-Step 1.5.",
+        epilog=f"Other commands: {', '.join(COMMANDS)}.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
     parser.add_argument("--config", metavar="FILE", help="TOML or JSON of these names with underscores; flags win")
-    for name, field in OPTIONS.items():
-        kind, _ = kind_of(name)
-        how: dict[str, Any] = {"metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
-        if kind is bool:
-            how = {"action": argparse.BooleanOptionalAction}
-        elif typing.get_origin(kind) is tuple:
-            how = {"nargs": "+", "metavar": "NAME"}
-        elif typing.get_origin(kind) is Literal:
-            how = {"metavar": "|".join(typing.get_args(kind))}
-        default = " ".join(field.default) if isinstance(field.default, tuple) else field.default
-        silent = kind is bool or default in (None, dataclasses.MISSING)
-        spellings = [flag(name), *(flag(alias) for alias, meant in ALIASES.items() if meant == name)]
-        parser.add_argument(
-            *spellings, help=field.metadata["help"] + ("" if silent else f" (default: {default})"), **how
-        )
+    for name in OPTIONS:
+        add_option(parser, name)
     for name in [*NO_MEANING, *LACKED]:
         parser.add_argument(flag(name), nargs="*", help=argparse.SUPPRESS)
         parser.add_argument(flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
@@ -83,157 +115,300 @@ def training_parser(epilog: str) -> Parser:
     return parser
 
 
-def our_settings(given: dict[str, Any]) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
+def unknown_name(word: str, kind: str, choices: Iterable[str]) -> str:
+    """Suggests a choice only if the word looks like a typo of it, since a far one would mislead."""
+    by_spelling = {flag(choice.lstrip("-")): choice for choice in choices}
+    close = difflib.get_close_matches(flag(word.lstrip("-").lower()), by_spelling, n=1, cutoff=0.82)
+    hint = f" (the nearest valid one is {by_spelling[close[0]]})" if close else ""
+    return f"{inline(word)} is not a {kind}{hint}"
+
+
+def unknown_flags(words: list[str], names: Iterable[str]) -> list[str]:
+    """A message for each flag among the words that argparse left over. The other words are mostly their values."""
+    choices = [flag(name) for name in names]
+    wrong = [word.partition("=")[0] for word in words if word.startswith("--")]
+    return [unknown_name(word, "flag", choices) for word in wrong or words[:1]]
+
+
+def setting_name(key: str) -> str:
+    name = key.strip().lower().replace("-", "_")
+    return ALIASES.get(name, name)
+
+
+def as_text(value: Any) -> str:
+    words = value if isinstance(value, list) else [value]
+    return " ".join(map(str, words)).lower()
+
+
+def our_settings(given: Settings) -> Settings:
+    """The checked values under the names of TrainConfig."""
+    settings: Settings = {}
+    problems = []
     for key, value in given.items():
-        name = key.strip().lower().replace("-", "_")
-        name = ALIASES.get(name, name)
+        name = setting_name(key)
         if name in settings:
-            raise InputError(f"{name} is set twice, once as {key}; keep one")
-        if name in OPTIONS:
+            problems.append(f"{name} is set twice, once as {inline(key)}; keep one")
+        elif name in OPTIONS:
             settings[name] = checked(name, value)
-        elif name in LACKED:
-            text = (" ".join(map(str, value)) if isinstance(value, list) else str(value)).lower()
-            if text not in LACKED[name]:
-                raise InputError(
-                    f"{flag(name)} {text} would change the result, and this trainer lacks it; leave it out"
-                )
-            say(f"Note: {flag(name)} {text} is what this trainer always does")
         elif name in NO_MEANING:
             say(f"Note: {flag(name)} has no meaning here and is ignored")
+        elif name in LACKED:
+            wish = inline(f"{flag(name)} {as_text(value)}".strip())
+            if as_text(value) in LACKED[name]:
+                say(f"Note: {wish} is what this trainer always does")
+            else:
+                problems.append(f"{wish} would change the result, and this trainer lacks it; leave it out")
         else:
-            raise InputError(f"{key} is not a setting; {suggestion(name, OPTIONS)}")
+            problems.append(unknown_name(key, "setting", OPTIONS))
+    if problems:
+        raise InputError("\n".join(problems))
     return settings
 
 
-def read_config_file(path: Path) -> dict[str, Any]:
+def read_config_file(path: Path) -> Settings:
+    """The keys and values as they were written."""
     text = read_text(path)
+    if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
+        return read_json(path, "correct it")
     try:
-        is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
-        given = read_json(path, "correct it") if is_json else tomllib.loads(text)
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path} is not valid TOML ({error}); put text in quotes, Windows paths in single ones"
         ) from None
+
+
+def file_settings(path: Path, given: Settings) -> Settings:
     try:
         settings = our_settings(given)
-        # In double quotes, "D:\tensors\new" parses well, with a tab and a line break in it.
-        if mangled := [name for name, value in settings.items() if isinstance(value, str) and min(value) < " "]:
-            raise InputError(f"{mangled[0]} has a backslash that was read as an escape; write the path with /")
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    for name, value in settings.items():
+        # In double quotes, "D:\tensors\new" parses well, with a tab and a line break in it.
+        if isinstance(value, str) and any(character < " " for character in value):
+            raise InputError(f"{path}: {name} has a backslash that was read as an escape; write the path with /")
     return settings
 
 
-def parse_flags(arguments: list[str], epilog: str = "") -> TrainConfig:
-    namespace, unknown = training_parser(epilog).parse_known_args(arguments)
-    if unknown:
-        word = unknown[0].partition("=")[0]
-        raise InputError(f"{word} is not a flag; {suggestion(word, map(flag, [*OPTIONS, 'config']))}")
+def parse_flags(arguments: list[str]) -> TrainConfig:
+    namespace, left_over = training_parser().parse_known_args(arguments)
+    if left_over:
+        raise InputError("; ".join([*unknown_flags(left_over, [*OPTIONS, "config"]), "see --help"]))
     given = vars(namespace)
-    settings = read_config_file(Path(given.pop("config")).expanduser()) if "config" in given else {}
-    settings |= our_settings(given)
+    config_file = given.pop("config", None)
+    settings = our_settings(given)
+    if config_file is not None:
+        path = Path(config_file).expanduser()
+        stored = file_settings(path, read_config_file(path))
+        if path.name == CONFIG_FILE:
+            stored = settings_of_run(path.absolute().parent, stored, settings)
+        if settings.get("val_split") == 0:
+            stored = without(stored, ["val_every", "early_stop_patience"])
+        settings = stored | settings
     if "tensor_dir" not in settings:
         raise InputError("--tensor-dir is required; see --help, or run `demo` to try the trainer")
     return TrainConfig(**settings)
 
 
-COMMANDS = {
-    "demo": "demo",
-    "prepare": "songs.prepare",
-    "sample": "sound.sample",
-    "inspect": "inspect",
-    "convert": "adapters.convert",
-    "merge": "adapters.merge",
-    "report": "report.page",
-}
+# A run's own config file. It holds absolute paths, and also the values that the run worked out itself.
+
+INPUT_PATHS = ["tensor_dir", "preserve_dir", "checkpoint_dir", "model", "init_from", "sample_prompts"]
 
 
-ECHO_SECONDS = 2
+def without(settings: Settings, names: list[str]) -> Settings:
+    return {name: value for name, value in settings.items() if name not in names}
 
+
+def settings_of_run(folder: Path, stored: Settings, flags: Settings) -> Settings:
+    """What still holds of the stored settings, now that the run may have moved and flags may change it."""
+    info = {}
+    if (folder / INFO_FILE).is_file():
+        info = read_json(folder / INFO_FILE, f"delete it, and name {folder} with --output-dir")
+        stored = stored | moved_paths(folder, stored, flags)
+    if isinstance(info.get("derived"), list):
+        return without(stored, [name for name in DERIVED if name in info["derived"] and not is_edited(name, stored)])
+    outdated = outdated_defaults(stored, flags)
+    if outdated:
+        values = ", ".join(f"{flag(name)} {stored[name]}" for name in outdated)
+        say(f"Note: working out again what looks like a default of the stored run: {values}. A flag would keep it")
+    return without(stored, outdated)
+
+
+def moved_paths(folder: Path, stored: Settings, flags: Settings) -> Settings:
+    """The run is where its file lies. An input that is gone may have moved along with it."""
+    moved = {"output_dir": str(folder)}
+    old_folder = stored.get("output_dir", str(folder))
+    if "output_dir" not in flags and os.path.realpath(old_folder) != os.path.realpath(folder):
+        say(f"Note: the run was in {inline(old_folder)}; using {inline(folder)}, where its {CONFIG_FILE} lies")
+    for name in INPUT_PATHS:
+        if name in flags or not stored.get(name) or os.path.exists(stored[name]):
+            continue
+        # The run may come from Windows.
+        old_path = stored[name].replace("\\", "/")
+        if name == "model" and "/" not in old_path:
+            continue  # a variant's name
+        from_run = posixpath.relpath(old_path, old_folder.replace("\\", "/"))
+        new_path = os.path.normpath(folder / from_run)
+        if os.path.exists(new_path):
+            say(
+                f"Note: {inline(stored[name])} is gone; using {flag(name)} {inline(new_path)}, which moved with the run"
+            )
+            moved[name] = new_path
+    return moved
+
+
+def has_default_rate(stored: Settings) -> bool:
+    adapter_type = stored.get("adapter_type", "lora")
+    if adapter_type == "lokr" and stored.get("lr") == FORMER_LOKR_LR:
+        return True
+    return stored.get("lr") == DEFAULT_LR[adapter_type]
+
+
+def is_edited(name: str, stored: Settings) -> bool:
+    """A value that no run would have worked out was typed into the file afterwards."""
+    if name == "lr":
+        return not has_default_rate(stored)
+    if name == "cfg_ratio":
+        return stored.get(name) not in (0, 0.15)
+    return False
+
+
+def outdated_defaults(stored: Settings, flags: Settings) -> list[str]:
+    """Older runs do not record what they worked out, so this goes by the values and by what the flags change."""
+    defaults = []
+    if has_default_rate(stored):
+        defaults.append("lr")
+    if (stored.get("timestep_mode"), stored.get("cfg_ratio")) in [("discrete", 0), ("continuous", 0.15)]:
+        defaults += ["timestep_mode", "cfg_ratio"]
+    if stored.get("val_every"):
+        defaults.append("val_every")
+    changed = {name for name, value in flags.items() if value != stored.get(name)}
+    if "resume_from" in flags and "output_dir" not in flags:
+        changed -= set(INPUT_PATHS)  # a run resumes only with the same inputs, so these have merely moved
+    return [name for name in defaults if name not in flags and changed.intersection(DERIVED[name])]
+
+
+# Stopping and resuming
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+ECHO_SECONDS = 2
 
 
 class Signals:
     """During training the first signal asks for a stop. Before it there is nothing to save, and it ends the command."""
 
     def __init__(self) -> None:
-        self.stop, self.training, self.status = threading.Event(), False, 128 + signal.SIGTERM
-        self.asked = 0.0
+        self.stop = threading.Event()
+        self.training = False
+        self.status = 128 + signal.SIGTERM
+        self.asked_at = 0.0
 
-    def listen(self, event: Event) -> None:
+    def listen(self, event: dict[str, Any]) -> None:
         self.training = True
 
+    def is_echo(self, number: int) -> bool:
+        """One request can arrive twice: from a closing terminal, or from a scheduler and then from torchrun."""
+        if signal.Signals(number).name == "SIGHUP":
+            return True
+        return launch().processes > 1 and time.monotonic() < self.asked_at + ECHO_SECONDS
+
     def handle(self, number: int, frame: object) -> None:
-        alone = os.environ.get("WORLD_SIZE", "1") == "1"
         if self.stop.is_set():
-            # One request can arrive twice: from a closing terminal, or from a scheduler and then from torchrun.
-            if signal.Signals(number).name == "SIGHUP" or (not alone and time.monotonic() < self.asked + ECHO_SECONDS):
-                return
-            os._exit(128 + number)
-        self.status, self.asked = 128 + number, time.monotonic()
+            if not self.is_echo(number):
+                os._exit(128 + number)
+            return
+        self.status = 128 + number
+        self.asked_at = time.monotonic()
         self.stop.set()
         # Under torchrun only the first process hears events, and no process may leave the others waiting.
-        if alone and not self.training:
+        if launch().processes == 1 and not self.training:
             raise SystemExit(self.status)
-        with contextlib.suppress(OSError):  # not print(), which this handler may have interrupted
+        # The signal may have interrupted a print(), which cannot be entered twice.
+        with contextlib.suppress(OSError):
             os.write(2, b"\nFinishing this step and saving. A second signal exits at once.\n")
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for number in STOP_SIGNALS:
-                if not (number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):  # as under nohup
-                    stack.callback(signal.signal, number, signal.signal(number, self.handle))
+                if number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN:
+                    continue  # nohup asks that the run outlive its terminal
+                previous = signal.signal(number, self.handle)
+                stack.callback(signal.signal, number, previous)
             yield
 
 
-def shell_line(words: list[str]) -> str:
-    if os.name != "nt":
+def needs_no_quotes(word: str) -> bool:
+    return re.fullmatch(r"[\w.:\\/-]+", word) is not None
+
+
+def powershell_word(word: str) -> str:
+    # PowerShell takes curly quotes for straight ones.
+    return word if needs_no_quotes(word) else "'" + re.sub("(['\u2018-\u201b])", r"\1\1", word) + "'"
+
+
+def cmd_word(word: str) -> str:
+    # cmd expands %NAME% even between quotes, so each % steps outside them. A backslash before a quote is doubled.
+    return word if needs_no_quotes(word) else '"' + re.sub(r"(\\*)%", r'\1\1"^%"', word) + '"'
+
+
+def shell_lines(words: list[str]) -> str:
+    """The command as it must be typed. The two shells of Windows quote differently, so each may need its own line."""
+    if sys.platform != "win32":
         return shlex.join(words)
-    return " ".join(word if re.fullmatch(r"[\w.:\\/=-]+", word) else f'"{word}"' for word in words)
+    if all(map(needs_no_quotes, words)):
+        return " ".join(words)
+    powershell = " ".join(map(powershell_word, words))
+    cmd = " ".join(map(cmd_word, words))
+    return f"In PowerShell:\n& {powershell}\nIn cmd:\n{cmd}"
 
 
 def resume_advice(output_dir: str) -> str:
-    processes, here = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
-    launcher, advice = [sys.executable], "To resume, run:"
-    if processes > 1:
-        launcher += ["-m", "torch.distributed.run", "--nproc-per-node", str(here)]
-    if processes > here:
-        # Machines may hold unequal numbers of processes, so take torchrun's own count of them.
-        machines = os.environ.get("GROUP_WORLD_SIZE", str(processes // here))
-        launcher += ["--nnodes", machines, "--node-rank", "EACH_MACHINES_RANK"]
-        launcher += ["--master-addr", os.environ["MASTER_ADDR"], "--master-port", os.environ["MASTER_PORT"]]
+    here = launch()
+    advice = "To resume, run:"
+    words = [sys.executable]
+    if here.processes > 1:
+        words += ["-m", "torch.distributed.run", "--nproc-per-node", str(here.local_processes)]
+    if here.machines > 1:
+        words += ["--nnodes", str(here.machines), "--node-rank", "EACH_MACHINES_RANK"]
+        words += ["--master-addr", here.address, "--master-port", here.port]
         advice = (
             f"Each machine needs {CONFIG_FILE} at the path below, or its first flags with --resume-from latest.\n"
             "To resume, run this on each, with its own rank and number of processes:"
         )
     script = Path(__file__).absolute().with_name("acestep_lora.py")
-    config = Path(output_dir).expanduser().absolute() / CONFIG_FILE
-    return f"{advice}\n{shell_line([*launcher, str(script), '--config', str(config), '--resume-from', 'latest'])}"
+    config_file = Path(output_dir).expanduser().absolute() / CONFIG_FILE
+    words += [str(script), "--config", str(config_file), "--resume-from", "latest"]
+    return f"{advice}\n{shell_lines(words)}"
 
 
-def dispatch(arguments: list[str], train: Callable[..., Any], signals: Signals) -> int:
-    if arguments and not arguments[0].startswith("-"):
-        name = arguments[0]
-        if name not in COMMANDS:
-            raise InputError(f"{name} is not a command; {suggestion(name, COMMANDS)}. To train, use --tensor-dir DIR")
-        if not has_tools():
-            raise InputError(f"`{name}` needs the project's tools/ folder; copy it beside {__file__}")
-        return importlib.import_module(f".tools.{COMMANDS[name]}", __package__).main(arguments[1:])
-    config = parse_flags(arguments, epilog=f"Other commands: {', '.join(COMMANDS)}.")
-    if train(config, listeners=[signals.listen], stop=signals.stop).finished:
+# Commands
+
+
+def run_tool(name: str, arguments: list[str]) -> int:
+    if name not in COMMANDS:
+        raise InputError(f"{unknown_name(name, 'command', COMMANDS)}; see --help. To train, use --tensor-dir DIR")
+    return import_tool(COMMANDS[name], f"`{name}`").main(arguments)
+
+
+def run_training(arguments: list[str], train: Callable[..., Any], signals: Signals) -> int:
+    config = parse_flags(arguments)
+    result = train(config, listeners=[signals.listen], stop=signals.stop)
+    if result.finished:
         return 0
     say(resume_advice(config.output_dir))
     return signals.status
 
 
 def run_command(arguments: list[str], train: Callable[..., Any]) -> int:
+    """Returns the exit status: 0 done, 1 a failed run, 2 wrong input, or 128 plus the signal that stopped the run."""
     signals = Signals()
     try:
         with signals.installed():
-            return dispatch(arguments, train, signals)
+            if arguments and not arguments[0].startswith("-"):
+                return run_tool(arguments[0], arguments[1:])
+            return run_training(arguments, train, signals)
     except (InputError, RunError, OSError) as error:
-        write_line("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]), sys.stderr)
+        notes = getattr(error, "__notes__", [])
+        write_line("\n".join([f"error: {error}", *notes]), sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -5,14 +5,26 @@ import difflib
 import os
 import re
 import sys
-from collections.abc import Iterable
-from typing import NamedTuple, TextIO
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TextIO
 
+import numpy as np
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
 from tqdm import tqdm
 
+from .decoder import FRAMES_PER_SECOND
+
+CAPTIONS_SHOWN = 5
+MAX_SKIPS_IN_A_ROW = 5
+UPDATES_WATCHED = 3
 # Captions and file names could otherwise move the cursor or recolour the terminal.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 LINE_BREAKS = re.compile(r"[\n\u2028\u2029]")
+Event = dict[str, Any]
+Listener = Callable[[Event], object]
 
 
 class InputError(ValueError):
@@ -96,3 +108,165 @@ def listing(names: Iterable[str], limit: int = 6) -> str:
 
 def size_text(size_bytes: float) -> str:
     return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.1f} MiB"
+
+
+# A run's events
+
+
+class Events:
+    """Hands each event to the listeners. Under torchrun only the first process has any."""
+
+    def __init__(self, listeners: Iterable[Listener], stop: threading.Event | None) -> None:
+        self.stop = stop
+        self.listeners = list(listeners) if launch().rank == 0 else []
+        self.stop_requested = False
+
+    def should_stop(self) -> bool:
+        return self.stop_requested or (self.stop is not None and self.stop.is_set())
+
+    def emit(self, event: str, step: int, **values: Any) -> None:
+        for listener in self.listeners:
+            answer = listener({"event": event, "step": step, **values})
+            # Only a truth value counts, because a listener may end with a call that returns something else.
+            is_truth_value = isinstance(answer, bool | np.bool_) or getattr(answer, "dtype", None) is torch.bool
+            if is_truth_value and answer:
+                self.stop_requested = True
+
+
+class Console:
+    """The listener that shows a run: a bar on a terminal, and plain lines in a log."""
+
+    def __init__(self, settings: dict[str, Any], peak_bytes: Callable[[], int]) -> None:
+        self.settings = settings
+        self.peak_bytes = peak_bytes
+        self.seconds = 0.0
+        self.steps = 0
+
+    def __call__(self, event: Event) -> None:
+        kind = event["event"]
+        if kind == "start":
+            self.start = event
+            self.introduce(event)
+            self.bar = progress_bar(None, "Training", total=event["total_steps"], initial=event["step"], unit="step")
+        elif kind == "step":
+            self.show_step(event)
+        elif kind == "epoch" and self.bar.disable and event["loss"] is not None:
+            say(f"epoch {event['epoch']}: mean loss {event['loss']:.4f}")
+        elif kind == "validation":
+            losses = f"{event['val_loss']:.4f}, against the base model's {event['base_val_loss']:.4f}"
+            say(f"step {event['step']}: held-out loss {losses}")
+        elif kind == "save" and event["kind"] == "checkpoint":
+            say(f"Saved {event['path']}")
+        elif kind == "end":
+            self.bar.close()
+            self.conclude(event)
+
+    def introduce(self, start: Event) -> None:
+        settings = self.settings
+        rank = settings["rank"]
+        kind = {"lora": f"a rank-{rank} LoRA", "dora": f"a rank-{rank} DoRA", "lokr": "a LoKr"}[
+            settings["adapter_type"]
+        ]
+        songs = [song for song in start["songs"] if not song["held_out"]]
+        minutes = sum(song["frames"] for song in songs) / FRAMES_PER_SECOND / 60
+        say(
+            f"Training {kind} ({start['parameters']:,} trainable parameters in {start['adapted_layers']} layers) "
+            f"for {start['base_model']['name'] or 'the given decoder'} on {len(songs)} songs ({minutes:.1f} min)"
+        )
+        for song in songs[:CAPTIONS_SHOWN]:
+            say(f"  {song['title']}: {song['caption'] or '(no caption stored)'}")
+        if len(songs) > CAPTIONS_SHOWN:
+            say(f"  and {len(songs) - CAPTIONS_SHOWN} more; the `inspect` command shows every caption")
+        epochs = round(start["total_steps"] / start["updates_an_epoch"], 1)
+        say(
+            f"{start['total_steps']} updates of up to {start['songs_an_update']} songs, in {epochs:g} epochs "
+            "(the official advice is about 800 epochs for 10 to 20 songs)"
+        )
+        times = f"{settings['timestep_mode']} times"
+        say(f"Peak rate {settings['lr']:g}, {times}, condition dropout {settings['cfg_ratio']:g}")
+        if held_out := [song["title"] for song in start["songs"] if song["held_out"]]:
+            say(f"Held out: {listing(held_out)}; validating every {settings['val_every']} updates and after the last")
+
+    def show_step(self, event: Event) -> None:
+        step = event["step"]
+        total = self.start["total_steps"]
+        self.seconds += event["seconds"]
+        self.steps += 1
+        if self.steps == 1:
+            say(f"Measured peak memory after the first update: {size_text(self.peak_bytes())}")
+        figures = f"loss {event['loss']:.4f}, lr {event['lr']:.2e}"
+        self.bar.set_postfix_str(f"epoch {event['epoch']}, {figures}", refresh=False)
+        self.bar.update()
+        if self.bar.disable and (step % self.settings["log_every"] == 0 or step in (1, total)):
+            pace = self.seconds / self.steps
+            left = self.bar.format_interval(pace * (total - step))
+            say(f"step {step}/{total}: {figures}, {pace:.2f} s/step, {left} left")
+
+    def conclude(self, end: Event) -> None:
+        if end["skipped"]:
+            say(f"{end['skipped']} updates were skipped because they were not finite")
+        if end["outcome"] == "stopped":
+            say(f"Stopped after step {end['step']}")
+        if end["outcome"] == "stopped_early":
+            say(f"Ended early: no new best in {self.settings['early_stop_patience']} validations")
+        if end["outcome"] in ("finished", "stopped_early"):
+            say(f"Done after {end['step']} updates. Load this folder: {end['path']}")
+            if end["best_step"]:
+                say(f"best/ beside it holds step {end['best_step']}, chosen by the held-out loss")
+            trigger = self.start["trigger"]
+            say(f'Put the trigger word "{trigger}" in the caption.' if trigger else "Use a caption like those of your songs.")
+            say('Turn planning off: "Think" in the official app, generate_audio_codes in ComfyUI.')
+            say("In the official app, also turn the INT8 option off, or it refuses every adapter.")
+
+
+class Watchdog:
+    """Tells when training goes wrong: numbers that are not finite, and layers that do not learn."""
+
+    def __init__(self, parameters: dict[str, Tensor], scaler: GradScaler, first_step: int, total_steps: int) -> None:
+        self.parameters = parameters
+        self.scaler = scaler
+        self.skips_in_a_row = 0
+        self.last_watched = min(UPDATES_WATCHED, total_steps) if first_step == 0 else 0
+        self.had_gradient: set[str] = set()
+        self.first_sizes = self.sizes() if self.last_watched else {}
+
+    def advice(self) -> str:
+        lower_rate = "a lower --lr, from an earlier checkpoint if need be"
+        if self.scaler.is_enabled():
+            return f"fp16 overflows easily: try --precision bf16 or --precision fp32, or {lower_rate}"
+        return f"Try {lower_rate}"
+
+    def sizes(self) -> dict[str, float]:
+        return {name: float(weight.detach().abs().sum()) for name, weight in self.parameters.items()}
+
+    def gradients(self) -> dict[str, Tensor]:
+        return {name: weight.grad for name, weight in self.parameters.items() if weight.grad is not None}
+
+    def skipped(self, step: int, songs: list[str], bad_songs: list[str]) -> None:
+        """Reports an update that was not made, and ends the run after a streak of them."""
+        bad_tensors = [name for name, gradient in self.gradients().items() if not gradient.norm().isfinite()]
+        is_calibrating = self.scaler.is_enabled() and not bad_songs and self.scaler.get_scale() >= 1
+        warn(
+            f"skipped the update after step {step}: the {'loss' if bad_songs else 'gradient'} is not finite for "
+            f"{listing(dict.fromkeys(bad_songs or songs))} (tensors: {listing(bad_tensors, 3) or 'none'})"
+            + ("; GradScaler lowers its scale, which is normal now and then" if is_calibrating else "")
+        )
+        if not is_calibrating:
+            self.skips_in_a_row += 1
+        if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise RunError(f"training diverged: {MAX_SKIPS_IN_A_ROW} updates in a row were not finite. {self.advice()}")
+
+    def updated(self, step: int) -> None:
+        self.skips_in_a_row = 0
+        if step > self.last_watched:
+            return
+        layer_of = {name: name.rpartition(".")[0] for name in self.parameters}
+        self.had_gradient |= {layer_of[name] for name, gradient in self.gradients().items() if gradient.any()}
+        if step < self.last_watched:
+            return
+        layers = list(dict.fromkeys(layer_of.values()))
+        moved = {layer_of[name] for name, size in self.sizes().items() if size != self.first_sizes[name]}
+        if unreached := [layer for layer in layers if layer not in self.had_gradient]:
+            warn(f"no gradient reached {listing(unreached)}; check the targets and --cfg-ratio")
+        if still := [layer for layer in layers if layer in self.had_gradient and layer not in moved]:
+            warn(f"{listing(still)} have not moved after {step} updates; raise --lr")

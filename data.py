@@ -1,7 +1,8 @@
 """From a tensor folder to batches. Every draw follows from the seed and the position, so none needs saving."""
 
+import contextlib
 import enum
-import itertools
+import math
 import os
 import pickle
 import re
@@ -10,23 +11,26 @@ import warnings
 import zipfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from statistics import NormalDist
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .console import InputError, RunError, inline, listing, progress_bar, warn
+from .console import InputError, RunError, inline, launch, listing, progress_bar, warn
 from .decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, ModelConfig
-from .files import is_lfs_pointer, read_json
-from .options import TrainConfig
+from .files import being_read, is_lfs_pointer, read_json
+from .options import TrainConfig, checked_number
 
 MANIFEST_FILE = "manifest.json"
 UNFINISHED_PREPARE = ".unfinished"  # `prepare` keeps this folder among the tensors until it has finished
+# Validating a song is eight forward passes, about the work of four training passes, and gets a tenth of the time.
+PASSES_FOR_EACH_HELD_OUT_SONG = 40
 MAX_FRAMES = 65_536
 MAX_CONDITION_ROWS = 8_192
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff")
@@ -56,6 +60,7 @@ class Song:
     masked_frames: int
     masked_rows: int
     checksum: int
+    audio_checksum: int  # of the latents alone
     caption: str
     trigger: str
     repeat: str  # as stored, because it is judged only when a flag asks for it
@@ -232,6 +237,7 @@ def check_song(path: Path, condition_width: int | None) -> Song:
         masked_frames=stored["attention_mask"].numel() - len(live.latents),
         masked_rows=stored["encoder_attention_mask"].numel() - len(live.condition),
         checksum=live.checksum(),
+        audio_checksum=zlib.crc32(live.latents.numpy().data),
         caption=one_line(caption_of(metadata)),
         trigger=one_line(metadata.get("custom_tag")),
         repeat=one_line(metadata.get("repeat")),
@@ -282,9 +288,30 @@ def trainable_songs(paths: list[Path], model: ModelConfig | None, skip_invalid: 
     return songs
 
 
-# Drawing batches
+@contextlib.contextmanager
+def in_use(tensor_dir: str) -> Iterator[list[Path]]:
+    """Yields the folder's song files, which `prepare` leaves alone until the block ends."""
+    folder = Path(tensor_dir)
+    with being_read(folder):
+        if (folder / UNFINISHED_PREPARE).exists():
+            raise InputError(
+                f"`prepare` has not finished {folder}, so songs may be missing or have old captions; "
+                "finish `prepare` first, by running the same command again"
+            )
+        yield song_paths(folder)
 
-Item = TypeVar("Item")
+
+def reread(song: Song) -> SongTensors:
+    try:
+        tensors = live_tensors(load_pickle(song.path))
+    except InputError as error:
+        raise RunError(f"{song.path} was good at the start, but now {error}") from error
+    if tensors.checksum() != song.checksum:
+        raise RunError(f"{song.path} changed during the run; put it back, or resume with --allow-changed-songs")
+    return tensors
+
+
+# Drawing batches
 
 
 class Stream(enum.IntEnum):
@@ -298,48 +325,122 @@ class Stream(enum.IntEnum):
     PRESERVE_ORDER = 6
 
 
+def random_stream(seed: int, stream: Stream, epoch: int = 0, song: int = 0, draw: int = 0) -> np.random.Generator:
+    return np.random.default_rng([seed, stream, epoch, song, draw])
+
+
+def sigmoid(x: float) -> float:
+    return 1 / (1 + math.exp(-x))
+
+
+@dataclass(frozen=True)
+class Times:
+    """Turbo's eight times, or the larger of two logit-normal draws, which is how the model was trained."""
+
+    discrete: bool
+    shift: float
+    mu: float
+    sigma: float
+
+    def of_turbo(self) -> list[float]:
+        """Those of its sampler, from pure noise down."""
+        even = [step / 8 for step in range(8, 0, -1)]
+        return [self.shift * u / (1 + (self.shift - 1) * u) for u in even]
+
+    def draw(self, rng: np.random.Generator) -> float:
+        if self.discrete:
+            return self.of_turbo()[rng.integers(8)]
+        return sigmoid(rng.normal(self.mu, self.sigma, 2).max())
+
+    def for_validation(self) -> list[float]:
+        """Eight times that each stand for an eighth of the draws."""
+        if self.discrete:
+            return sorted(self.of_turbo())
+        # The larger of two draws has the square of one draw's distribution function.
+        quantiles = [math.sqrt((eighth + 0.5) / 8) for eighth in range(8)]
+        return [sigmoid(NormalDist(self.mu, self.sigma).inv_cdf(quantile)) for quantile in quantiles]
+
+
 @dataclass
 class Example:
-    """One draw for one song, on the CPU."""
+    """One draw of noise and time for one song, on the CPU."""
 
-    slot: int  # the song's place in its window
-    draw: int
+    song: str
     clean: Tensor  # [T, 64]
     context: Tensor  # [T, 128]
     condition: Tensor | None  # [rows, width], or None where it was dropped
     noise: Tensor  # [T, 64]
     t: float
     dropout_seed: int
+    place: int = 0  # among the examples of its window, on all processes
+    share: float = 1.0  # of its loss in the loss of its window
+    is_preserved: bool = False  # whether it is from --preserve-dir
+
+
+class Draw(NamedTuple):
+    """What became of an example. Sorted, the draws of all processes are in the order of their window."""
+
+    place: int
+    song: str
+    t: float
+    is_preserved: bool
+    loss: float
+
+
+class Batch(NamedTuple):
+    """Examples of equal length, on the device and in fp32."""
+
+    clean: Tensor  # [B, T, 64]
+    context: Tensor  # [B, T, 128]
+    noise: Tensor  # [B, T, 64]
+    t: Tensor  # [B]
+    share: Tensor  # [B]
+    conditions: list[Tensor]  # B of [rows, width]
+
+    def tensors(self) -> list[Tensor]:
+        return [self.clean, self.context, self.noise, self.t, self.share, *self.conditions]
+
+    def clone(self) -> "Batch":
+        clean, context, noise, t, share, *conditions = (tensor.clone() for tensor in self.tensors())
+        return Batch(clean, context, noise, t, share, conditions)
+
+
+def to_batch(examples: list[Example], null_condition: Tensor | None, device: torch.device) -> Batch:
+    def sent(tensor: Any) -> Tensor:
+        if device.type == "cuda":  # from pinned memory, the copy does not wait for the passes before it
+            return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.to(device)
+
+    return Batch(
+        clean=sent(torch.stack([one.clean for one in examples])),
+        context=sent(torch.stack([one.context for one in examples])),
+        noise=sent(torch.stack([one.noise for one in examples])),
+        t=sent(torch.tensor([one.t for one in examples])),
+        share=sent(torch.tensor([one.share for one in examples])),
+        conditions=[sent(null_condition if one.condition is None else one.condition) for one in examples],
+    )
 
 
 @dataclass
 class Window:
     """The songs of one update. The batches hold only this process's share of them."""
 
-    songs: list[Song]
+    song_count: int
     batches: list[list[Example]]
-    preserved: list[list[Example]]
 
 
-def reread(song: Song) -> SongTensors:
-    try:
-        tensors = live_tensors(load_pickle(song.path))
-    except InputError as error:
-        raise RunError(f"{song.path} was good at the start, but now {error}") from error
-    if tensors.checksum() != song.checksum:
-        raise RunError(f"{song.path} changed during the run; put the old file back to resume")
-    return tensors
+class Load(NamedTuple):
+    """The size of a batch."""
+
+    songs: int
+    frames: int  # of all its songs
+    rows: int
+
+    def tokens(self, sizes: ModelConfig) -> int:
+        return self.songs * math.ceil(self.frames / self.songs / sizes.patch_size)
 
 
-def batches_of(examples: list[Example], size: int) -> list[list[Example]]:
-    """Only songs of equal length share a batch, so no frame is ever padded."""
-    by_length = defaultdict(list)
-    for example in examples:
-        by_length[len(example.clean)].append(example)
-    return [alike[start : start + size] for alike in by_length.values() for start in range(0, len(alike), size)]
-
-
-def prefetched(items: Iterator[Item]) -> Generator[Item, None, None]:
+def prefetched(items: Iterator[Window]) -> Generator[Window, None, None]:
     """Reads one item ahead in a thread. Loader processes would restart each epoch on Windows."""
     with ThreadPoolExecutor(1, "prefetch") as reader:
         upcoming = reader.submit(next, items)
@@ -349,86 +450,164 @@ def prefetched(items: Iterator[Item]) -> Generator[Item, None, None]:
             yield ready
 
 
+def choose_held_out(songs: list[Song], config: TrainConfig, minding_twins: bool = True) -> list[str]:
+    """Their names. The same audio under two names must not be on both sides."""
+    if not config.val_split:
+        return []
+    shuffled = [songs[number] for number in random_stream(config.seed, Stream.SPLIT).permutation(len(songs))]
+    count = max(1, round(len(songs) * config.val_split))
+    held_out = shuffled[:count]
+    if minding_twins:
+        copies = Counter(song.audio_checksum for song in songs)
+        twins_last = sorted(shuffled, key=lambda song: copies[song.audio_checksum] > 1)
+        held_audio = {song.audio_checksum for song in twins_last[:count]}
+        held_out = [song for song in songs if song.audio_checksum in held_audio]
+    if len(held_out) >= len(songs):
+        raise InputError(f"--val-split {config.val_split} leaves none of the {len(songs)} songs to train on; lower it")
+    return sorted(song.name for song in held_out)
+
+
+def repeats_of(song: Song, config: TrainConfig) -> int:
+    if not (config.song_repeats and song.repeat):
+        return config.dataset_repeats
+    wrong = f"the repeat stored in {song.path} cannot be {song.repeat!r}"
+    return config.dataset_repeats * int(checked_number(song.repeat, int, wrong, least=1, most=1000))
+
+
 class Dataset:
     def __init__(
-        self,
-        songs: list[Song],
-        preserved: list[Song],
-        config: TrainConfig,
-        draw_time: Callable[[np.random.Generator], float],
-        process: int = 0,
-        processes: int = 1,
+        self, songs: list[Song], held_out: list[str], preserved: list[Song], sizes: ModelConfig, config: TrainConfig
     ) -> None:
-        self.songs, self.preserved, self.config, self.draw_time = songs, preserved, config, draw_time
-        self.process, self.processes = process, processes
-        self.window_size = config.batch_size * config.gradient_accumulation * processes
-        held = max(1, round(len(songs) * config.val_split)) if config.val_split else 0
-        if held >= len(songs):
-            raise InputError(
-                f"--val-split {config.val_split} leaves none of the {len(songs)} songs to train on; lower it"
-            )
-        shuffled = self.random(Stream.SPLIT).permutation(len(songs)).tolist()
-        self.held_out: list[int] = sorted(shuffled[:held])
-        self.training: list[int] = sorted(shuffled[held:])
+        self.songs = songs
+        self.preserved = preserved
+        assert config.shift is not None
+        self.times = Times(config.timestep_mode == "discrete", config.shift, sizes.timestep_mu, sizes.timestep_sigma)
+        self.config = config
+        self.process = launch().rank
+        self.processes = launch().processes
+        self.songs_a_batch = config.batch_size
+        self.window_size = config.batch_size * config.gradient_accumulation * self.processes
+        self.held_out = [number for number, song in enumerate(songs) if song.name in held_out]
+        self.training = [number for number, song in enumerate(songs) if song.name not in held_out]
+        # A turn is a song's number, plus len(songs) for each repeat, so that every repeat has draws of its own.
+        self.turns = [
+            number + repeat * len(songs)
+            for number in self.training
+            for repeat in range(repeats_of(songs[number], config))
+        ]
+        self.windows_an_epoch = math.ceil(len(self.turns) / self.window_size)
 
-    def random(self, stream: Stream, epoch: int = 0, song: int = 0, draw: int = 0) -> np.random.Generator:
-        return np.random.default_rng([self.config.seed, stream, epoch, song, draw])
+    def song_of(self, turn: int) -> Song:
+        return self.songs[turn % len(self.songs)]
+
+    def validation_interval(self) -> int | None:
+        if self.config.val_every or not self.held_out:
+            return self.config.val_every
+        passes_an_update = min(self.window_size, len(self.turns)) * self.config.noise_draws
+        return math.ceil(PASSES_FOR_EACH_HELD_OUT_SONG * len(self.held_out) / passes_an_update)
+
+    def shuffled_turns(self, epoch: int) -> list[int]:
+        return random_stream(self.config.seed, Stream.ORDER, epoch).permutation(self.turns).tolist()
 
     def frames_used(self, song: Song) -> int:
         seconds = self.config.chunk_duration
         return min(song.frames, round(seconds * FRAMES_PER_SECOND)) if seconds else song.frames
 
-    def examples(self, song: Song, slot: int, draws: int, stream: Stream, epoch: int, number: int) -> list[Example]:
+    def examples(self, song: Song, draws: int, stream: Stream, epoch: int, turn: int) -> list[Example]:
         latents, context, condition = reread(song)
         frames = self.frames_used(song)
-        start = int(self.random(stream, epoch, number).integers(song.frames - frames + 1))
-        latents, context = latents[start : start + frames], context[start : start + frames]
+        start = int(random_stream(self.config.seed, stream, epoch, turn).integers(song.frames - frames + 1))
         examples = []
-        for draw in range(draws):
-            rng = self.random(stream, epoch, number, draw + 1)
-            noise = torch.from_numpy(rng.standard_normal(tuple(latents.shape), dtype=np.float32))
-            dropped = rng.random() < (self.config.cfg_ratio or 0) and stream is Stream.TRAIN
-            t, seed = self.draw_time(rng), int(rng.integers(2**62))
-            examples.append(Example(slot, draw, latents, context, None if dropped else condition, noise, t, seed))
+        for draw in range(1, draws + 1):
+            rng = random_stream(self.config.seed, stream, epoch, turn, draw)
+            noise = rng.standard_normal((frames, LATENT_CHANNELS), dtype=np.float32)
+            is_dropped = rng.random() < (self.config.cfg_ratio or 0) and stream is Stream.TRAIN
+            example = Example(
+                song=song.name,
+                clean=latents[start : start + frames],
+                context=context[start : start + frames],
+                condition=None if is_dropped else condition,
+                noise=torch.from_numpy(noise),
+                t=self.times.draw(rng),
+                dropout_seed=int(rng.integers(2**62)),
+                is_preserved=stream is Stream.PRESERVE,
+            )
+            examples.append(example)
         return examples
 
-    def window(self, epoch: int, position: int) -> Window:
-        order = self.random(Stream.ORDER, epoch).permutation(self.training)
-        numbers = order[position : position + self.window_size].tolist()
-        examples, preserved = [], []
-        for slot in range(self.process, len(numbers), self.processes):
-            number = numbers[slot]
-            examples += self.examples(self.songs[number], slot, self.config.noise_draws, Stream.TRAIN, epoch, number)
+    def in_batches(self, examples: list[Example]) -> list[list[Example]]:
+        """Only songs of equal length share a batch, so no frame is ever padded."""
+        by_length = defaultdict(list)
+        for example in examples:
+            by_length[len(example.clean)].append(example)
+        size = self.songs_a_batch
+        return [alike[start : start + size] for alike in by_length.values() for start in range(0, len(alike), size)]
+
+    def load_window(self, turns: list[int], epoch: int, position: int) -> Window:
+        """position: how many of the epoch's turns came before these."""
+        draws = self.config.noise_draws
+        examples = []
+        preserved = []
+        for slot in range(self.process, len(turns), self.processes):
+            turn = turns[slot]
+            for draw, example in enumerate(self.examples(self.song_of(turn), draws, Stream.TRAIN, epoch, turn)):
+                examples.append(replace(example, place=slot * draws + draw, share=1 / (len(turns) * draws)))
             if self.preserved:
-                lap, place = divmod(epoch * len(order) + position + slot, len(self.preserved))
-                partner = self.preserved[
-                    self.random(Stream.PRESERVE_ORDER, lap).permutation(len(self.preserved))[place]
-                ]
-                preserved += self.examples(partner, slot, 1, Stream.PRESERVE, epoch, number)
-        size = self.config.batch_size
-        return Window(
-            [self.songs[number] for number in numbers], batches_of(examples, size), batches_of(preserved, size)
-        )
+                partner = self.preserved_partner(epoch * len(self.turns) + position + slot)
+                (example,) = self.examples(partner, 1, Stream.PRESERVE, epoch, turn)
+                preserved.append(replace(example, place=slot, share=self.config.preserve_weight / len(turns)))
+        return Window(len(turns), self.in_batches(examples) + self.in_batches(preserved))
 
-    def windows(self, first_epoch: int, position: int) -> Iterator[Window]:
-        """Without end. The last window of each epoch holds whatever songs remain."""
-        for epoch in itertools.count(first_epoch):
-            for start in range(position if epoch == first_epoch else 0, len(self.training), self.window_size):
-                yield self.window(epoch, start)
+    def preserved_partner(self, turns_before: int) -> Song:
+        lap, place = divmod(turns_before, len(self.preserved))
+        order = random_stream(self.config.seed, Stream.PRESERVE_ORDER, lap).permutation(len(self.preserved))
+        return self.preserved[order[place]]
 
-    def validation_batches(self, times: list[float]) -> Iterator[list[Example]]:
+    def validation_batches(self) -> Iterator[list[Example]]:
+        """This process's share of the held-out songs, with the same noise and times at every validation."""
+        times = self.times.for_validation()
         for slot in range(self.process, len(self.held_out), self.processes):
             number = self.held_out[slot]
-            examples = self.examples(self.songs[number], slot, len(times), Stream.VALIDATE, 0, number)
-            for example, t in zip(examples, times, strict=True):
-                example.t = t
-            yield from batches_of(examples, self.config.batch_size)
+            examples = self.examples(self.songs[number], len(times), Stream.VALIDATE, 0, number)
+            for draw, example in enumerate(examples):
+                example.t = times[draw]
+                example.place = slot * len(times) + draw
+            yield from self.in_batches(examples)
 
-    def heaviest_batch(self) -> tuple[Song, int]:
-        """The song that makes the largest batch, and how many of its length can meet in one."""
-        songs = [self.songs[number] for number in self.training]
+    def loads(self, batch_size: int) -> dict[Song, Load]:
+        """For each song, the largest batch that it can be in."""
+        songs = [self.song_of(turn) for turn in self.turns]
         alike = Counter(map(self.frames_used, songs))
-        size = self.config.batch_size
-        batches = [(song, min(size, alike[self.frames_used(song)] * self.config.noise_draws)) for song in songs]
-        batches += [(song, size) for song in self.preserved]
-        return max(batches, key=lambda batch: (self.frames_used(batch[0]) * batch[1], batch[0].rows))
+        counts = {song: min(batch_size, alike[self.frames_used(song)] * self.config.noise_draws) for song in songs}
+        counts.update(dict.fromkeys(self.preserved, batch_size))
+        return {song: Load(count, self.frames_used(song) * count, song.rows * count) for song, count in counts.items()}
+
+    def heaviest_load(self, batch_size: int) -> Load:
+        return max(self.loads(batch_size).values(), key=lambda load: (load.frames, load.rows))
+
+    def count_shapes(self) -> int:
+        """How many graphs it would take to replay every pass of the run."""
+
+        def shapes(songs: Iterable[Song]) -> set[tuple[int, int]]:
+            return {(self.frames_used(song), song.rows) for song in songs}
+
+        training = shapes(self.songs[number] for number in self.training)
+        if self.config.cfg_ratio:
+            training |= {(frames, 1) for frames, _ in training}
+        held_out = shapes(self.songs[number] for number in self.held_out)
+        return len(training) + len(held_out) + len(shapes(self.preserved))
+
+    def rehearsal_window(self, thorough: bool) -> Window:
+        """The heaviest batch. A thorough one adds a second draw, and each other kind of pass that the run has."""
+        heaviest = self.heaviest_load(self.songs_a_batch)
+        song = next(song for song, load in self.loads(self.songs_a_batch).items() if load == heaviest)
+        first, second = self.examples(song, 2, Stream.VALIDATE, 0, 0)
+        window = Window(heaviest.songs, [[first] * heaviest.songs])
+        if thorough:
+            window.batches.append([replace(second, share=0.5)])
+        if thorough and self.config.cfg_ratio:
+            window.batches.append([replace(second, condition=None)])
+        if thorough and self.preserved:
+            longest = max(self.preserved, key=self.frames_used)
+            window.batches.append(self.examples(longest, 1, Stream.PRESERVE, 0, 0))
+        return window

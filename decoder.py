@@ -1,16 +1,16 @@
-"""The ACE-Step 1.5 diffusion transformer in plain PyTorch, under the official submodule names."""
+"""The ACE-Step 1.5 diffusion transformer in plain PyTorch, under the official submodule names.
+
+This file needs only torch, and can be copied alone.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-
-from .lean_ops import attention, gated_add, rms_norm, swiglu
 
 LATENT_CHANNELS = 64
 FRAMES_PER_SECOND = 25
@@ -44,64 +44,37 @@ class ModelConfig:
     def family(self) -> str:
         return "XL" if self.encoder_hidden_size else "2B"
 
-    def slides(self, layer: int) -> bool:
-        return self.layer_types[layer] == "sliding_attention" if self.layer_types else layer % 2 == 0
+    def reach(self, layer: int) -> int | None:
+        """How many tokens to each side a layer's self-attention sees. None is all of them."""
+        slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else layer % 2 == 0
+        return self.sliding_window if slides else None
 
 
-class Positions(NamedTuple):
-    """What self-attention needs to know of a length. Made once a pass and shared by the layers."""
+class Rotation(NamedTuple):
+    """The rotary positions of one length. They are made once a pass and shared by the layers."""
 
     cos: Tensor  # [T, 1, head_dim]
     sin: Tensor  # the same, with the first half negated
-    band: Tensor  # [B · blocks, 1, window · group, 3 · window]: 0 where a query may look, else -inf
 
 
-def positions_of(x: Tensor, config: ModelConfig) -> Positions:
+def rotation_for(x: Tensor, config: ModelConfig) -> Rotation:
     """x: [B, T, width]."""
-    songs, length, window = x.shape[0], x.shape[1], config.sliding_window
     rates = config.rope_theta ** (-torch.arange(0, config.head_dim, 2, device=x.device) / config.head_dim)
-    angles = torch.arange(length, device=x.device)[:, None, None] * rates
-    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-
-    queries = torch.arange(math.ceil(length / window) * window, device=x.device).view(-1, window, 1)
-    keys = queries[:, :1] + torch.arange(-window, 2 * window, device=x.device)
-    unseen = (keys < queries - window) | (keys > queries + window) | (keys < 0) | (keys >= length)
-    band = x.new_zeros(unseen.shape).masked_fill_(unseen, -math.inf)
-    band = band.repeat(songs, 1, config.num_attention_heads // config.num_key_value_heads)
-    return Positions(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1), band.view(len(band), 1, -1, 3 * window))
+    angles = torch.arange(x.shape[1], device=x.device)[:, None, None] * rates
+    cos = angles.cos().to(x.dtype)
+    sin = angles.sin().to(x.dtype)
+    return Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
 
-def rotated(x: Tensor, positions: Positions) -> Tensor:
-    return torch.addcmul(x * positions.cos, x.roll(x.shape[-1] // 2, -1), positions.sin)
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    """q: [B, T, heads, d]; k, v: [B, S, shared heads, d]; the result: [B, T, heads · d].
-
-    Heads that share a key head become further queries. That suits every fused kernel, whereas `enable_gqa` falls
-    back to the T x S product with a mask, on Windows, and on cards before Ampere.
-    """
-    length = q.shape[1]
-    q = q.unflatten(2, (k.shape[2], -1)).transpose(1, 2).flatten(2, 3)
-    out = attention(q, k.transpose(1, 2), v.transpose(1, 2), mask)
-    return out.unflatten(2, (length, -1)).transpose(1, 2).flatten(2)
-
-
-def attend_nearby(q: Tensor, k: Tensor, v: Tensor, band: Tensor, window: int) -> Tensor:
-    """Each block of `window` queries meets its own keys and both neighbours', so the cost is linear in T."""
-    songs, length = q.shape[:2]
-    spare = band.shape[0] // songs * window - length
-
-    def spans(x: Tensor) -> Tensor:
-        padded = F.pad(x, (0, 0, 0, 0, window, window + spare))
-        return padded.unfold(1, 3 * window, window).movedim(-1, 2).flatten(0, 1)
-
-    blocks = F.pad(q, (0, 0, 0, 0, 0, spare)).reshape(-1, window, *q.shape[2:])
-    out = attend(blocks, spans(k), spans(v), band)
-    return F.pad(out.reshape(songs, -1, out.shape[-1]), (0, 0, 0, -spare))
+def rotated(x: Tensor, rotation: Rotation) -> Tensor:
+    """x: [B, T, heads, d]. Channel i turns together with channel i + d/2."""
+    partners = x.roll(x.shape[-1] // 2, -1)
+    return torch.addcmul(x * rotation.cos, partners, rotation.sin)
 
 
 class Norm(nn.Module):
+    """RMS norm, optionally modulated by the time."""
+
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(width))
@@ -109,7 +82,13 @@ class Norm(nn.Module):
 
     def forward(self, x: Tensor, shift: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
         gain = self.weight if scale is None else torch.addcmul(self.weight, self.weight, scale)
-        return rms_norm(x, gain, shift, self.eps)
+        return self.normalise(x, gain, shift).to(self.weight.dtype)
+
+    def normalise(self, x: Tensor, gain: Tensor, shift: Tensor | None) -> Tensor:
+        wide = x.float()
+        unit = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)
+        scaled = unit.to(x.dtype) * gain
+        return scaled if shift is None else scaled + shift
 
 
 class Mlp(nn.Module):
@@ -120,60 +99,92 @@ class Mlp(nn.Module):
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
+        return self.down_proj(self.swiglu(self.gate_proj(x), self.up_proj(x)))
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return F.silu(gate) * up
+
+
+class Attend(nn.Module):
+    """Softmax attention. It has no weights, and is a module so that another kernel can take its place."""
+
+    def __init__(self, reach: int | None) -> None:
+        super().__init__()
+        self.reach = reach
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """q and the result: [B, T, heads, d]; k, v: [B, S, shared heads, d]."""
+        nearby = None
+        if self.reach is not None:
+            places = torch.arange(q.shape[1], device=q.device)
+            nearby = (places[:, None] - places).abs() <= self.reach
+        group = q.shape[2] // k.shape[2]
+        k = k.repeat_interleave(group, 2)
+        v = v.repeat_interleave(group, 2)
+        out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), nearby)
+        return out.transpose(1, 2)
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig, slides: bool = False) -> None:
+    def __init__(self, config: ModelConfig, reach: int | None = None) -> None:
         super().__init__()
-        width, self.head_dim = config.hidden_size, config.head_dim
-        self.window = config.sliding_window if slides else None
-        self.q_proj = nn.Linear(width, config.num_attention_heads * self.head_dim, bias=False)
-        self.k_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias=False)
-        self.v_proj = nn.Linear(width, config.num_key_value_heads * self.head_dim, bias=False)
-        self.o_proj = nn.Linear(config.num_attention_heads * self.head_dim, width, bias=False)
-        self.q_norm = Norm(self.head_dim, config.rms_norm_eps)
-        self.k_norm = Norm(self.head_dim, config.rms_norm_eps)
+        self.head_dim = config.head_dim
+        query_width = config.num_attention_heads * config.head_dim
+        key_width = config.num_key_value_heads * config.head_dim
+        self.q_proj = nn.Linear(config.hidden_size, query_width, bias=False)
+        self.k_proj = nn.Linear(config.hidden_size, key_width, bias=False)
+        self.v_proj = nn.Linear(config.hidden_size, key_width, bias=False)
+        self.o_proj = nn.Linear(query_width, config.hidden_size, bias=False)
+        self.q_norm = Norm(config.head_dim, config.rms_norm_eps)
+        self.k_norm = Norm(config.head_dim, config.rms_norm_eps)
+        self.attend = Attend(reach)
 
     def heads(self, x: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        projections = self.q_proj(x), self.k_proj(source), self.v_proj(source)
-        q, k, v = (projection.unflatten(-1, (-1, self.head_dim)) for projection in projections)
+        q = self.q_proj(x).unflatten(-1, (-1, self.head_dim))
+        k = self.k_proj(source).unflatten(-1, (-1, self.head_dim))
+        v = self.v_proj(source).unflatten(-1, (-1, self.head_dim))
         return self.q_norm(q), self.k_norm(k), v
 
 
 class SelfAttention(Attention):
-    def forward(self, x: Tensor, positions: Positions) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
         q, k, v = self.heads(x, x)
-        q, k = rotated(q, positions), rotated(k, positions)
-        return self.o_proj(attend_nearby(q, k, v, positions.band, self.window) if self.window else attend(q, k, v))
+        out = self.attend(rotated(q, rotation), rotated(k, rotation), v)
+        return self.o_proj(out.flatten(2))
 
 
 class CrossAttention(Attention):
     def forward(self, x: Tensor, condition: Tensor, rows: list[int]) -> Tensor:
-        """condition: [1, sum(rows), width], the songs' conditions end to end, so none is padded."""
+        """condition: [1, sum(rows), width], the songs' conditions end to end, so that none is padded."""
         q, k, v = self.heads(x, condition)
         if len(rows) == 1:
-            return self.o_proj(attend(q, k, v))
-        songs = zip(q.split(1), k.split(rows, 1), v.split(rows, 1), strict=True)
-        return self.o_proj(torch.cat([attend(*song) for song in songs]))
+            out = self.attend(q, k, v)
+        else:
+            songs = zip(q.split(1), k.split(rows, 1), v.split(rows, 1), strict=True)
+            out = torch.cat([self.attend(*song) for song in songs])
+        return self.o_proj(out.flatten(2))
 
 
 class Layer(nn.Module):
-    def __init__(self, config: ModelConfig, slides: bool) -> None:
+    def __init__(self, config: ModelConfig, reach: int | None) -> None:
         super().__init__()
         self.self_attn_norm = Norm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = SelfAttention(config, slides)
+        self.self_attn = SelfAttention(config, reach)
         self.cross_attn_norm = Norm(config.hidden_size, config.rms_norm_eps)
         self.cross_attn = CrossAttention(config)
         self.mlp_norm = Norm(config.hidden_size, config.rms_norm_eps)
         self.mlp = Mlp(config)
         self.scale_shift_table = nn.Parameter(torch.zeros(1, 6, config.hidden_size))
 
-    def forward(self, x: Tensor, time: Tensor, positions: Positions, condition: Tensor, rows: list[int]) -> Tensor:
+    def forward(self, x: Tensor, time: Tensor, rotation: Rotation, condition: Tensor, rows: list[int]) -> Tensor:
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = (self.scale_shift_table + time).split(1, 1)
-        x = gated_add(x, gate, self.self_attn(self.self_attn_norm(x, shift, scale), positions))
+        x = self.add_gated(x, gate, self.self_attn(self.self_attn_norm(x, shift, scale), rotation))
         x = x + self.cross_attn(self.cross_attn_norm(x), condition, rows)
-        return gated_add(x, mlp_gate, self.mlp(self.mlp_norm(x, mlp_shift, mlp_scale)))
+        return self.add_gated(x, mlp_gate, self.mlp(self.mlp_norm(x, mlp_shift, mlp_scale)))
+
+    def add_gated(self, x: Tensor, gate: Tensor, update: Tensor) -> Tensor:
+        # The product is taken in the dtype of x, which may be wider than that of its factors.
+        return x + gate * update.to(x.dtype)
 
 
 class TimeEmbedder(nn.Module):
@@ -184,35 +195,30 @@ class TimeEmbedder(nn.Module):
         self.time_proj = nn.Linear(width, 6 * width)
 
     def forward(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        """t: [B], in the compute dtype, because generation rounds 1000·t in it: in bf16, 954.5 is seen as 952."""
+        """t: [B], in the compute dtype, because generation rounds 1000·t in it: in bf16, 954.5 is seen as 952.
+
+        Returns the embedding [B, 1, width] and the layers' modulation [B, 6, width].
+        """
         rates = torch.exp(-math.log(10000) * torch.arange(128, device=t.device) / 128)
         angles = (t * 1000).float()[:, None] * rates
-        embedding = self.linear_2(F.silu(self.linear_1(torch.cat([angles.cos(), angles.sin()], -1).to(t.dtype))))
-        return embedding[:, None], self.time_proj(F.silu(embedding)).unflatten(-1, (6, -1))
-
-
-def call_layer(layer: nn.Module, *inputs: object) -> Tensor:
-    return layer(*inputs)
-
-
-def live_rows(rows: Tensor, mask: Tensor) -> Tensor:
-    count = int(mask.count_nonzero())
-    return rows[:count] if mask[:count].all() else rows[mask.bool()]  # a slice does not wait for the device
+        features = torch.cat([angles.cos(), angles.sin()], -1).to(t.dtype)
+        embedding = self.linear_2(F.silu(self.linear_1(features)))
+        modulation = self.time_proj(F.silu(embedding))
+        return embedding[:, None], modulation.unflatten(-1, (6, -1))
 
 
 class Decoder(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        self.checkpointed_layers = 0  # the first so many are recomputed in the backward pass
-        self.call_layer: Callable[..., Tensor] = call_layer  # the one place that --compile replaces
-        width, patch = config.hidden_size, config.patch_size
+        width = config.hidden_size
+        patch = config.patch_size
         # The official checkpoints have each convolution at index 1.
         self.proj_in = nn.Sequential(nn.Identity(), nn.Conv1d(3 * LATENT_CHANNELS, width, patch, patch))
         self.time_embed = TimeEmbedder(width)
         self.time_embed_r = TimeEmbedder(width)
         self.condition_embedder = nn.Linear(config.condition_width, width)
-        self.layers = nn.ModuleList(Layer(config, config.slides(i)) for i in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(Layer(config, config.reach(number)) for number in range(config.num_hidden_layers))
         self.norm_out = Norm(width, config.rms_norm_eps)
         self.scale_shift_table = nn.Parameter(torch.zeros(1, 2, width))
         self.proj_out = nn.Sequential(nn.Identity(), nn.ConvTranspose1d(width, LATENT_CHANNELS, patch, patch))
@@ -224,34 +230,46 @@ class Decoder(nn.Module):
         timestep_r: Tensor,
         attention_mask: Tensor | None = None,
         *,
-        encoder_hidden_states: Tensor,
+        encoder_hidden_states: Tensor | Sequence[Tensor],
         encoder_attention_mask: Tensor | None = None,
         context_latents: Tensor,
     ) -> tuple[Tensor]:
-        """The official signature. Each song gets the velocity it would get alone, and zeros at its masked frames."""
+        """The official signature. Each song gets the velocity it would get alone, and zeros at its masked frames.
+
+        The conditions may also be a list of [rows, width] tensors, which need no padding and no mask.
+        """
         dtype = self.scale_shift_table.dtype
         frames = torch.cat([context_latents.to(dtype), hidden_states.to(dtype)], -1)
-        t, r = timestep.to(dtype).expand(len(frames)), timestep_r.to(dtype).expand(len(frames))
-        conditions = list(encoder_hidden_states.to(dtype))
+        t = timestep.to(dtype).expand(len(frames))
+        r = timestep_r.to(dtype).expand(len(frames))
+        conditions = [condition.to(dtype) for condition in encoder_hidden_states]
         if encoder_attention_mask is not None:
-            conditions = [live_rows(*pair) for pair in zip(conditions, encoder_attention_mask, strict=True)]
+            conditions = [rows[live] for rows, live in zip(conditions, encoder_attention_mask.bool(), strict=True)]
         if attention_mask is None or attention_mask.all():
             return (self.velocity(frames, t, r, conditions),)
         velocity = frames.new_zeros(hidden_states.shape)
-        for i, live in enumerate(attention_mask.bool()):
-            velocity[i, live] = self.velocity(frames[i, live][None], t[[i]], r[[i]], [conditions[i]])[0].to(dtype)
+        for song, live in enumerate(attention_mask.bool()):
+            alone = self.velocity(frames[song, live][None], t[[song]], r[[song]], [conditions[song]])
+            velocity[song, live] = alone[0].to(dtype)
         return (velocity,)
 
     def velocity(self, frames: Tensor, t: Tensor, r: Tensor, conditions: list[Tensor]) -> Tensor:
         """frames: [B, T, 192], unpadded; t, r: [B]; conditions: B of [rows, condition width]."""
-        length, rows = frames.shape[1], [len(condition) for condition in conditions]
-        (embedding, time), (embedding_r, time_r) = self.time_embed(t), self.time_embed_r(t - r)
-        x = self.proj_in(F.pad(frames.mT, (0, -length % self.config.patch_size))).mT.contiguous()
-        shared = time + time_r, positions_of(x, self.config), self.condition_embedder(torch.cat(conditions)[None]), rows
-        for i, layer in enumerate(self.layers):
-            if i < self.checkpointed_layers and torch.is_grad_enabled():
-                x = checkpoint(self.call_layer, layer, x, *shared, use_reentrant=False)
-            else:
-                x = self.call_layer(layer, x, *shared)
+        embedding, time = self.time_embed(t)
+        embedding_r, time_r = self.time_embed_r(t - r)
+        time = time + time_r
+        condition = self.condition_embedder(torch.cat(conditions)[None])
+        rows = [len(one) for one in conditions]
+
+        length = frames.shape[1]
+        whole_patches = F.pad(frames.mT, (0, -length % self.config.patch_size))
+        x = self.proj_in(whole_patches).mT.contiguous()
+        rotation = rotation_for(x, self.config)
+        if x.dtype == torch.float16:
+            x = x.float()  # the published model's residual stream is reported to overflow fp16 at high noise
+        for layer in self.layers:
+            x = layer(x, time, rotation, condition, rows)
+
         shift, scale = (self.scale_shift_table + (embedding + embedding_r)).split(1, 1)
-        return self.proj_out(self.norm_out(x, shift, scale).mT).mT[:, :length]
+        x = self.norm_out(x, shift, scale)
+        return self.proj_out(x.mT).mT[:, :length]

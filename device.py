@@ -19,104 +19,177 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .console import InputError, warn
+from .console import InputError, launch, warn
 from .options import Precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+CPU = torch.device("cpu")
+AMD_WITH_BF16 = re.compile(r"gfx(908|90a|9[4-9]\d|1[1-9]\d\d)")  # CDNA, and RDNA from its third generation
 Result = TypeVar("Result")
 
 
 def choose_device(name: str) -> torch.device:
-    available = [kind for kind in ("cuda", "xpu", "mps") if torch.get_device_module(kind).is_available()] + ["cpu"]
+    available = [kind for kind in ("cuda", "xpu", "mps") if torch.get_device_module(kind).is_available()]
+    available.append("cpu")
     if name != "cpu" and not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
         warn("there is an NVIDIA driver, but this PyTorch was built without CUDA; get its CUDA build from pytorch.org")
-    match = re.fullmatch(r"([a-z]+)(?::(\d+))?", available[0] if name == "auto" else name.lower())
-    if not match or match[1] not in available:
+    match = re.fullmatch(r"(?P<kind>[a-z]+)(:(?P<index>\d+))?", available[0] if name == "auto" else name.lower())
+    if not match or match["kind"] not in available:
         raise InputError(f"--device {name} is not available; this machine offers {', '.join(available)}")
-    if match[1] in ("cpu", "mps"):
-        return torch.device(match[1])
-    index, count = int(match[2] or os.environ.get("LOCAL_RANK", 0)), torch.get_device_module(match[1]).device_count()
+    kind = match["kind"]
+    if kind in ("cpu", "mps"):
+        return torch.device(kind)
+    index = int(match["index"] or launch().local_rank)
+    count = torch.get_device_module(kind).device_count()
     if index >= count:
-        raise InputError(f"there is no {match[1]}:{index}; this machine has {count}, numbered from 0")
-    return torch.device(match[1], index)
+        raise InputError(f"there is no {kind}:{index}; this machine has {count}, numbered from 0")
+    return torch.device(kind, index)
+
+
+# Precision
 
 
 def cpu_has_native_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def best_cuda_precision(device: torch.device) -> tuple[Precision, str]:
+    """torch.cuda.is_bf16_supported() is no guide, because it is also true of cards that only emulate bf16."""
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        architecture = card.gcnArchName.partition(":")[0]
+        if AMD_WITH_BF16.fullmatch(architecture):
+            return "bf16", f"{architecture} has native bf16"
+        return "fp16", f"{architecture} has no native bf16"
+    if re.search(r"GTX 16\d\d", card.name):
+        return "fp32", "GTX 16xx cards are reported to give NaN in fp16"
+    reason = f"compute capability {card.major}.{card.minor}; bf16 is native from 8"
+    return ("bf16" if card.major >= 8 else "fp16"), reason
+
+
+def best_precision(device: torch.device) -> tuple[Precision, str]:
+    if device.type == "cuda":
+        return best_cuda_precision(device)
+    if device.type == "mps":
+        return "fp16", "MPS is fastest in it"
+    if device.type == "xpu":
+        return "bf16", "XPU has native bf16"
+    if cpu_has_native_bf16():
+        return "bf16", "this CPU has native bf16"
+    return "fp32", "this CPU has no native bf16"
+
+
 def choose_precision(name: Precision, device: torch.device) -> tuple[Precision, str]:
     """The precision and the reason for it."""
-    if name == "bf16" and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
-        warn("this card only emulates bf16, which is slow; --precision fp16 is native")
-    if name != "auto":
-        return name, "as asked"
-    if device.type == "cuda":  # is_bf16_supported() is also true of cards that only emulate it
-        major, minor = torch.cuda.get_device_capability(device)
-        return ("bf16" if major >= 8 else "fp16"), f"compute capability {major}.{minor}; bf16 is native from 8"
-    if device.type == "cpu":
-        return (
-            ("bf16", "this CPU has native bf16") if cpu_has_native_bf16() else ("fp32", "this CPU has no native bf16")
-        )
-    return ("fp16", "MPS is fastest in it") if device.type == "mps" else ("bf16", "XPU has native bf16")
+    best, reason = best_precision(device)
+    if name == "auto":
+        return best, reason
+    if name == "bf16" and best != "bf16" and device.type == "cuda":
+        warn(f"this card only emulates bf16, which is slow; try --precision {best}")
+    return name, "as asked"
 
 
-def check_grad_scaler(precision: Precision, device: torch.device) -> None:
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    if precision == "fp16" and device.type == "mps" and not has_kernel("aten::_amp_update_scale_", "MPS"):
+def check_kernels(device: torch.device, precision: Precision, optimizer_type: str) -> None:
+    if device.type != "mps":
+        return
+    if optimizer_type == "adamw8bit":
+        raise InputError("--optimizer-type adamw8bit has no kernel for MPS; leave it out")
+    has_grad_scaler = torch._C._dispatch_has_kernel_for_dispatch_key("aten::_amp_update_scale_", "MPS")
+    if precision == "fp16" and not has_grad_scaler:
         raise InputError(f"torch {torch.__version__} has no GradScaler for MPS; upgrade it, or add --precision bf16")
 
 
-def work_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype | None:
-    """fp32 where a CPU would only emulate 16-bit matrix products, at a third of the speed or far less."""
-    native = dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_native_bf16())
-    return torch.float32 if device.type == "cpu" and not native else None
+def emulates(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether this is a CPU without 16-bit matrix products, where they run at a third of fp32's speed or far less."""
+    is_native = dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_native_bf16())
+    return device.type == "cpu" and not is_native
+
+
+# Memory
+
+
+def has_own_memory(device: torch.device) -> bool:
+    """False where the device shares the host's memory, so that moving weights to the host would free nothing."""
+    if device.type == "cuda":
+        return not torch.cuda.get_device_properties(device).is_integrated
+    if device.type == "xpu":
+        # Intel's integrated GPUs are the ones that cannot tell their free memory.
+        with contextlib.suppress(RuntimeError):
+            return torch.xpu.mem_get_info(device)[1] > 0
+    return False
 
 
 def free_memory(device: torch.device) -> int:
     """The bytes that this process can still allocate."""
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    if device.type != "cpu":
-        module = torch.get_device_module(device)
-        return module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
+    if not has_own_memory(device):
+        return free_host_memory() // launch().local_processes
+    module = torch.get_device_module(device)
+    cached = module.memory_reserved(device) - module.memory_allocated(device)
+    return module.mem_get_info(device)[0] + cached
+
+
+def free_host_memory() -> int:
     if sys.platform == "linux":
         return free_linux_memory(Path("/"))
     if sys.platform == "win32":
-        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its size first, the available bytes third
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX has its own size first, and the available bytes third
         ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
         return status[2]
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 2 // 3  # macOS reports no free figure
 
 
 def free_linux_memory(root: Path) -> int:
-    """The least of what the machine and each enclosing container can give, counting their file cache as free."""
-    free = int(re.findall(r"MemAvailable:\s*(\d+)", (root / "proc/meminfo").read_text())[0]) * 1024
-    groups = root / "proc/self/cgroup"
-    for version_1, group in re.findall(r"(?m)^\d+:(memory)?:/(.*)$", groups.read_text() if groups.exists() else ""):
-        names = ("memory.limit_in_bytes", "memory.usage_in_bytes") if version_1 else ("memory.max", "memory.current")
+    """The least of what the machine and each enclosing container can give."""
+    machine_kib = re.findall(r"MemAvailable:\s*(\d+)", (root / "proc/meminfo").read_text())[0]
+    figures = [int(machine_kib) * 1024]
+    groups_file = root / "proc/self/cgroup"
+    groups = groups_file.read_text() if groups_file.exists() else ""
+    for controller, group in re.findall(r"(?m)^\d+:(memory)?:/(.*)$", groups):
         for level in (Path(group), *Path(group).parents):
-            with contextlib.suppress(OSError, ValueError):  # no such level inside a container, or the limit is "max"
-                folder = root / "sys/fs/cgroup" / version_1 / level
-                limit, used = (int((folder / name).read_text()) for name in names)
-                pattern = rf"(?m)^{'total_' if version_1 else ''}(?:in)?active_file (\d+)"
-                free = min(
-                    free, limit - used + sum(map(int, re.findall(pattern, (folder / "memory.stat").read_text())))
-                )
-    return free
+            # A level may be hidden inside a container, or have "max" as its limit.
+            with contextlib.suppress(OSError, ValueError):
+                figures.append(free_in_cgroup(root / "sys/fs/cgroup" / controller / level, bool(controller)))
+    return min(figures)
+
+
+def free_in_cgroup(folder: Path, is_version_1: bool) -> int:
+    """The file cache counts as free, because the system gives it up on demand."""
+    limit = int((folder / ("memory.limit_in_bytes" if is_version_1 else "memory.max")).read_text())
+    used = int((folder / ("memory.usage_in_bytes" if is_version_1 else "memory.current")).read_text())
+    prefix = "total_" if is_version_1 else ""
+    caches = re.findall(rf"(?m)^{prefix}(?:in)?active_file (\d+)", (folder / "memory.stat").read_text())
+    return limit - used + sum(map(int, caches))
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most that this process has held on the device. MPS tells only what it holds now, its cache included."""
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    if device.type != "cpu":
+        return torch.get_device_module(device).max_memory_reserved(device)
+    if sys.platform == "win32":
+        counters = (ctypes.c_uint64 * 9)()  # PROCESS_MEMORY_COUNTERS has the peak working set second
+        ctypes.windll.psapi.GetProcessMemoryInfo(ctypes.c_void_p(-1), counters, ctypes.sizeof(counters))
+        return counters[1]
+    import resource
+
+    unit_bytes = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    # Only CUDA and XPU have an exception type for it.
+    phrases = r"out of memory|can't allocate memory|cannot allocate memory|not enough memory|paging file is too small"
+    return isinstance(error, RuntimeError | OSError) and re.search(phrases, str(error), re.IGNORECASE) is not None
 
 
 @functools.cache
 def glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-
-def keep_freed_pages() -> None:
-    """By default glibc returns them after each step on a CPU, and fetching them again takes a tenth of the time."""
-    if libc := glibc():
-        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
-        libc.mallopt(M_MMAP_THRESHOLD, 2**25)
 
 
 def return_freed_pages() -> None:
@@ -126,37 +199,51 @@ def return_freed_pages() -> None:
 
 
 @contextlib.contextmanager
+def freed_pages_kept() -> Iterator[None]:
+    """By default glibc returns them after each pass on a CPU, and fetching them again takes a tenth of the time."""
+    trim_threshold, mmap_threshold = -1, -3  # the numbers of mallopt's parameters
+    if libc := glibc():
+        libc.mallopt(mmap_threshold, 2**25)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+    try:
+        yield
+    finally:
+        if libc:
+            libc.mallopt(trim_threshold, 2**26)  # with these two values, glibc's own tuning ends too
+
+
+# Leaving the caller's process as it was
+
+
+@contextlib.contextmanager
 def claimed(device: torch.device) -> Iterator[None]:
-    """Selects the device, and afterwards gives the caller back its random state."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        if device.type != "cpu":
-            module = torch.get_device_module(device)
-            stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+    """Selects the device for the run. On CUDA it also caps the allocator, or Windows spills into system memory."""
+    with contextlib.ExitStack() as undo:
         if device.type in ("cuda", "xpu"):
-            stack.enter_context(module.device(device))
-        if device.type == "cuda":  # without a cap, Windows spills into system memory and crawls
-            before = torch.cuda.get_per_process_memory_fraction(device)
-            stack.callback(torch.cuda.set_per_process_memory_fraction, before, device)
+            undo.enter_context(torch.get_device_module(device).device(device))
+        if device.type == "cuda" and has_own_memory(device):
+            callers_cap = torch.cuda.get_per_process_memory_fraction(device)
+            undo.callback(torch.cuda.set_per_process_memory_fraction, callers_cap, device)
             free, total = torch.cuda.mem_get_info(device)
-            torch.cuda.set_per_process_memory_fraction(
-                min(before, (free + torch.cuda.memory_reserved()) / total), device
-            )
+            usable_share = (free + torch.cuda.memory_reserved(device)) / total
+            torch.cuda.set_per_process_memory_fraction(min(callers_cap, usable_share), device)
         yield
 
 
-def seed_torch(device: torch.device, seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type in ("cuda", "xpu", "mps"):
-        torch.get_device_module(device).manual_seed(seed)
+@contextlib.contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Inside, torch's random numbers follow from the seed. Afterwards the caller's streams go on where they were."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.default_generator.manual_seed(seed)
+        if device.type in ("cuda", "xpu", "mps"):
+            module = torch.get_device_module(device)
+            undo.callback(module.set_rng_state, module.get_rng_state(device), device)
+            module.manual_seed(seed)
+        yield
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA and XPU have an exception type for it."""
-    phrases = r"out of memory|can't allocate memory|not enough memory"
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and re.search(phrases, str(error)) is not None
-    )
+# The other processes
 
 
 @dataclass(frozen=True)
@@ -169,22 +256,31 @@ class Peers:
 
     @classmethod
     def join(cls, device: torch.device) -> "Peers":
-        if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
+        if launch().processes == 1:
             return cls(device)
         if not dist.is_initialized():
-            backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
-            # Long, because the others wait while the first process downloads, saves or makes previews.
-            dist.init_process_group("xccl" if device.type == "xpu" else backend, timeout=datetime.timedelta(hours=2))
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            backend = "xccl" if device.type == "xpu" else "gloo"
+            if device.type == "cuda" and dist.is_nccl_available():
+                backend = "nccl"
+            # The timeout is long because the others wait while the first process downloads or makes previews.
+            dist.init_process_group(backend, timeout=datetime.timedelta(hours=2))
+            atexit.register(leave_process_group)
         return cls(device, dist.get_rank(), dist.get_world_size())
 
-    def sum(self, tensor: Tensor) -> Tensor:
+    def sum_in_place(self, tensor: Tensor) -> None:
         if self.count > 1:
             dist.all_reduce(tensor)
-        return tensor
+
+    def gather(self, items: list[Result]) -> list[Result]:
+        """The items of all processes."""
+        if self.count == 1:
+            return items
+        lists: list[Any] = [None] * self.count
+        dist.all_gather_object(lists, items)
+        return [item for one_list in lists for item in one_list]
 
     def any(self, flag: bool) -> bool:
-        return flag if self.count == 1 else bool(self.sum(torch.tensor(float(flag), device=self.device)))
+        return any(self.gather([flag]))
 
     def from_first(self, action: Callable[[], Result]) -> Result:
         """Runs on the first process and gives all its result or its InputError, so they need no shared disk."""
@@ -200,3 +296,8 @@ class Peers:
         if isinstance(outcome[0], InputError):
             raise outcome[0]
         return outcome[0]
+
+
+def leave_process_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,17 +1,19 @@
-"""LoRA (PEFT) and LoKr (LyCORIS) behind one small type.
+"""Putting LoRA and DoRA (through PEFT) or LoKr (through LyCORIS) on a decoder.
 
-The libraries build and initialise the factors, and the forward passes are ours. Both take seconds to import, so
-that waits until the input has been checked.
+The libraries build and initialise the adapters. Their forward passes are the definition, and ours give the same
+results with less time and memory. Both take seconds to import, so that waits until the input has been checked.
 """
 
 import contextlib
+import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
 
 from .checkpoint import (
@@ -25,60 +27,80 @@ from .checkpoint import (
     weight_in_fp32,
 )
 from .console import InputError, suggestion, warn
-from .lean_ops import KroneckerProduct, MaskedProduct
+from .device import CPU, seeded
 from .options import ADAPTER_SHAPE, TrainConfig
 
+MLP_TARGETS = ("gate_proj", "up_proj", "down_proj")
+MASK_SPACING = 16  # values between two layers' views of the dropout mask, which keeps each view aligned
 
-def shape_of(config: TrainConfig) -> dict[str, Any]:
-    return {name: getattr(config, name) for name in ["adapter_type", *ADAPTER_SHAPE[config.adapter_type]]}
+
+# Which layers
 
 
 def linear_shapes(decoder: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name: tuple(layer.weight.shape) for name, layer in decoder.named_modules() if isinstance(layer, nn.Linear)}
 
 
+def is_named(name: str, target: str) -> bool:
+    return name == target or name.endswith(f".{target}")
+
+
+def layer_numbers(text: str, last_layer: int) -> set[int]:
+    """text: such as 0-11,20."""
+    numbers: set[int] = set()
+    for span in text.replace(" ", "").split(","):
+        ends = [int(end) for end in span.split("-")]
+        if not ends[0] <= ends[-1] <= last_layer:
+            raise InputError(f"--layers {text} does not fit; give rising ranges within 0-{last_layer}")
+        numbers.update(range(ends[0], ends[-1] + 1))
+    return numbers
+
+
 def choose_targets(decoder: nn.Module, config: TrainConfig) -> list[str]:
     names = list(linear_shapes(decoder))
-    wanted = [*config.target_modules, *(["gate_proj", "up_proj", "down_proj"] if config.target_mlp else [])]
+    wanted = config.target_modules + MLP_TARGETS if config.target_mlp else config.target_modules
     for target in wanted:
-        if not any(f".{name}".endswith(f".{target}") for name in names):
+        if not any(is_named(name, target) for name in names):
             leaves = sorted({name.rpartition(".")[2] for name in names}) or ["none"]
             raise InputError(
                 f"no linear layer is named {target}: there are {', '.join(leaves)}; {suggestion(target, leaves)}"
             )
-    other_block = {"self": "cross_attn", "cross": "self_attn", "both": None}[config.attention_type]
-    chosen = [name for name in names if f".{name}".endswith(tuple(f".{target}" for target in wanted))]
-    chosen = [name for name in chosen if other_block not in name.split(".")]
+    chosen = [name for name in names if any(is_named(name, target) for target in wanted)]
+    if config.attention_type != "both":
+        other_block = "cross_attn" if config.attention_type == "self" else "self_attn"
+        chosen = [name for name in chosen if other_block not in name.split(".")]
     if config.layers:
-        last = max(layer_number(name) or 0 for name in names)
-        spans = [[int(end) for end in span.split("-")] for span in config.layers.replace(" ", "").split(",")]
-        if not all(span[0] <= span[-1] <= last for span in spans):
-            raise InputError(f"--layers {config.layers} does not fit; give rising ranges within 0-{last}")
-        numbers = {number for span in spans for number in range(span[0], span[-1] + 1)}
+        numbers = layer_numbers(config.layers, last_layer=max(layer_number(name) or 0 for name in names))
         chosen = [name for name in chosen if layer_number(name) in numbers]
     if not chosen:
         raise InputError("--target-modules, --attention-type and --layers together leave nothing to adapt; widen one")
     return chosen
 
 
-def dropout_mask(x: Tensor, rate: float, module_number: int) -> Tensor:
-    """1 where a value is kept. It follows from torch's seed and not its state, which checkpointing on MPS loses."""
-    if torch.compiler.is_compiling():
-        return torch.rand(x.shape, device=x.device) >= rate
-    seed = np.random.SeedSequence([torch.initial_seed(), module_number])
-    if x.is_cpu:  # four values from each 64-bit word; torch's CPU generator makes one value at a time
-        values = np.random.SFC64(seed).random_raw(-(-x.numel() // 4)).view(np.uint16)[: x.numel()]
-        return torch.from_numpy((values >= min(round(rate * 2**16), 2**16 - 1)).view(np.uint8)).view(x.shape)
-    generator = None if x.is_meta else torch.Generator(x.device).manual_seed(int(seed.generate_state(1)[0]))
-    return torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - rate, generator=generator)
+def shape_of(config: TrainConfig) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in ["adapter_type", *ADAPTER_SHAPE[config.adapter_type]]}
+
+
+def parameter_count(outputs: int, inputs: int, config: TrainConfig) -> int:
+    """For one layer of this size, without the one value a row that weight decomposition adds."""
+    if config.adapter_type != "lokr":
+        return config.rank * (inputs + outputs)
+    with seeded(CPU, 0):
+        plain_shape = shape_of(config) | {"lokr_weight_decompose": False}
+        structure = lokr_structure(nn.Linear(inputs, outputs, device="meta"), plain_shape)
+    return sum(factor.numel() for factor in structure.parameters())
+
+
+# The adapted layers
 
 
 class Adapted(nn.Module):
-    """Stands in for a frozen linear layer while it trains. The factors are fp32; the arithmetic is the layer's."""
+    """Stands in for a frozen linear layer while it trains. The factors are fp32, and the arithmetic is the layer's."""
 
-    def __init__(self, base: nn.Linear, structure: Any) -> None:
+    def __init__(self, base: nn.Linear) -> None:
         super().__init__()
-        self.base, self.structure, self.enabled = base, structure, True
+        self.base = base
+        self.enabled = True
 
     @property
     def weight(self) -> Tensor:
@@ -98,34 +120,138 @@ class Adapted(nn.Module):
         """x: [N, in]; out: [N, out], the frozen layer's result, which may be overwritten."""
         raise NotImplementedError
 
+    def decomposed(self, out: Tensor, rescaled: Tensor, norms: Tensor) -> Tensor:
+        """Weight decomposition gives each row of the adapted weight a learned length.
+
+        rescaled: [N, out], the adapted layer's result; norms: [out], the present lengths of its rows.
+        """
+        if self.base.bias is not None:
+            rescaled = rescaled - self.base.bias.to(out.dtype)
+        # The growth is kept apart from the 1, which would swamp it in bf16.
+        growth = self.factors()["dora_scale"].flatten() / norms - 1
+        return torch.addcmul(out, rescaled, growth.to(out.dtype))
+
+
+def inject_with_peft(decoder: nn.Module, targets: list[str], config: TrainConfig) -> dict[str, Any]:
+    """Replaces the targets by PEFT's own layers, with fp32 factors on the CPU, and returns those."""
+    from peft import LoraConfig, inject_adapter_in_model
+    from peft.tuners import lora
+
+    peft_config = LoraConfig(
+        r=config.rank,
+        lora_alpha=config.alpha,
+        lora_dropout=config.dropout,
+        use_dora=config.adapter_type == "dora",
+        target_modules="|".join(re.escape(f"decoder.{name}") for name in targets),
+    )
+    # Told which layer to use, PEFT does not probe its quantisation libraries. Colab's old torchao fails that probe.
+    peft_config._register_custom_module({nn.Linear: lora.Linear})
+    # PEFT leaves its config on the module that it is given, so it is given a holder.
+    inject_adapter_in_model(peft_config, nn.ModuleDict({"decoder": decoder}))
+
+    # PEFT has rounded the factors to the frozen layers' dtype, so they are drawn again.
+    torch.default_generator.manual_seed(config.seed)
+    layers: dict[str, Any] = {name: decoder.get_submodule(name) for name in targets}
+    for layer in layers.values():
+        layer.lora_A["default"] = nn.Linear(layer.in_features, config.rank, False, CPU, torch.float32)
+        layer.lora_B["default"] = nn.Linear(config.rank, layer.out_features, False, CPU, torch.float32)
+        layer.reset_lora_parameters("default", True)
+        if peft_config.use_dora:
+            lengths = row_norms(weight_in_fp32(layer.base_layer).cpu())
+            layer.lora_magnitude_vector["default"].weight = nn.Parameter(lengths)
+    return layers
+
+
+class MaskedProduct(Function):
+    """(x · keep) @ weightᵀ. It keeps x, which q, k and v share, where plain dropout keeps a copy for each."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keep: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, keep, weight)
+        return F.linear(x * keep, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor]:
+        x, keep, weight = ctx.saved_tensors
+        grad_x = (grad @ weight).mul_(keep) if ctx.needs_input_grad[0] else None
+        return grad_x, None, grad.T @ (x * keep)
+
 
 class Lora(Adapted):
-    def __init__(self, base: nn.Linear, config: TrainConfig, number: int) -> None:
-        from peft import LoraConfig, inject_adapter_in_model
+    """The forward pass of a PEFT layer, in the compute dtype and with its view of the shared dropout mask."""
 
-        # A stand-in of the same shape: PEFT would cast the factors to a real layer's dtype.
-        stand_in = nn.Linear(base.in_features, base.out_features, bias=False, device="meta")
-        stand_in.weight = nn.Parameter(torch.zeros(()).expand(base.weight.shape), requires_grad=False)
-        options: dict[str, Any] = {"r": config.rank, "lora_alpha": config.alpha, "target_modules": ["layer"]}
-        structure = inject_adapter_in_model(LoraConfig(**options), nn.ModuleDict({"layer": stand_in})).layer
-        del structure.base_layer  # type: ignore[union-attr]
-        super().__init__(base, structure)
-        self.scale, self.dropout, self.number = self.structure.scaling["default"], config.dropout, number
+    def __init__(self, peft_layer: Any, mask: Tensor, dropout: float) -> None:
+        super().__init__(peft_layer.base_layer)
+        self.peft_layer = peft_layer
+        self.scale = peft_layer.scaling["default"]
+        self.mask = mask
+        self.dropout = dropout
 
     def factors(self) -> Factors:
-        return {"lora_A": self.structure.lora_A["default"].weight, "lora_B": self.structure.lora_B["default"].weight}
+        return {"lora_A": self.peft_layer.lora_A["default"].weight, "lora_B": self.peft_layer.lora_B["default"].weight}
+
+    def kept(self, x: Tensor) -> Tensor:
+        """1 for each value of x that dropout keeps, else 0."""
+        mask = self.mask
+        if x.numel() > len(mask):  # a lent module may have more tokens than ours would
+            mask = mask.repeat(math.ceil(x.numel() / len(mask)))
+        return mask[: x.numel()].view_as(x)
+
+    def narrow(self, x: Tensor) -> Tensor:
+        """[N, in] -> [N, rank], after dropout, and with the scale multiplied in."""
+        down = self.factors()["lora_A"].to(x.dtype)
+        if self.training and self.dropout:
+            return MaskedProduct.apply(x, self.kept(x), down) * (self.scale / (1 - self.dropout))
+        return F.linear(x, down) * self.scale
 
     def adapt(self, x: Tensor, out: Tensor) -> Tensor:
-        down, up = (factor.to(x.dtype) for factor in self.factors().values())
+        up = self.factors()["lora_B"].to(x.dtype)
+        return out.addmm_(self.narrow(x), up.T)
+
+
+class Dora(Lora):
+    def factors(self) -> Factors:
+        return super().factors() | {"dora_scale": self.peft_layer.lora_magnitude_vector["default"].weight}
+
+    def adapt(self, x: Tensor, out: Tensor) -> Tensor:
+        factors = self.factors()
+        # As in the paper and in PEFT, no gradient flows through the norms.
+        with torch.no_grad():
+            change = factors["lora_B"] @ factors["lora_A"]
+            norms = row_norms(torch.add(weight_in_fp32(self.base), change, alpha=self.scale))
+        change_out = F.linear(self.narrow(x), factors["lora_B"].to(x.dtype))
+        adapted_out = out + change_out
         if not (self.training and self.dropout):
-            return out.addmm_(F.linear(x, down) * self.scale, up.T)
-        narrow = MaskedProduct.apply(x, dropout_mask(x, self.dropout, self.number), down)
-        return out.addmm_(narrow * (self.scale / (1 - self.dropout)), up.T)
+            return self.decomposed(adapted_out, adapted_out, norms)
+        # PEFT rescales what the frozen layer makes of the input after dropout, which takes a second product.
+        out_after_dropout = self.base(x * self.kept(x) / (1 - self.dropout))
+        return self.decomposed(adapted_out, out_after_dropout + change_out, norms)
+
+
+class KroneckerProduct(Function):
+    """x @ kron(w1, w2)ᵀ without the big matrix. x: [N, c, d]; w1: [a, c]; w2: [b, d]; the result: [N, a, b]."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
+        ctx.save_for_backward(x, w1, w2)
+        return torch.bmm(w1.expand(x.shape[0], -1, -1), F.linear(x, w2))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+        x, w1, w2 = ctx.saved_tensors
+        grad_inner = torch.bmm(w1.T.contiguous().expand(x.shape[0], -1, -1), grad)
+        grad_x = grad_inner @ w2 if ctx.needs_input_grad[0] else None
+        grad_w1 = torch.bmm(grad, F.linear(x, w2).mT).sum(0)
+        grad_w2 = grad_inner.flatten(0, 1).T @ x.flatten(0, 1)
+        return grad_x, grad_w1, grad_w2
 
 
 class Lokr(Adapted):
-    def __init__(self, base: nn.Linear, config: TrainConfig, number: int) -> None:
-        super().__init__(base, lokr_structure(base, shape_of(config)))
+    """The forward pass of a LyCORIS module. Its own computes (W + ΔW) - W, which in bf16 loses much of ΔW."""
+
+    def __init__(self, base: nn.Linear, shape: dict[str, Any]) -> None:
+        super().__init__(base)
+        self.structure = lokr_structure(base, shape)
         self.scale = self.structure.scale
 
     def factors(self) -> Factors:
@@ -134,46 +260,66 @@ class Lokr(Adapted):
     def adapt(self, x: Tensor, out: Tensor) -> Tensor:
         w1, w2 = kronecker_factors(self.factors())
         w1 = w1 * self.scale
-        out += KroneckerProduct.apply(x.unflatten(1, (w1.shape[1], -1)), w1.to(x.dtype), w2.to(x.dtype)).flatten(1)
+        groups = x.unflatten(1, (w1.shape[1], -1))
+        out += KroneckerProduct.apply(groups, w1.to(x.dtype), w2.to(x.dtype)).flatten(1)
         if not self.structure.wd:
             return out
+        # Recomputing the norms spares keeping the whole adapted weight in fp32.
         norms = checkpoint(self.adapted_norms, w1, w2, use_reentrant=False, preserve_rng_state=False)
-        growth = self.structure.dora_scale.flatten() / norms - 1  # kept apart from the 1, which would swamp it in bf16
-        return torch.addcmul(
-            out, out if self.base.bias is None else out - self.base.bias.to(x.dtype), growth.to(x.dtype)
-        )
+        return self.decomposed(out, out, norms)
 
     def adapted_norms(self, w1: Tensor, w2: Tensor) -> Tensor:
         return row_norms(weight_in_fp32(self.base) + torch.kron(w1.float(), w2.float()))
 
 
-class Adapter:
-    """All the adapted layers of one decoder."""
+# All of them together
 
-    def __init__(self, decoder: nn.Module, targets: list[str], config: TrainConfig) -> None:
-        self.decoder, self.shape = decoder, shape_of(config)
-        kind = Lora if config.adapter_type == "lora" else Lokr
-        torch.default_generator.manual_seed(config.seed)  # on the CPU, so that every device starts alike
-        self.layers: dict[str, Adapted] = {}
-        for number, name in enumerate(targets):
-            base: Any = decoder.get_submodule(name)
-            self.layers[name] = kind(base, config, number)
-            self.layers[name].structure.to(base.weight.device)
-        self.parameters = {
-            f"{name}.{part}": factor for name, layer in self.layers.items() for part, factor in layer.factors().items()
-        }
-        for text in loader_warnings(self.shape, targets):
-            warn(text)
+
+class Adapter:
+    """The adapted layers of one decoder, their parameters and gradient, and the dropout mask that they share."""
+
+    def __init__(self, layers: dict[str, Adapted], mask: Tensor, config: TrainConfig) -> None:
+        self.layers = layers
+        self.mask = mask
+        self.dropout = config.dropout
+        self.shape = shape_of(config)
+        self.parameters: dict[str, Tensor] = {}
+        for name, layer in layers.items():
+            for part, factor in layer.factors().items():
+                factor.data = factor.data.to(mask.device)
+                self.parameters[f"{name}.{part}"] = factor
+        # Every gradient is a view of one lasting tensor. Graphs add into it, and processes exchange it in one call.
+        sizes = [weight.numel() for weight in self.parameters.values()]
+        self.gradient = torch.zeros(sum(sizes), device=mask.device, dtype=torch.float32)
+        for weight, view in zip(self.parameters.values(), self.gradient.split(sizes), strict=True):
+            weight.grad = view.view_as(weight)
+        # These always hold the trained values, even while the parameters stand for the average.
+        self.trained = {name: weight.detach() for name, weight in self.parameters.items()}
+        self.ema_decay = config.ema_decay
+        self.average = {name: weight.clone() for name, weight in self.trained.items() if config.ema_decay}
+
+    def update_average(self, step: int) -> None:
+        # The warm-up keeps the untrained start from lingering in a short run.
+        decay = min(self.ema_decay, (1 + step) / (10 + step))
+        for name, average in self.average.items():
+            average.lerp_(self.trained[name], 1 - decay)
 
     @contextlib.contextmanager
-    def attached(self) -> Iterator[None]:
+    def averaged(self) -> Iterator[None]:
+        """Inside, the layers use the averaged weights, if the run keeps an average."""
         try:
-            for name, layer in self.layers.items():
-                self.decoder.set_submodule(name, layer)
+            for name, average in self.average.items():
+                self.parameters[name].data = average
             yield
         finally:
-            for name, layer in self.layers.items():
-                self.decoder.set_submodule(name, layer.base)
+            for name in self.average:
+                self.parameters[name].data = self.trained[name]
+
+    def draw_dropout(self, seed: int) -> None:
+        """One mask a pass, drawn before it, so that recomputing, compiling and graphs all see the same one."""
+        if self.mask.numel():
+            generator = torch.Generator(self.mask.device).manual_seed(seed)
+            self.mask.bernoulli_(1 - self.dropout, generator=generator)
 
     @contextlib.contextmanager
     def disabled(self) -> Iterator[None]:
@@ -186,17 +332,58 @@ class Adapter:
                 layer.enabled = True
 
     def file_scale(self, part: str) -> float:
+        """Files have alpha / rank multiplied into B, because ComfyUI and diffusers ignore their config."""
         return self.shape["alpha"] / self.shape["rank"] if part == "lora_B" else 1.0
 
-    def export(self, about: dict[str, Any] | None = None) -> AdapterWeights:
-        modules = {
-            name: {part: factor.detach().cpu() * self.file_scale(part) for part, factor in layer.factors().items()}
-            for name, layer in self.layers.items()
-        }
-        return AdapterWeights(self.shape, modules, about or {})
+    def export(self, weights: dict[str, Tensor], about: dict[str, Any]) -> AdapterWeights:
+        """A copy on the CPU. weights: under the names of `parameters`, either as trained or averaged."""
+        modules: dict[str, Factors] = {name: {} for name in self.layers}
+        for key, weight in weights.items():
+            name, _, part = key.rpartition(".")
+            factor = weight.detach().cpu() * self.file_scale(part)
+            modules[name][part] = factor.view(-1, 1) if part == "dora_scale" else factor
+        return AdapterWeights(self.shape, modules, about)
 
-    @torch.no_grad()
     def start_from(self, modules: dict[str, Factors]) -> None:
         for name, factors in modules.items():
-            for part, tensor in factors.items():
-                self.parameters[f"{name}.{part}"].copy_(tensor / self.file_scale(part))
+            for part, factor in factors.items():
+                weight = self.trained[f"{name}.{part}"]
+                weight.copy_(factor.reshape(weight.shape) / self.file_scale(part))
+        for name, average in self.average.items():
+            average.copy_(self.trained[name])
+
+
+def adapted_layers(decoder: nn.Module, bases: dict[str, Any], config: TrainConfig, mask: Tensor) -> dict[str, Adapted]:
+    if config.adapter_type == "lokr":
+        return {name: Lokr(base, shape_of(config)) for name, base in bases.items()}
+    kind = Dora if config.adapter_type == "dora" else Lora
+    view_length = len(mask) - MASK_SPACING * len(bases)
+    layers: dict[str, Adapted] = {}
+    for number, (name, peft_layer) in enumerate(inject_with_peft(decoder, list(bases), config).items()):
+        layers[name] = kind(peft_layer, mask[MASK_SPACING * number :][:view_length], config.dropout)
+    return layers
+
+
+@contextlib.contextmanager
+def injected(
+    decoder: nn.Module, targets: list[str], config: TrainConfig, device: torch.device, dtype: torch.dtype, tokens: int
+) -> Iterator[Adapter]:
+    """Puts a fresh adapter on the decoder, and takes it off afterwards. tokens: of the largest batch."""
+    bases: dict[str, Any] = {name: decoder.get_submodule(name) for name in targets}
+    mask_length = 0
+    if config.dropout and config.adapter_type != "lokr":
+        widest_input = max(base.in_features for base in bases.values())
+        mask_length = tokens * widest_input + MASK_SPACING * len(targets)
+    mask = torch.ones(mask_length, device=device, dtype=dtype)
+    try:
+        # The factors are drawn on the CPU, so that every device starts alike.
+        with seeded(CPU, config.seed):
+            layers = adapted_layers(decoder, bases, config, mask)
+        for name, layer in layers.items():
+            decoder.set_submodule(name, layer)
+        for text in loader_warnings(shape_of(config), targets):
+            warn(text)
+        yield Adapter(layers, mask, config)
+    finally:
+        for name, base in bases.items():
+            decoder.set_submodule(name, base)

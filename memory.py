@@ -1,128 +1,501 @@
-"""How many layers to recompute so that the longest song fits. No plan changes the result of a run."""
+"""Making it fit: int8 weights, recomputing, offloading, and the plan that chooses. No plan changes a run's result."""
 
 import contextlib
+import dataclasses
+import functools
 import gc
+import math
 import os
+import re
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import Function
+from torch.utils.checkpoint import checkpoint
 
+from .base_model import (
+    BaseModel,
+    Source,
+    checksum,
+    empty_decoder,
+    fill,
+    find_model,
+    fingerprint,
+    load_null_condition,
+    set_frozen,
+    stored_weights,
+)
 from .checkpoint import layer_number
 from .console import InputError, say, size_text, warn
-from .decoder import FRAMES_PER_SECOND, Decoder
-from .device import free_memory, is_out_of_memory, keep_freed_pages, return_freed_pages
-from .injection import Adapter
-from .lean_ops import FEW_KEYS
-from .model import Model
+from .data import Dataset, Load
+from .decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, Decoder, ModelConfig
+from .device import (
+    CPU,
+    DTYPES,
+    emulates,
+    free_memory,
+    freed_pages_kept,
+    has_own_memory,
+    is_out_of_memory,
+    return_freed_pages,
+)
+from .fast import (
+    FEW_KEYS,
+    MOST_GRAPHS,
+    FlashAttend,
+    Graphs,
+    best_attention,
+    compiled_layers,
+    first_line,
+    is_compiler_error,
+    use_fast_kernels,
+)
+from .injection import linear_shapes, parameter_count
 from .options import TrainConfig
 
-USABLE_SHARE = 0.8  # the rest is lost to fragmentation and to kernels' own buffers
-TRIM_EVERY = 2  # recomputed layers; each trim costs page faults
+USABLE_SHARE = 0.8  # of the memory beside the frozen weights; the rest goes to fragmentation and kernels' buffers
+GRAPH_BYTES = 16 * 2**20  # what the driver holds for one graph
+PREVIEW_BYTES = 1536 * 2**20  # the VAE's decoder and one stretch of audio
+TRIM_EVERY = 2  # recomputed layers on a CPU; each trim costs page faults
+LAYER_MATRIX = re.compile(r"layers\..*_proj\.weight")
 Result = TypeVar("Result")
 
 
-def remedies(config: TrainConfig) -> str:
+# Smaller weights
+
+
+def unpacked(weight: Tensor, row_scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return weight.to(dtype) if row_scales is None else weight.to(dtype).mul_(row_scales.to(dtype))
+
+
+class PackedProduct(Function):
+    """Unpacks the weight in each direction, and keeps no unpacked copy in between."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, row_scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+        ctx.weight = weight
+        ctx.row_scales = row_scales
+        ctx.work_dtype = dtype
+        # On a CPU, autocast would undo the choice of fp32.
+        with torch.autocast("cpu", enabled=False):
+            return F.linear(x.to(dtype), unpacked(weight, row_scales, dtype)).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight = unpacked(ctx.weight, ctx.row_scales, ctx.work_dtype)
+        return (grad.to(weight.dtype) @ weight).to(grad.dtype), None, None, None
+
+
+class PackedLinear(nn.Linear):
+    """A frozen layer without bias, stored smaller than it computes: as int8 with a scale a row, or in 16 bits."""
+
+    row_scales: Tensor | None
+
+    def __init__(self, weight: Tensor, int8: bool, work_dtype: torch.dtype) -> None:
+        super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        row_scales = None
+        if int8:
+            row_scales = (weight.abs().amax(1, keepdim=True) / 127).clamp_min(torch.finfo(weight.dtype).tiny)
+            weight = (weight / row_scales.float()).round_().clamp_(-127, 127).to(torch.int8)
+        self.weight = nn.Parameter(weight, requires_grad=False)
+        self.register_buffer("row_scales", row_scales)
+        self.work_dtype = work_dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        return PackedProduct.apply(x, self.weight, self.row_scales, self.work_dtype)
+
+
+def load_model(source: Source, device: torch.device, dtype: torch.dtype, int8: bool, offloaded: int) -> BaseModel:
+    """Each weight is packed as it arrives, and the first `offloaded` layers stay on the host."""
+    decoder = empty_decoder(source)
+    work_dtype = torch.float32 if emulates(device, dtype) else dtype
+    checksums = []
+    for name, stored in stored_weights(decoder, source, "decoder."):
+        checksums.append(checksum(name, stored))
+        home = CPU if layer_number(name) in range(offloaded) else device
+        if LAYER_MATRIX.fullmatch(name) and (int8 or work_dtype != dtype):
+            # Packing is done on the device for every layer, so that offloaded ones are rounded alike.
+            packed = PackedLinear(stored.to(device, dtype), int8, work_dtype)
+            decoder.set_submodule(name.removesuffix(".weight"), packed.to(home))
+        else:
+            set_frozen(decoder, name, stored.to(home, dtype))
+    null_condition = load_null_condition(source)
+    return BaseModel(
+        source.name, source.config, fingerprint(checksums), decoder.eval(), null_condition, device, dtype, dtype
+    )
+
+
+def load_decoder(
+    model: str | os.PathLike[str], device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
+) -> Decoder:
+    """The frozen decoder of a variant, a model folder or a ComfyUI file."""
+    source = find_model(os.fspath(model))
+    decoder = empty_decoder(source)
+    fill(decoder, source, "decoder.", torch.device(device), dtype)
+    use_fast_kernels(decoder)
+    return decoder
+
+
+# Offloading
+
+
+class Offload:
+    """Keeps the matrices of the first layers in host memory, and two of those layers on the device.
+
+    Layer i's matrices are lasting views of slot i % 2, so what autograd saved of them is right once it is refilled.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.stored: list[Tensor] = []
+        self.slots: list[Tensor] = []
+        self.in_slot: list[int | None] = [None, None]
+        self.pins = device.type == "cuda"
+        self.copier = torch.cuda.Stream() if device.type == "cuda" else None
+        self.arrived = [torch.cuda.Event(), torch.cuda.Event()] if self.copier else []
+
+    def add(self, layer: nn.Module) -> None:
+        """Takes the decoder's next layer, from the host or from the device."""
+        number = len(self.stored)
+        matrices = [weight for weight in layer.parameters() if weight.ndim == 2 and not weight.requires_grad]
+        flat = torch.cat([weight.flatten().cpu() for weight in matrices])
+        if number < 2:
+            self.slots.append(torch.empty_like(flat, device=self.device))
+            if self.copier:
+                self.slots[number].record_stream(self.copier)
+        self.stored.append(self.pinned(flat))
+        views = self.slots[number % 2].split([weight.numel() for weight in matrices])
+        for weight, view in zip(matrices, views, strict=True):
+            weight.data = view.view(weight.shape)  # through .data, a refill does not trip autograd's version check
+        layer.to(self.device)
+        return_freed_pages()
+
+    def pinned(self, flat: Tensor) -> Tensor:
+        if self.pins:
+            try:
+                return flat.pin_memory()
+            except RuntimeError as error:
+                warn(f"host memory cannot be pinned ({first_line(error)}); the offloaded layers are copied more slowly")
+                self.pins = False
+        return flat
+
+    def fetch(self, number: int) -> None:
+        slot = number % 2
+        if number not in range(len(self.stored)) or self.in_slot[slot] == number:
+            return
+        self.in_slot[slot] = number
+        if not self.copier:
+            self.slots[slot].copy_(self.stored[number])
+            return
+        self.copier.wait_stream(torch.cuda.current_stream())  # the slot's last user must be done
+        with torch.cuda.stream(self.copier):
+            self.slots[slot].copy_(self.stored[number], non_blocking=True)
+            self.arrived[slot].record()
+
+    def need(self, number: int, upcoming: int) -> None:
+        self.fetch(number)
+        if self.copier:
+            torch.cuda.current_stream().wait_event(self.arrived[number % 2])
+        self.fetch(upcoming)
+
+    def run(self, number: int, forward: Callable[..., Tensor], *inputs: object) -> Tensor:
+        if number >= len(self.stored):
+            return forward(*inputs)
+        self.need(number, upcoming=number + 1)
+        x = forward(*inputs)
+        if x.requires_grad:
+            x.register_hook(lambda _: self.need(number, upcoming=number - 1))
+        return x
+
+
+# The plan
+
+
+@dataclass
+class Plan:
+    recomputed: int = 0  # the first so many layers are computed again in the backward pass
+    offloaded: int = 0  # the first so many layers wait in host memory
+    graphs: bool = False
+    most_recomputed: int = 0  # how far the run may go by itself when memory runs out
+    most_offloaded: int = 0
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What the parts of a run take on the device, in bytes."""
+
+    layers: int
+    weights: int  # the frozen ones that are still to be loaded
+    layer_weights: int
+    layer_kept: int  # what one layer keeps for the backward pass
+    layer_input: int = 0  # what it keeps if it is recomputed
+    adapter: int = 0  # with its gradient, the optimizer's state and the average
+    shapes: int = 0  # a count: the graphs that it would take to replay every pass
+    graph: int = 0  # one graph, with its inputs
+    beside_graphs: int = 0  # validation and previews, which cannot use the graphs' pool
+
+    def frozen(self, plan: Plan) -> int:
+        return self.weights - self.layer_weights * max(0, plan.offloaded - 2)
+
+    def working(self, plan: Plan) -> int:
+        # Two layers more are for the one being recomputed and for the gradients that flow through it.
+        one_pass = (self.layers - plan.recomputed + 2) * self.layer_kept + plan.recomputed * self.layer_input
+        if not plan.graphs:
+            return self.adapter + one_pass
+        plain_pass = one_pass if self.shapes > MOST_GRAPHS else 0
+        graphs = min(self.shapes, MOST_GRAPHS) * self.graph
+        return self.adapter + one_pass + graphs + max(plain_pass, self.beside_graphs)
+
+    def fit(self, plan: Plan, free: int) -> bool:
+        return self.working(plan) <= USABLE_SHARE * (free - self.frozen(plan))
+
+
+def layer_values(sizes: ModelConfig, tokens: int, rows: int, songs: int, device: torch.device) -> int:
+    """The values that a frozen layer keeps for the backward pass, a little overestimated."""
+    queries = sizes.num_attention_heads * sizes.head_dim
+    keys = sizes.num_key_value_heads * sizes.head_dim
+    values = tokens * (3 * sizes.hidden_size + 2 * sizes.intermediate_size + 4 * queries + keys) + rows * 3 * keys
+    in_blocks = tokens + sizes.sliding_window * songs
+    values += in_blocks * (2 * queries + keys * (2 if songs == 1 else 4))
+    # Fused attention keeps only its mask. A CPU also keeps the weights over few keys, and MPS all of them, in fp32.
+    kept_keys = sizes.sliding_window
+    if device.type == "cpu":
+        kept_keys = 3 * sizes.sliding_window + min(rows, FEW_KEYS)
+    elif device.type == "mps":
+        kept_keys = tokens + 3 * sizes.sliding_window + 2 * rows
+    return values + in_blocks * sizes.num_attention_heads * kept_keys
+
+
+def adapter_values(name: str, shape: tuple[int, ...], tokens: int, rows: int, config: TrainConfig) -> int:
+    """The values that one adapted layer keeps for the backward pass, beside its factors."""
+    outputs, inputs = shape
+    shares_input = name.endswith(("k_proj", "v_proj", "up_proj"))  # with q_proj or gate_proj
+    width = 0 if shares_input else inputs
+    if config.adapter_type != "lokr":
+        width += config.rank
+    if config.adapter_type == "dora" or (config.adapter_type == "lokr" and config.lokr_weight_decompose):
+        width += outputs
+    reads_condition = name.endswith(("cross_attn.k_proj", "cross_attn.v_proj"))
+    return width * (rows if reads_condition else tokens)
+
+
+def optimizer_bytes(parameters: int, config: TrainConfig) -> int:
+    return parameters * (2 if config.optimizer_type == "adamw8bit" else 8)
+
+
+def inference_needs(decoder: Decoder, load: Load, device: torch.device, dtype: torch.dtype, int8: bool) -> Needs:
+    matrix_bytes = 0
+    other_bytes = 0
+    for name, weight in decoder.named_parameters():
+        if weight.is_meta and LAYER_MATRIX.fullmatch(name):
+            matrix_bytes += weight.numel() * (1 if int8 else dtype.itemsize)
+        elif weight.is_meta:
+            other_bytes += weight.numel() * dtype.itemsize
+    layers = len(decoder.layers)
+    tokens = load.tokens(decoder.config)
+    kept = layer_values(decoder.config, tokens, load.rows, load.songs, device) * dtype.itemsize
+    if dtype == torch.float16:  # the stream's three norms keep fp32
+        kept += 3 * tokens * decoder.config.hidden_size * 2
+    return Needs(layers, matrix_bytes + other_bytes, matrix_bytes // layers, kept)
+
+
+def training_needs(
+    decoder: Decoder, targets: list[str], load: Load, shapes: int, config: TrainConfig, device: torch.device
+) -> Needs:
+    dtype = DTYPES[config.precision]
+    needs = inference_needs(decoder, load, device, dtype, config.quantize == "int8")
+    tokens = load.tokens(decoder.config)
+    shape_of_layer = linear_shapes(decoder)
+    count = functools.cache(lambda outputs, inputs: parameter_count(outputs, inputs, config))
+    parameters = sum(count(*shape_of_layer[name]) for name in targets)
+    kept_values = sum(adapter_values(name, shape_of_layer[name], tokens, load.rows, config) for name in targets)
+    adapted_layers = len(set(map(layer_number, targets)))
+    layer_kept = needs.layer_kept + (kept_values + parameters) * dtype.itemsize // adapted_layers
+    stream_bytes = 2 if dtype == torch.bfloat16 else 4
+    copies = 3 if config.ema_decay else 2
+    batch_values = load.frames * 4 * LATENT_CHANNELS + load.rows * decoder.config.condition_width
+    return dataclasses.replace(
+        needs,
+        layer_kept=layer_kept,
+        layer_input=tokens * decoder.config.hidden_size * stream_bytes,
+        adapter=parameters * 4 * copies + optimizer_bytes(parameters, config),
+        shapes=shapes,
+        graph=GRAPH_BYTES + batch_values * 4,
+        beside_graphs=max(PREVIEW_BYTES if config.sample_every else 0, layer_kept if config.val_split else 0),
+    )
+
+
+def choose_plan(needs: Needs, free: int, checkpointing: bool | None, offloaded: int | None, graphs: bool) -> Plan:
+    """The fastest plan that fits, or else the leanest. None leaves a choice to the plan."""
+    least_recomputed = needs.layers if checkpointing else 0
+    most_recomputed = 0 if checkpointing is False else needs.layers
+    least_offloaded = min(offloaded or 0, needs.layers)
+    most_offloaded = needs.layers if offloaded is None and most_recomputed else least_offloaded
+    first = Plan(least_recomputed, least_offloaded, False, most_recomputed, most_offloaded)
+
+    recomputing = [dataclasses.replace(first, recomputed=n) for n in range(least_recomputed, most_recomputed + 1)]
+    offloading = [dataclasses.replace(recomputing[-1], offloaded=n) for n in range(least_offloaded, most_offloaded + 1)]
+    plain = next((plan for plan in recomputing + offloading if needs.fit(plan, free)), offloading[-1])
+    if not graphs or plain.offloaded:
+        return plain
+    # Graphs are worth more recomputing only if they serve every pass.
+    candidates = recomputing if needs.shapes <= MOST_GRAPHS else [plain]
+    with_graphs = [dataclasses.replace(plan, graphs=True) for plan in candidates]
+    return next((plan for plan in with_graphs if needs.fit(plan, free)), plain)
+
+
+def check_host_memory(needs: Needs, plan: Plan, device: torch.device) -> None:
+    needed = needs.layer_weights * plan.offloaded
+    free = free_memory(CPU)
+    if plan.offloaded and needed > free:
+        raise InputError(
+            f"{plan.offloaded} layers that are kept off {device} need {size_text(needed)} of host memory, and "
+            f"{size_text(free)} is free; close other programs, or try --quantize int8 or fewer --offload-layers"
+        )
+
+
+def plan_training(
+    decoder: nn.Module, targets: list[str], data: Dataset, config: TrainConfig, device: torch.device, graphs: bool
+) -> Plan:
+    """decoder: still empty, unless it is lent. graphs: whether they apply."""
+    if not isinstance(decoder, Decoder):
+        return Plan()
+    free = free_memory(device)
+    offloaded = config.offload_layers
+    if offloaded is None and not (has_own_memory(device) and decoder.norm_out.weight.is_meta):
+        offloaded = 0
+    # Under graphs a batch goes a song at a time, so they are planned for one song.
+    for batch_size, with_graphs in [(1, graphs), (config.batch_size, False)]:
+        load = data.heaviest_load(batch_size)
+        needs = training_needs(decoder, targets, load, data.count_shapes(), config, device)
+        plan = choose_plan(needs, free, config.gradient_checkpointing, offloaded, with_graphs)
+        if plan.graphs:
+            break
+
+    needed = needs.frozen(plan) + needs.working(plan)
+    seconds = load.frames / FRAMES_PER_SECOND
+    estimate = f"the run needs about {size_text(needed)} of the {size_text(free)} free, for {seconds:.0f} s of audio"
+    if device.type == "cpu" and needed > free:  # here a trial would not fail, but get the process killed
+        raise InputError(f"the longest song does not fit in memory: {estimate}; {remedies(config, device)}")
+    check_host_memory(needs, plan, device)
+    offloading = f" and offloading {plan.offloaded}" if plan.offloaded else ""
+    say(f"Memory: checkpointing {plan.recomputed} of {needs.layers} layers{offloading}; {estimate}")
+    if graphs and not plan.graphs:
+        say("There is no room for CUDA graphs beside that")
+    return plan
+
+
+# Following it
+
+
+class Runner:
+    """Runs the decoder's layers and passes by the plan, and tightens the plan when memory runs out."""
+
+    def __init__(self, model: BaseModel, plan: Plan) -> None:
+        self.layers = model.decoder.layers if isinstance(model.decoder, Decoder) else nn.ModuleList()
+        self.device = model.device
+        self.plan = plan
+        self.offload = Offload(model.device)
+        self.graphs = Graphs()
+        self.paths = ["the decoder's own kernels"]
+
+    def offload_as_planned(self) -> None:
+        for layer in list(self.layers)[len(self.offload.stored) : self.plan.offloaded]:
+            self.offload.add(layer)
+
+    def recomputing(self, number: int, forward: Callable[..., Tensor], *inputs: object) -> Tensor:
+        if number >= self.plan.recomputed or not torch.is_grad_enabled():
+            return forward(*inputs)
+
+        def frugal_forward(*inputs: object) -> Tensor:
+            if self.device.type == "cpu" and number % TRIM_EVERY == 0:
+                return_freed_pages()
+            return forward(*inputs)
+
+        # No layer draws random numbers, and a capture would refuse to save their state.
+        return checkpoint(frugal_forward, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+    def retrying(self, compute: Callable[[], Result]) -> Result:
+        """If the estimate was too low, or another program took the memory, computes again with a leaner plan."""
+        while True:
+            try:
+                return compute()
+            except (RuntimeError, MemoryError) as error:
+                if not (is_out_of_memory(error) and self.tighten()):
+                    raise
+            gc.collect()
+            self.offload_as_planned()
+
+    def tighten(self) -> bool:
+        """Returns False when there is nothing left to give up."""
+        plan = self.plan
+        if self.graphs.recorder:
+            self.graphs.stop("out of memory")
+        elif plan.recomputed < plan.most_recomputed:
+            plan.recomputed = math.ceil((plan.recomputed + plan.most_recomputed) / 2)
+            warn(f"out of memory; going on with {plan.recomputed} layers checkpointed")
+        elif plan.offloaded < plan.most_offloaded:
+            plan.offloaded = math.ceil((plan.offloaded + plan.most_offloaded) / 2)
+            warn(f"out of memory; going on with {plan.offloaded} layers offloaded")
+        else:
+            return False
+        return True
+
+
+@contextlib.contextmanager
+def transformed(model: BaseModel, plan: Plan, compile: bool = False) -> Iterator[Runner]:
+    """Applies every fast and lean path to the plain decoder, in this order, from the inside out."""
+    runner = Runner(model, plan)
+    with contextlib.ExitStack() as undo:
+        undo.callback(runner.graphs.release)
+        if model.device.type == "cpu":
+            undo.enter_context(freed_pages_kept())
+        if isinstance(model.decoder, Decoder):
+            for module in model.decoder.modules():
+                undo.callback(setattr, module, "__class__", type(module))
+            attention = best_attention(model.device, model.dtype, model.decoder.config.head_dim)
+            use_fast_kernels(model.decoder, attention)
+            runner.paths = ["flash attention" if attention is FlashAttend else "portable attention"]
+        compiled = None
+        if compile:
+            compiled = undo.enter_context(compiled_layers())
+            runner.paths.append("compiled layers")
+        for number, layer in enumerate(runner.layers):
+            forward = functools.partial(compiled, layer) if compiled else layer.forward
+            forward = functools.partial(runner.recomputing, number, forward)
+            # Offloading goes outside the checkpoint, so that recomputing fetches nothing.
+            layer.forward = functools.partial(runner.offload.run, number, forward)
+            undo.callback(delattr, layer, "forward")
+        runner.offload_as_planned()
+        yield runner
+
+
+def remedies(config: TrainConfig, device: torch.device) -> str:
     helpful = {
         "--gradient-checkpointing": config.gradient_checkpointing is False,
+        "more --offload-layers": config.offload_layers is not None and has_own_memory(device),
         "--batch-size 1 (with more --gradient-accumulation)": config.batch_size > 1,
         "--precision bf16": config.precision == "fp32",
         "--quantize int8": config.quantize == "none",
         f"--chunk-duration {(config.chunk_duration or 120) / 2:g}": True,
-        "--optimizer-type adamw8bit (in a new run)": config.optimizer_type == "adamw",
-        "a lower --rank (in a new run)": config.adapter_type == "lora",
+        "--optimizer-type adamw8bit (in a new run)": config.optimizer_type == "adamw" and device.type != "mps",
+        "a lower --rank (in a new run)": config.adapter_type != "lokr",
     }
     return "close other programs, or try " + ", ".join(flag for flag, helps in helpful.items() if helps)
 
 
-def layer_bytes(
-    decoder: Decoder, adapter: Adapter, config: TrainConfig, tokens: int, rows: int, value_bytes: int
-) -> int:
-    """What one layer keeps for the backward pass, a little overestimated. A test holds it to the real figure."""
-    sizes = decoder.config
-    queries, keys = sizes.num_attention_heads * sizes.head_dim, sizes.num_key_value_heads * sizes.head_dim
-    padded_tokens = tokens + sizes.sliding_window * min(config.batch_size, 1 + tokens // sizes.sliding_window)
-    values = tokens * (3 * sizes.hidden_size + 2 * sizes.intermediate_size + 4 * queries + keys) + rows * 3 * keys
-    values += padded_tokens * (2 * queries + keys * (2 if config.batch_size == 1 else 4))
-    # Fused attention keeps only the band. A CPU also keeps the weights over few keys, and MPS all of them, in fp32.
-    seen = {"cpu": 3 * sizes.sliding_window + min(rows, FEW_KEYS), "mps": tokens + 3 * sizes.sliding_window + 2 * rows}
-    values += (
-        padded_tokens * sizes.num_attention_heads * seen.get(decoder.norm_out.weight.device.type, sizes.sliding_window)
-    )
-    adapted = 0
-    for name, layer in adapter.layers.items():
-        count = rows if name.endswith(("cross_attn.k_proj", "cross_attn.v_proj")) else tokens
-        outputs, inputs = layer.weight.shape
-        shared = name.endswith(("k_proj", "v_proj", "up_proj"))  # these have the input of q_proj or gate_proj
-        adapted += 0 if shared else count * inputs * value_bytes
-        adapted += sum(factor.numel() for factor in layer.factors().values()) * value_bytes
-        if config.adapter_type == "lora":
-            adapted += count * (config.rank * value_bytes + (inputs if config.dropout else 0))
-        elif config.lokr_weight_decompose:
-            adapted += count * outputs * value_bytes
-    return values * value_bytes + adapted // len(set(map(layer_number, adapter.layers)))
-
-
-def call_frugally(call: Callable[..., Tensor], chosen: nn.ModuleList, layer: nn.Module, *inputs: object) -> Tensor:
-    if layer in chosen:
-        return_freed_pages()
-    return call(layer, *inputs)
-
-
-def plan_memory(
-    model: Model, adapter: Adapter, config: TrainConfig, frames: int, rows: int, reserved_bytes: int
-) -> None:
-    """frames, rows: of the heaviest batch. reserved_bytes: optimizer state that does not exist yet."""
-    decoder = model.decoder
-    if not isinstance(decoder, Decoder):
-        return
-    layers, tokens = len(decoder.layers), -(-frames // decoder.config.patch_size)
-    kept = layer_bytes(decoder, adapter, config, tokens, rows, model.dtype.itemsize)
-    recomputed = tokens * decoder.config.hidden_size * model.dtype.itemsize
-    # Two layers more are for the one being recomputed and for the gradients that flow through it.
-    needs = [reserved_bytes + (layers - count + 2) * kept + count * recomputed for count in range(layers + 1)]
-    free = free_memory(model.device)
-    if model.device.type == "cpu":
-        free //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    count = next((count for count, need in enumerate(needs) if need <= free * USABLE_SHARE), layers)
-    if config.gradient_checkpointing is not None:
-        count = layers if config.gradient_checkpointing else 0
-    seconds = frames / FRAMES_PER_SECOND
-    estimate = f"{seconds:.0f} s of audio need about {size_text(needs[count])} of the {size_text(free)} free"
-    if model.device.type == "cpu" and needs[count] > free:  # here a trial would not fail but get the process killed
-        raise InputError(f"the longest song does not fit in memory: {estimate}; {remedies(config)}")
-    decoder.checkpointed_layers = count
-    if model.device.type == "cpu":
-        keep_freed_pages()
-        decoder.call_layer = partial(call_frugally, decoder.call_layer, decoder.layers[:count:TRIM_EVERY])
-    say(f"Memory: checkpointing {count} of {layers} layers; {estimate}")
-
-
-def within_memory(model: Model, config: TrainConfig, compute: Callable[[], Result]) -> Result:
-    """If the estimate was too low, or another program took the memory, computes again with more checkpointing."""
-    while True:
-        try:
-            return compute()
-        except (RuntimeError, MemoryError) as error:
-            decoder = model.decoder
-            if not (is_out_of_memory(error) and isinstance(decoder, Decoder) and config.gradient_checkpointing is None):
-                raise
-            if decoder.checkpointed_layers == len(decoder.layers):
-                raise
-            decoder.checkpointed_layers = (decoder.checkpointed_layers + len(decoder.layers) + 1) // 2
-            warn(f"out of memory; going on with {decoder.checkpointed_layers} layers checkpointed")
-        gc.collect()
-
-
 @contextlib.contextmanager
-def explained(config: TrainConfig, kind: type[Exception], doing: str) -> Iterator[None]:
+def explained(config: TrainConfig, device: torch.device, kind: type[Exception], doing: str) -> Iterator[None]:
+    """Turns a lack of memory, or a failure of the compiler, into an error of this kind with its remedy."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
-            raise kind(f"out of memory {doing}; {remedies(config)}") from error
-        if config.compile and isinstance(error, torch._dynamo.exc.TorchDynamoException):
+            raise kind(f"out of memory {doing}; {remedies(config, device)}") from error
+        if config.compile and is_compiler_error(error):
             raise kind(f"--compile failed here ({str(error).strip()[:300]}); leave it out") from error
         raise

@@ -220,6 +220,16 @@ def checked_number(value: Any, kind: type, wrong: str, **limits: Any) -> float:
     return kind(number)
 
 
+def with_absolute_paths(config: TrainConfig) -> TrainConfig:
+    """A copy whose paths hold from any working directory."""
+    changes: dict[str, Any] = {}
+    for name in PATHS:
+        path = getattr(config, name)
+        if path and (name, path) != ("resume_from", "latest"):
+            changes[name] = Path(path).expanduser().absolute()
+    return dataclasses.replace(config, **changes)
+
+
 # What some settings and commands need beside the flat modules
 
 
@@ -238,3 +248,14 @@ def import_tool(name: str, needed_for: str) -> ModuleType:
     if not has_tools():
         raise InputError(f"{needed_for} needs the project's tools/ folder; copy it beside {__file__}")
     return importlib.import_module(f".tools.{name}", __package__)
+
+
+def check_extras(config: TrainConfig) -> None:
+    if config.optimizer_type == "adamw8bit":
+        require_extra("8bit", ["bitsandbytes"], "--optimizer-type adamw8bit")
+    if config.tensorboard:
+        require_extra("tensorboard", ["tensorboard"], "--tensorboard")
+        import_tool("listeners", "--tensorboard")
+    if config.sample_every or config.sample_prompts:
+        require_extra("audio", ["diffusers", "av"], "making previews")
+        import_tool("listeners", "making previews")

@@ -8,9 +8,13 @@ for name in ("ACESTEP_CHECKPOINTS_DIR", "ACESTEP_PROJECT_ROOT"):
     os.environ.pop(name, None)
 
 
+import inspect
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+import acestep_lora
 from acestep_lora import TrainConfig, load_decoder, train
 from acestep_lora.cli import run_command
 from acestep_lora.tools.synthetic import write_audio_models, write_model, write_songs
@@ -142,3 +146,25 @@ def prepared(cli, install, tmp_path):
         )
 
     return run
+
+
+@pytest.fixture
+def inside(configure, monkeypatch):
+    """Sets a run up, and calls a function with its parts in place of the loop."""
+
+    def run(function, **changes):
+        names = inspect.signature(acestep_lora.fit).parameters
+
+        def instead(*parts):
+            return function(SimpleNamespace(**dict(zip(names, parts, strict=True))))
+
+        with monkeypatch.context() as patch:
+            patch.setattr(acestep_lora, "fit", instead)
+            return train(configure("inside", **changes))
+
+    return run
+
+
+@pytest.fixture
+def dataset(inside):
+    return lambda **changes: inside(lambda run: run.data, **changes)

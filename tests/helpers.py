@@ -1,7 +1,9 @@
 import hashlib
 import json
 import math
+import multiprocessing
 import os
+import runpy
 import subprocess
 import sys
 import time
@@ -16,6 +18,7 @@ import torch
 from safetensors.torch import load_file
 
 from acestep_lora import load_adapter, load_decoder
+from acestep_lora.base_model import empty_decoder, fill, find_model
 from acestep_lora.checkpoint import find_adapter
 from acestep_lora.tools.synthetic import SMALL
 
@@ -125,11 +128,13 @@ def write_audio(path, samples=None, rate=48000):
     return path
 
 
-def expected_rate(step, total, warmup_steps):
+def expected_rate(step, total, warmup_steps, kind="cosine"):
     warmup = min(warmup_steps, max(1, total // 10))
     if step < warmup:
         return 0.1 + 0.9 * step / warmup
-    return 0.01 + 0.99 * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
+    done = (step - warmup) / (total - warmup)
+    left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}[kind]
+    return 0.01 + 0.99 * left
 
 
 def plain_loss(decoder, example):
@@ -182,16 +187,6 @@ FOREIGN = {"target_modules": ["q_proj", "k_proj"], "model": "never looked up"}
 posix_only = pytest.mark.skipif(os.name == "nt", reason="Windows cannot send these signals to one process")
 
 
-def training_process(words, run):
-    """Returns once the process has made a step."""
-    command = [str(word) for word in (sys.executable, *words)]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    while not ((run / "metrics.jsonl").exists() and (run / "metrics.jsonl").stat().st_size):
-        assert process.poll() is None, process.stdout.read()
-        time.sleep(0.01)
-    return process
-
-
 class Page(HTMLParser):
     def __init__(self, run):
         super().__init__()
@@ -204,3 +199,72 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.text += data
+
+
+def assert_alike(fast, plain, *shapes):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    outputs = fast(*inputs), plain(*inputs)
+    torch.testing.assert_close(*outputs, atol=1e-5, rtol=1e-4)
+    weights = torch.randn_like(outputs[0])
+    torch.testing.assert_close(*(torch.autograd.grad(out, inputs, weights) for out in outputs), atol=1e-4, rtol=1e-4)
+
+
+def output_and_gradient(forward, inputs):
+    x = inputs["hidden_states"].clone().requires_grad_()
+    output = forward(inputs | {"hidden_states": x})
+    return output, torch.autograd.grad(output.square().sum() / 2, x)[0]
+
+
+def plain_decoder(model, dtype=torch.float32):
+    """Without the fast kernels that load_decoder gives it."""
+    source = find_model(str(model))
+    decoder = empty_decoder(source)
+    fill(decoder, source, "decoder.", torch.device("cpu"), dtype)
+    return decoder
+
+
+def examples_of(window):
+    return [example for batch in window.batches for example in batch]
+
+
+def run_as_script(words, env, log, setup):
+    os.environ.update(env)
+    with open(log, "w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    exec(setup, {})
+    sys.argv = [str(SCRIPT), *words]
+    runpy.run_path(str(SCRIPT), run_name="__main__")
+
+
+class Command:
+    """The command in a process of its own. It is forked from a server that has done the slow imports once."""
+
+    def __init__(self, words, log, env=None, setup=""):
+        self.log = log
+        log.touch()
+        context = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
+        if os.name != "nt":
+            context.set_forkserver_preload(["peft", "lycoris", "torch._dynamo", "pytest"])
+        env = {name: str(value) for name, value in (env or {}).items()}
+        arguments = ([str(word) for word in words], env, log, setup)
+        self.process = context.Process(target=run_as_script, args=arguments, daemon=True)
+        self.process.start()
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def wait_for(self, text):
+        while text not in self.output:
+            assert self.process.is_alive() or text in self.output, self.output
+            time.sleep(0.01)
+        return self
+
+    def send(self, number):
+        os.kill(self.process.pid, number)
+
+    def status(self):
+        self.process.join(timeout=300)
+        return self.process.exitcode

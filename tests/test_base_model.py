@@ -1,3 +1,4 @@
+import copy
 import http.server
 import json
 import shutil
@@ -8,15 +9,20 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from acestep_lora import InputError, load_decoder
-from acestep_lora.base_model import find_model
+from acestep_lora import InputError, load_decoder, train
+from acestep_lora.base_model import find_model, load_null_condition
+from acestep_lora.files import TensorFile
 from acestep_lora.tools.synthetic import write_model
 from helpers import (
+    FOREIGN,
     SCRIPT,
     TINY,
+    Foreign,
     decoder_inputs,
+    metrics,
     output_of,
     python,
+    same_adapter,
     write_audio,
 )
 
@@ -158,3 +164,72 @@ def test_being_offline_is_explained(songs, tmp_path):
     result = python(SCRIPT, "--tensor-dir", songs, cwd=tmp_path, env=env)
     assert result.status == 2 and "offline" in result.err and "--checkpoint-dir" in result.err
     assert "Traceback" not in result.err
+
+
+@pytest.mark.parametrize("kind", ["lora", "lokr"])
+def test_a_module_that_is_not_ours_trains_one_unpadded_song_a_call(configure, tmp_path, kind):
+    with torch.inference_mode():
+        decoder = Foreign()
+        config = configure(adapter_type=kind, batch_size=2, chunk_duration=0.8, epochs=10, val_split=0.2, **FOREIGN)
+        train(config, decoder)
+    last = metrics(tmp_path / "run", "val_loss")[-1]
+    assert last["val_loss"] < 0.97 * last["base_val_loss"]
+    assert {call.shape[1] for call in decoder.calls} == {12, 13, 14}
+    assert decoder.switches == [{"use_reentrant": False}, "off"]
+
+
+def test_a_lent_decoder_comes_back_as_it_was_and_trains_alike_twice(configure, fit, model):
+    decoder, null = load_decoder(model), load_null_condition(find_model(str(model)))
+    decoder.norm_out.weight.requires_grad_()
+    before, random_state = copy.deepcopy(decoder), torch.get_rng_state()
+    first, second = (train(configure(name, cfg_ratio=0.3), decoder, null) for name in "ab")
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert same_adapter(first.adapter_path, second.adapter_path)
+    assert same_adapter(first.adapter_path, fit(cfg_ratio=0.3).adapter_path)
+    with pytest.raises(ZeroDivisionError):
+        train(configure("c"), decoder, loss=lambda *arguments: 1 / 0)
+    assert str(decoder) == str(before) and not decoder.training
+    assert [vars(one).keys() for one in decoder.modules()] == [vars(one).keys() for one in before.modules()]
+    assert [one.requires_grad for one in decoder.parameters()] == [one.requires_grad for one in before.parameters()]
+    assert torch.equal(decoder(**decoder_inputs())[0], before(**decoder_inputs())[0])
+
+
+@pytest.mark.official_versions
+def test_a_decoder_after_the_official_unload_must_be_loaded_again(configure, model):
+    from peft import LoraConfig, get_peft_model
+
+    decoder = get_peft_model(load_decoder(model), LoraConfig(target_modules=["q_proj"])).get_base_model()
+    with pytest.raises(InputError, match="load the model again"):
+        train(configure(), decoder)
+
+
+@pytest.mark.parametrize(
+    ("file", "given", "message"),
+    [
+        ("checkpoints/acestep-v15-base/config.json", ".", "name a model inside it: checkpoints.acestep-v15-base"),
+        ("model_index.json", ".", "diffusers' format; give a variant"),
+        ("transformer/diffusion_pytorch_model.safetensors", "transformer", "diffusers' format"),
+        ("turbo-Q8_0.gguf", "turbo-Q8_0.gguf", "GGUF file.*give a variant"),
+    ],
+)
+def test_what_is_no_model_of_ours_is_called_what_it_is(tmp_path, file, given, message):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text("{}")
+    with pytest.raises(InputError, match=message):
+        load_decoder(tmp_path / given)
+
+
+def test_a_lack_of_memory_while_loading_is_called_that(fit, monkeypatch):
+    def refuse(self, name):
+        raise RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 8388608 bytes.")
+
+    monkeypatch.setattr(TensorFile, "read", refuse)
+    with pytest.raises(InputError, match="out of memory while loading the model.*--quantize int8"):
+        fit()
+
+
+def test_a_quantised_decoder_is_refused(configure):
+    decoder = Foreign()
+    decoder.q_proj.weight = torch.nn.Parameter(torch.ones(64, 192, dtype=torch.int8), requires_grad=False)
+    with pytest.raises(InputError, match="quantised"):
+        train(configure(**FOREIGN), decoder)

@@ -7,7 +7,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from acestep_lora import InputError, load_adapter, load_decoder, train
-from acestep_lora.checkpoint import read_adapter
+from acestep_lora.checkpoint import AdapterWeights, has_loaded_adapter, read_adapter, write_adapter
 from helpers import (
     decoder_inputs,
     distance,
@@ -199,3 +199,15 @@ def test_rs_lora_keeps_its_trained_scale_and_an_unused_alpha_may_overflow(fit, c
 def test_a_decoder_with_a_loaded_adapter_is_not_trained(fit, configure, model):
     with pytest.raises(InputError, match="through load_adapter"):
         train(configure("second"), load_adapter(load_decoder(model), fit().adapter_path))
+
+
+def test_a_saved_dora_is_read_back_and_peft_applies_it_alike(model, tmp_path):
+    factors = {"lora_A": torch.randn(2, 64) / 8, "lora_B": torch.randn(64, 2) / 8, "dora_scale": torch.rand(64, 1)}
+    shape = {"adapter_type": "dora", "rank": 2, "alpha": 2}
+    write_adapter(tmp_path, AdapterWeights(shape, {"layers.0.self_attn.q_proj": factors}))
+    adapter = read_adapter(tmp_path)
+    assert adapter.shape == shape
+    torch.testing.assert_close(adapter.modules, {"layers.0.self_attn.q_proj": factors})
+    expected = through_peft(load_decoder(model), tmp_path)(**decoder_inputs())[0]
+    assert distance(output_of(model, tmp_path), expected) < 1e-5 < distance(output_of(model), expected)
+    assert has_loaded_adapter(load_adapter(load_decoder(model), tmp_path))

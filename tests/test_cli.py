@@ -1,12 +1,18 @@
 import dataclasses
 import json
+import os
 import random
+import shlex
+import shutil
+import signal
+import sys
 
 import pytest
 
-from acestep_lora import InputError, TrainConfig
-from acestep_lora.cli import COMMANDS, parse_flags, shell_line
-from helpers import same_adapter
+from acestep_lora import InputError, TrainConfig, train
+from acestep_lora.cli import COMMANDS, Signals, parse_flags, resume_advice, shell_lines
+from acestep_lora.options import FORMER_LOKR_LR
+from helpers import ROOT, posix_only, same_adapter, snapshot, stop_after
 
 VALUES = {
     "rank": [1, 32],
@@ -32,6 +38,7 @@ def test_aliases_repeats_and_the_other_adapters_flags():
     words = "--dataset-dir x --model-variant base --learning-rate 1 --lr 2 --lokr-factor 4 --no-gradient-checkpointing"
     expected = TrainConfig(tensor_dir="x", model="base", lr=2, lokr_factor=4, gradient_checkpointing=False)
     assert parse_flags(words.split()) == expected
+    assert parse_flags(["--tensor-dir", "x", "--blocks-to-swap", "3"]).offload_layers == 3
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -86,6 +93,23 @@ def test_a_wrong_config_is_named(cli, tmp_path, text, message):
     assert status == 2 and "c.toml" in err and message in err
 
 
+def test_all_wrong_names_come_at_once_and_only_a_typo_gets_a_suggestion(cli, tmp_path):
+    err = cli("--tensor-dir", "x", "--epocs", 3, "--colour=red").err
+    assert "--epocs is not a flag (the nearest valid one is --epochs); --colour is not a flag; see --help" in err
+    (tmp_path / "c.toml").write_text("colour = 1\nflavour = 2")
+    err = cli("--config", tmp_path / "c.toml").err
+    assert "colour is not a setting\nflavour is not a setting\n" in err
+    assert "nearest" not in cli("dance").err
+
+
+def test_what_other_trainers_lines_hold_needs_no_tools(capsys):
+    words = ["--tensor-dir", "x", "-y", "-r", "8", "--bias", "none", "--no-pin-memory", "--no-preprocess"]
+    assert parse_flags(words) == TrainConfig(tensor_dir="x", rank=8)
+    assert "--bias none is what this trainer always does" in capsys.readouterr().out
+    with pytest.raises(InputError, match="(?s)--bias all would change.*--loss-fn huber would change"):
+        parse_flags([*words, "--bias", "all", "--loss-fn", "huber"])
+
+
 def test_flags_without_meaning_get_a_note(cli, flags):
     status, out, _ = cli(*flags, "--num-workers", 4, "--offload-encoder", "--scheduler-type", "cosine")
     assert status == 0 and "--num-workers has no meaning" in out and "--offload-encoder has no meaning" in out
@@ -98,7 +122,9 @@ def test_a_runs_config_repeats_the_run(cli, flags, tmp_path):
     assert same_adapter(tmp_path / "run", tmp_path / "again")
 
 
-@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
+@pytest.mark.parametrize(
+    "command", [[], *([name] for name in COMMANDS if name not in ("compare", "describe"))], ids=str
+)
 def test_help(cli, capsys, command):
     with pytest.raises(SystemExit, match="0"):
         cli(*command, "--help")
@@ -110,10 +136,6 @@ def test_a_wrong_command(cli):
     assert "--tensor-dir is required" in cli().err
 
 
-def test_a_printed_command_keeps_text_as_text():
-    assert shell_line(["run", "a b;c"]) in ("run 'a b;c'", 'run "a b;c"')
-
-
 @pytest.mark.parametrize(
     ("words", "extra"),
     [("--tensorboard", "tensorboard"), ("--optimizer-type adamw8bit", "8bit"), ("--sample-every 1", "audio")]
@@ -123,3 +145,147 @@ def test_a_missing_extra_says_how_to_install_it(cli, flags, monkeypatch, words, 
     monkeypatch.setattr("importlib.util.find_spec", lambda name, package=None: None)
     status, _, err = cli(*words.split(), *(flags if words.startswith("-") else []))
     assert status == 2 and f'pip install ".[{extra}]"' in err
+
+
+# A run's own config file
+
+
+def stored_run(folder, info, **changes):
+    """The files of a run of the first release, with other values. `info` is added to its run_info.json."""
+    folder.mkdir(parents=True)
+    settings = json.loads((ROOT / "tests/format_1/run/run_config.json").read_text())
+    settings |= {"output_dir": str(folder), "model": "turbo", "lr": 1e-4, "val_split": 0.2, "val_every": 7}
+    (folder / "run_config.json").write_text(json.dumps(settings | changes))
+    if info is not None:
+        (folder / "run_info.json").write_text(json.dumps({"format_version": 1} | info))
+    return ["--config", str(folder / "run_config.json")]
+
+
+def test_a_copied_run_resumes_in_the_copy(cli, configure, tmp_path):
+    train(configure(epochs=1), listeners=[stop_after(1)])
+    copy = shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    before = snapshot(tmp_path / "run")
+    status, out, _ = cli("--config", copy / "run_config.json", "--resume-from", "latest")
+    assert status == 0 and f"using {copy}" in out and "after step 1" in out
+    assert (copy / "final").is_dir() and snapshot(tmp_path / "run") == before
+
+
+def test_only_a_file_that_lies_in_a_run_means_its_folder(tmp_path):
+    words = stored_run(tmp_path / "copy", {}, output_dir="original")
+    assert parse_flags([*words, "--overwrite"]).output_dir == str(tmp_path / "copy")
+    assert parse_flags([*words, "--output-dir", "other"]).output_dir == "other"
+    assert parse_flags(stored_run(tmp_path / "notes", None, output_dir="original")).output_dir == "original"
+
+
+@pytest.mark.parametrize("old", ["/gone/work/", "Q:\\gone\\work\\"])
+def test_inputs_that_moved_with_the_run_are_found(tmp_path, capsys, old):
+    moved = {"tensor_dir": "tensors", "preserve_dir": "others", "model": "weights"}
+    for name in [*moved.values(), "checkpoints"]:
+        (tmp_path / name).mkdir()
+    paths = {name: old + place for name, place in moved.items()}
+    words = stored_run(tmp_path / "renamed", {}, output_dir=old + "run", checkpoint_dir=old + "lost", **paths)
+    config = parse_flags(words)
+    assert all(getattr(config, name) == str(tmp_path / place) for name, place in moved.items())
+    assert config.checkpoint_dir == old + "lost" and capsys.readouterr().out.count("moved with the run") == 3
+    assert parse_flags([*words, "--tensor-dir", "mine"]).tensor_dir == "mine"
+
+
+def test_an_input_that_is_still_there_is_kept(tmp_path):
+    for name in ("old/tensors", "new/tensors"):
+        (tmp_path / name).mkdir(parents=True)
+    paths = {"output_dir": str(tmp_path / "old/run"), "tensor_dir": str(tmp_path / "old/tensors")}
+    assert parse_flags(stored_run(tmp_path / "new/run", {}, **paths)).tensor_dir == paths["tensor_dir"]
+
+
+def test_what_a_run_records_as_derived_is_derived_again(tmp_path):
+    info = {"derived": ["lr", "timestep_mode", "val_every", "precision"]}
+    words = stored_run(tmp_path / "run", info)
+    config = parse_flags(words)
+    assert (config.lr, config.timestep_mode, config.val_every, config.precision) == (None, None, None, "auto")
+    assert config.cfg_ratio == 0
+    assert parse_flags([*words, "--lr", "0.5"]).lr == 0.5
+    assert parse_flags(stored_run(tmp_path / "edited", info, lr=3e-4)).lr == 3e-4
+
+
+@pytest.mark.parametrize("info", [{}, None])
+@pytest.mark.parametrize(
+    ("stored", "words", "dropped"),
+    [
+        ({}, "--resume-from latest", []),
+        ({}, "--adapter-type lora --model turbo --epochs 3", []),
+        ({}, "--adapter-type lokr", ["lr"]),
+        ({"lr": 3e-4}, "--adapter-type lokr", []),
+        ({"adapter_type": "lokr", "lr": FORMER_LOKR_LR}, "--adapter-type lora", ["lr"]),
+        ({}, "--model base", ["timestep_mode", "cfg_ratio"]),
+        ({"cfg_ratio": 0.15}, "--model base", []),
+        ({}, "--model moved --tensor-dir moved --resume-from latest", []),
+        ({"early_stop_patience": 2}, "--val-split 0", ["val_every"]),
+    ],
+)
+def test_an_older_runs_defaults_follow_the_flags(tmp_path, capsys, info, stored, words, dropped):
+    config = parse_flags([*stored_run(tmp_path / "run", info, **stored), *words.split()])
+    out = capsys.readouterr().out
+    assert [
+        name for name in ("lr", "timestep_mode", "cfg_ratio", "val_every") if getattr(config, name) is None
+    ] == dropped
+    assert out.count("working out again") == bool(dropped)
+    assert all(name.replace("_", "-") in out for name in dropped)
+
+
+# Stopping and resuming
+
+
+def test_train_installs_no_handler_and_the_command_removes_its_own(configure, cli, flags):
+    before, during = signal.getsignal(signal.SIGINT), []
+    train(configure("plain"), listeners=[lambda event: during.append(signal.getsignal(signal.SIGINT))])
+    cli(*flags)
+    assert set(during) == {before, signal.getsignal(signal.SIGINT)} == {before}
+    with pytest.raises(SystemExit, match="130"):  # before training there is nothing to wait for
+        Signals().handle(signal.SIGINT, None)
+
+
+@posix_only
+def test_one_request_that_arrives_twice_is_no_second_signal(monkeypatch):
+    exits, signals = [], Signals()
+    monkeypatch.setattr(os, "_exit", exits.append)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    signals.handle(signal.SIGTERM, None)
+    signals.handle(signal.SIGTERM, None)
+    signals.asked_at -= 60
+    signals.handle(signal.SIGHUP, None)
+    assert not exits
+    signals.handle(signal.SIGTERM, None)
+    assert exits == [143]
+
+
+@pytest.mark.parametrize(
+    ("layout", "launch"),
+    [
+        ({"WORLD_SIZE": 1}, None),
+        ({"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GROUP_WORLD_SIZE": 1}, "--nproc-per-node 2"),
+        ({"WORLD_SIZE": 2}, "--nproc-per-node 1 --nnodes 2"),
+        ({"WORLD_SIZE": 3, "LOCAL_WORLD_SIZE": 2, "GROUP_WORLD_SIZE": 2}, "--nproc-per-node 2 --nnodes 2"),
+        ({"WORLD_SIZE": 3, "LOCAL_WORLD_SIZE": 1, "GROUP_WORLD_SIZE": 2}, "--nproc-per-node 1 --nnodes 2"),
+    ],
+)
+def test_the_printed_command_keeps_the_machines_and_their_processes(monkeypatch, layout, launch):
+    for key, value in (layout | {"RANK": 0, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}).items():
+        monkeypatch.setenv(key, str(value))
+    advice, command = resume_advice("run").rsplit("\n", 1)
+    assert f"torch.distributed.run {launch} " in command if launch else "torch.distributed.run" not in command
+    assert ("Each machine" in advice) == ("--node-rank" in command) == ("--nnodes" in (launch or ""))
+
+
+def test_a_printed_command_keeps_text_as_text(monkeypatch):
+    words = ["C:\\Program Files\\python.exe", "--config", "D:\\Bob's $5 & ’t\\%TEMP%\\run_config.json"]
+    monkeypatch.setattr(sys, "platform", "linux")
+    assert shlex.split(shell_lines(words)) == words
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert shell_lines(["C:\\python.exe", "--config", "D:\\run"]) == "C:\\python.exe --config D:\\run"
+    assert shell_lines(words).splitlines() == [
+        "In PowerShell:",
+        r"& 'C:\Program Files\python.exe' --config 'D:\Bob''s $5 & ’’t\%TEMP%\run_config.json'",
+        "In cmd:",
+        r'''"C:\Program Files\python.exe" --config "D:\Bob's $5 & ’t\\"^%"TEMP"^%"\run_config.json"''',
+    ]

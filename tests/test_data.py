@@ -1,19 +1,29 @@
 """Tensor folders as people have them."""
 
+import dataclasses
 import json
+import math
 import os
 import random
 import shutil
+import subprocess
 import unicodedata
+from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 
-from acestep_lora import InputError, start
-from acestep_lora.data import check_songs, song_paths
+from acestep_lora import InputError, RunError, memory, train
+from acestep_lora.acestep_lora import windows
+from acestep_lora.data import UNFINISHED_PREPARE, Times, check_songs, choose_held_out, live_tensors, song_paths
+from acestep_lora.files import is_being_read
 from helpers import (
     SCRIPT,
+    checkpoint_steps,
     edit_song,
+    examples_of,
+    metrics,
     python,
     same_adapter,
 )
@@ -145,7 +155,7 @@ def test_all_bad_files_are_named_at_once_before_the_weights_load(cli, flags, son
     messages = {name: message for name, (_, message) in edits.items()}
     messages |= {"cut": "cut off", "empty": "cut off", "lfs": "git lfs pull", "list": "holds a list"}
     with monkeypatch.context() as patch:
-        patch.setattr(start, "fill", lambda *arguments: pytest.fail("the weights were loaded"))
+        patch.setattr(memory, "stored_weights", lambda *arguments: pytest.fail("the weights were loaded"))
         status, _, err = cli(*flags)
     assert status == 2 and "--skip-invalid" in err and not (tmp_path / "ran").exists()
     for name, message in messages.items():
@@ -174,3 +184,118 @@ def test_any_caption_on_a_cp1252_console(flags, songs, tmp_path):
 def test_the_reference_tensors_are_good(reference):
     songs, problems = check_songs(song_paths(reference / "tensors"), 64)
     assert len(songs) == 6 and not problems and all(song.rows + song.masked_rows == 769 for song in songs)
+
+
+def test_discrete_times_are_uniform_over_turbos_eight():
+    rng = np.random.default_rng(0)
+    counts = Counter(Times(True, 3, 0, 1).draw(rng) for _ in range(8000))
+    assert sorted(counts) == pytest.approx(sorted(3 * u / (1 + 2 * u) for u in np.arange(1, 9) / 8))
+    assert all(abs(count - 1000) < 110 for count in counts.values())
+
+
+def test_continuous_times_are_the_larger_of_two_draws():
+    rng, times = np.random.default_rng(0), Times(False, 3, -0.4, 1.0)
+    draws = np.array([times.draw(rng) for _ in range(20000)])
+    assert np.median(draws) == pytest.approx(0.54, abs=0.01)
+    for t in (0.2, 0.5, 0.8):
+        single = (1 + math.erf((math.log(t / (1 - t)) + 0.4) / math.sqrt(2))) / 2
+        assert (draws < t).mean() == pytest.approx(single**2, abs=0.01)
+    assert times.for_validation() == pytest.approx(np.quantile(draws, (np.arange(8) + 0.5) / 8), abs=0.01)
+
+
+def test_a_split_must_leave_songs_to_train_on(fit):
+    with pytest.raises(InputError, match="leaves none"):
+        fit(val_split=0.95)
+
+
+def test_a_song_that_changes_under_the_run_stops_it_after_saving(configure, songs, tmp_path):
+    def edit(event):
+        if event["event"] == "epoch":
+            edit_song(shutil.copy(songs / "song_0000.pt", tmp_path / "new.pt"), target_latents=lambda old: old + 1)
+            (tmp_path / "new.pt").replace(songs / "song_0000.pt")
+
+    with pytest.raises(RunError, match="song_0000.pt changed during the run"):
+        train(configure(epochs=4), listeners=[edit])
+    assert checkpoint_steps(tmp_path / "run") == [len(metrics(tmp_path / "run"))]
+
+
+def test_training_starts_no_process(configure, monkeypatch):
+    train(configure("imports", max_steps=1))
+    for owner, name in ((os, "fork"), (subprocess, "Popen")):
+        monkeypatch.setattr(owner, name, lambda *arguments, **options: pytest.fail("a process started"), raising=False)
+    assert train(configure()).finished
+
+
+def test_a_manifest_of_objects_names_its_files(songs):
+    (songs / "manifest.json").write_text(json.dumps({"samples": [{"filename": name, "bpm": 1} for name in NAMES[1:]]}))
+    assert [path.name for path in song_paths(songs)] == NAMES[1:]
+
+
+def test_a_folder_that_prepare_has_not_finished_is_refused(cli, flags, songs):
+    (songs / UNFINISHED_PREPARE).mkdir()
+    status, _, err = cli(*flags)
+    assert status == 2 and "finish `prepare` first" in err
+
+
+def test_a_run_marks_its_folders_as_in_use_and_writes_nothing_there(configure, songs, tmp_path):
+    other = shutil.copytree(songs, tmp_path / "other")
+    marks = set()
+    train(
+        configure(max_steps=1, preserve_dir=other),
+        listeners=[lambda event: marks.update(map(is_being_read, (songs, other)))],
+    )
+    assert marks == {True} and not is_being_read(songs) and sorted(os.listdir(songs)) == NAMES
+
+
+def test_noise_draws_are_fresh_draws_of_the_same_song(dataset):
+    single, several = (examples_of(next(windows(dataset(noise_draws=draws), 0, 0))) for draws in (1, 3))
+    examples = [example for example in several if example.song == single[0].song]
+    assert len({example.noise.sum().item() for example in examples}) == 3
+    assert all(torch.equal(example.clean, single[0].clean) for example in examples)
+    assert torch.equal(examples[0].noise, single[0].noise)
+
+
+def test_a_chunk_crops_latents_and_context_together(dataset, songs):
+    for path in songs.glob("*.pt"):
+        edit_song(path, context_latents=lambda old: torch.arange(len(old))[:, None].expand(-1, 128).float())
+    data = dataset(chunk_duration=1.0, gradient_accumulation=5)
+    starts = set()
+    for epoch in range(4):
+        for example in examples_of(next(windows(data, epoch, 0))):
+            whole = live_tensors(torch.load(songs / example.song))
+            start = int(example.context[0, 0])
+            assert len(example.clean) == min(25, len(whole.latents))
+            assert torch.equal(example.clean, whole.latents[start : start + 25])
+            assert torch.equal(example.condition, whole.condition)
+            starts.add(start)
+    assert len(starts) > 6
+
+
+def test_turbo_shift1_trains_on_its_own_times(dataset, model, tmp_path):
+    shifted = shutil.copytree(model, tmp_path / "acestep-v15-turbo-shift1")
+    assert dataset(model=shifted).times.for_validation() == [eighth / 8 for eighth in range(1, 9)]
+
+
+def test_the_same_audio_is_never_on_both_sides_of_a_split(dataset, songs):
+    for name in NAMES[:3]:
+        edit_song(shutil.copy(songs / name, songs / f"copy of {name}"), encoder_hidden_states=lambda old: old + 1)
+    data = dataset()
+    for seed in range(20):
+        for share in (0.1, 0.4):
+            held_out = choose_held_out(data.songs, dataclasses.replace(data.config, seed=seed, val_split=share))
+            assert held_out and all((name in held_out) == (f"copy of {name}" in held_out) for name in NAMES[:3])
+
+
+def test_a_songs_repeat_counts_only_when_asked_and_each_has_fresh_draws(dataset, songs):
+    def epoch(**changes):
+        return examples_of(next(windows(dataset(gradient_accumulation=99, **changes), 0, 0)))
+
+    edit_song(songs / NAMES[1], metadata={"repeat": 3})
+    assert len(epoch()) == 5 and len(epoch(dataset_repeats=2)) == 10
+    examples = epoch(song_repeats=True, dataset_repeats=2)
+    assert Counter(example.song for example in examples) == dict.fromkeys(NAMES, 2) | {NAMES[1]: 6}
+    assert len({example.noise.sum().item() for example in examples}) == 14
+    edit_song(songs / NAMES[1], metadata={"repeat": "often"})
+    assert len(epoch()) == 5
+    with pytest.raises(InputError, match="song_0001.pt cannot be 'often'"):
+        epoch(song_repeats=True)

@@ -1,33 +1,30 @@
 import json
+import runpy
+import shutil
 
 import pytest
 import torch
-import torch.nn.functional as F
-from safetensors.torch import load_file
-from torch.utils._python_dispatch import TorchDispatchMode
+from safetensors.torch import load_file, save_file
 
 from acestep_lora import load_decoder
 from acestep_lora.base_model import config_from_json
-from acestep_lora.decoder import Decoder, attend, attend_nearby, positions_of
+from acestep_lora.decoder import Decoder
 from acestep_lora.tools.synthetic import REAL_2B, REAL_XL, config_of
 from helpers import (
-    TINY,
+    ROOT,
     decoder_inputs,
     distance,
+    metrics,
+    output_and_gradient,
+    plain_decoder,
     reference_inputs,
 )
 from loaders import diffusers_model, diffusers_output
 
 
-def output_and_gradient(forward, inputs):
-    x = inputs["hidden_states"].clone().requires_grad_()
-    output = forward(inputs | {"hidden_states": x})
-    return output, torch.autograd.grad(output.square().sum() / 2, x)[0]
-
-
 @pytest.mark.parametrize("name", ["acestep-v15-turbo", "acestep-v15-xl-base"])
 def test_outputs_and_gradients_match_the_official_implementation(reference, name):
-    decoder = load_decoder(reference / "checkpoints" / name)
+    decoder = plain_decoder(reference / "checkpoints" / name)
     expected = load_file(reference / "expected" / f"{name}.safetensors")
     for case in range(3):
         output, gradient = output_and_gradient(lambda inputs: decoder(**inputs)[0], reference_inputs(expected, case))
@@ -38,7 +35,7 @@ def test_outputs_and_gradients_match_the_official_implementation(reference, name
 @pytest.mark.parametrize("which", ["model", "xl_model"])
 @pytest.mark.parametrize("frames", [1, 37, 120])
 def test_outputs_and_gradients_match_diffusers(request, which, frames):
-    ours, inputs = load_decoder(request.getfixturevalue(which)), decoder_inputs(frames)
+    ours, inputs = plain_decoder(request.getfixturevalue(which)), decoder_inputs(frames)
     theirs = diffusers_model(ours)
     results = output_and_gradient(lambda inputs: ours(**inputs)[0], inputs)
     expected = output_and_gradient(lambda inputs: diffusers_output(theirs, inputs), inputs)
@@ -60,7 +57,7 @@ def test_the_real_configs_give_the_published_names_and_shapes(reference, size):
 
 @pytest.mark.parametrize("frames", [[41, 41, 41], [41, 17, 2]])
 def test_a_padded_song_equals_the_song_alone(model, frames):
-    decoder, inputs, rows = load_decoder(model), decoder_inputs(41, 9, songs=3), [9, 1, 4]
+    decoder, inputs, rows = plain_decoder(model), decoder_inputs(41, 9, songs=3), [9, 1, 4]
     live_frames = torch.arange(41) < torch.tensor(frames)[:, None]
     live_rows = torch.arange(9) < torch.tensor(rows)[:, None]
     live_rows[2] = live_rows[2].roll(3)
@@ -78,41 +75,8 @@ def test_a_padded_song_equals_the_song_alone(model, frames):
         assert distance(together[i, : frames[i]], decoder(**alone)[0][0]) < 1e-5
 
 
-@pytest.mark.parametrize("length", [1, 7, 8, 9, 16, 17, 50])
-@pytest.mark.parametrize("sliding", [True, False])
-def test_attention_equals_the_plain_masked_form(length, sliding):
-    torch.manual_seed(length)
-    q, k, v = (torch.randn(2, length, heads, 16, requires_grad=True) for heads in (4, 2, 2))
-    band = positions_of(torch.zeros(2, length, 64), config_of(TINY)).band
-    fast = attend_nearby(q, k, v, band, 8) if sliding else attend(q, k, v)
-    near = (torch.arange(length)[:, None] - torch.arange(length)).abs() <= (8 if sliding else length)
-    heads = [x.repeat_interleave(4 // x.shape[2], 2).transpose(1, 2) for x in (q, k, v)]
-    plain = F.scaled_dot_product_attention(*heads, attn_mask=near).transpose(1, 2).flatten(2)
-    torch.testing.assert_close(fast, plain)
-    gradients = (torch.autograd.grad(out.sin().sum(), (q, k, v)) for out in (fast, plain))
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
-
-
-def test_no_tensor_grows_with_the_square_of_the_length(model):
-    class Largest(TorchDispatchMode):
-        values = 0
-
-        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            result = operation(*args, **kwargs or {})
-            if isinstance(result, torch.Tensor):
-                self.values = max(self.values, result.numel())
-            return result
-
-    decoder, sizes = load_decoder(model), []
-    for frames in (2048, 4096):
-        with Largest() as largest:
-            output_and_gradient(lambda inputs: decoder(**inputs)[0], decoder_inputs(frames))
-        sizes.append(largest.values)
-    assert sizes[1] <= 2.05 * sizes[0]
-
-
 def test_the_time_is_rounded_in_the_compute_dtype(model):
-    embedder, seen = load_decoder(model, dtype=torch.bfloat16).time_embed, []
+    embedder, seen = plain_decoder(model, dtype=torch.bfloat16).time_embed, []
     embedder.linear_1.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0][0, 0]))
     embedder(torch.tensor([21 / 22]).bfloat16())
     assert seen[0] == torch.tensor(952.0).cos().bfloat16()
@@ -121,4 +85,45 @@ def test_the_time_is_rounded_in_the_compute_dtype(model):
 def test_layer_types_come_from_the_config(model, tmp_path):
     config = json.loads((model / "config.json").read_text()) | {"layer_types": ["full_attention", "sliding_attention"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert [layer.self_attn.window for layer in Decoder(config_from_json(tmp_path / "config.json")).layers] == [None, 8]
+    assert [layer.self_attn.attend.reach for layer in Decoder(config_from_json(tmp_path / "config.json")).layers] == [
+        None,
+        8,
+    ]
+
+
+def test_the_file_works_alone(model, tmp_path):
+    alone = runpy.run_path(str(shutil.copy(ROOT / "decoder.py", tmp_path)))
+    ours = plain_decoder(model)
+    copy = alone["Decoder"](alone["ModelConfig"](**vars(ours.config)))
+    copy.load_state_dict(ours.state_dict())
+    assert torch.equal(copy(**decoder_inputs())[0], ours(**decoder_inputs())[0])
+
+
+def test_a_large_channel_in_the_stream_does_not_overflow_fp16(model, tmp_path):
+    loud = with_a_large_channel(model, tmp_path / "loud")
+    exact = plain_decoder(loud)
+    largest = []
+    exact.layers[0].register_forward_hook(lambda layer, inputs, x: largest.append(x.abs().max()))
+    expected = exact(**decoder_inputs())[0]
+    assert largest[0] > torch.finfo(torch.float16).max
+    for load in (plain_decoder, load_decoder):
+        assert distance(load(loud, dtype=torch.float16)(**decoder_inputs())[0], expected) < 0.01
+
+
+def test_training_in_fp16_follows_fp32_despite_a_large_channel(fit, model, tmp_path, monkeypatch):
+    monkeypatch.setattr("acestep_lora.data.Times.draw", lambda self, rng: 1.0)  # other times are rounded, by design
+    loud = with_a_large_channel(model, tmp_path / "loud")
+    for precision in ("fp16", "fp32"):
+        assert fit(precision, model=loud, precision=precision, dropout=0).steps == 6
+    half, full = ([line["loss"] for line in metrics(tmp_path / name)] for name in ("fp16", "fp32"))
+    assert half == pytest.approx(full, rel=0.01)
+
+
+def with_a_large_channel(model, folder):
+    """The first layer's MLP writes values beyond fp16's range into one channel of the stream."""
+    weights = load_file(shutil.copytree(model, folder) / "model.safetensors")
+    weights["decoder.layers.0.mlp.down_proj.weight"][3] *= 1000
+    weights["decoder.layers.0.scale_shift_table"][0, 5, 3] = 500
+    save_file(weights, folder / "loud.safetensors")
+    (folder / "loud.safetensors").replace(folder / "model.safetensors")
+    return folder

@@ -1,34 +1,59 @@
 """The listeners that a run gets when tools/ is there. None of them may end it."""
 
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
-from ..console import warn
-from ..run import Event, Listener, Run
+import torch
+
+from ..console import Event, Listener, launch, warn
+from ..options import TrainConfig
 from .report.history import History
 from .report.page import write_report
+from .sound.previews import Evaluating, Previews
 
 REPORT_SECONDS = 30
-REPORT_TIME_SHARE = 0.02
+REPORT_TIME_SHARE = 0.02  # the writing thread competes with the loop for the interpreter
 
 
 class LiveReport:
-    def __init__(self, run: Run) -> None:
-        self.run, self.due = run, 0.0
+    """Rewrites report.html from the run's files, in a thread, so that the device does not wait for it."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        self.folder = Path(config.output_dir)
+        self.sample_every = config.sample_every
+        self.writer = ThreadPoolExecutor(1, "report")
+        self.writing: Future | None = None
+        self.due = 0.0
 
     def __call__(self, event: Event) -> None:
-        every = self.run.config.sample_every
-        has_preview = event["event"] == "epoch" and every and event["epoch"] % every == 0
-        if time.monotonic() < self.due and event["event"] != "end" and not has_preview and event["step"] != 1:
+        if event["event"] == "end":
+            self.writer.shutdown()
+            self.write()
             return
+        has_preview = event["event"] == "epoch" and self.sample_every and event["epoch"] % self.sample_every == 0
+        if has_preview or (event["event"], event["step"]) == ("step", 1):
+            self.due = 0.0
+        if self.writing and self.writing.done():
+            written = self.writing
+            self.writing = None
+            written.result()
+        if not self.writing and time.monotonic() >= self.due:
+            self.due = time.monotonic() + REPORT_SECONDS
+            self.writing = self.writer.submit(self.write)
+
+    def write(self) -> None:
         started = time.monotonic()
-        self.due = started + REPORT_SECONDS  # also if it fails
-        write_report(History.read(self.run.folder.path), self.run.exported())
-        self.due = max(self.due, started + (time.monotonic() - started) / REPORT_TIME_SHARE)
+        history = History.read(self.folder)
+        write_report(history, history.read_newest_adapter())
+        seconds = time.monotonic() - started
+        if seconds > REPORT_SECONDS * REPORT_TIME_SHARE:
+            self.due = started + seconds / REPORT_TIME_SHARE
 
 
 class TensorBoard:
-    def __init__(self, run: Run) -> None:
-        self.folder = run.folder.path / "tensorboard"
+    def __init__(self, config: TrainConfig) -> None:
+        self.folder = Path(config.output_dir) / "tensorboard"
 
     def __call__(self, event: Event) -> None:
         if event["event"] == "start":
@@ -51,19 +76,26 @@ def harmless(listener: Listener, what: str) -> Listener:
         try:
             listener(event)
         except Exception as error:  # whatever went wrong here, the run is worth more
-            if (text := f"{what} failed, and training goes on: {error}") not in told:
+            text = f"{what} failed, and training goes on: {error}"
+            if text not in told:
                 warn(text)
                 told.add(text)
 
     return listen
 
 
-def listeners_for(run: Run) -> list[Listener]:
-    listeners = []
-    if run.config.sample_every:
-        from .sound.previews import Previews
+class Tools:
+    """Made before the model loads, so that previews can check their input and use the empty device."""
 
-        listeners.append(harmless(Previews(run), "a preview"))
-    if run.config.tensorboard:
-        listeners.append(harmless(TensorBoard(run), "writing to TensorBoard"))
-    return [*listeners, harmless(LiveReport(run), "writing the report")]
+    def __init__(self, config: TrainConfig, device: torch.device) -> None:
+        self.config = config
+        self.previews = Previews(config, device) if config.sample_every and launch().rank == 0 else None
+
+    def listeners(self, evaluating: Evaluating) -> list[Listener]:
+        listeners = []
+        if previews := self.previews:
+            listeners.append(harmless(lambda event: previews.listen(event, evaluating), "a preview"))
+        if self.config.tensorboard:
+            listeners.append(harmless(TensorBoard(self.config), "writing to TensorBoard"))
+        listeners.append(harmless(LiveReport(self.config), "writing the report"))
+        return listeners

@@ -4,9 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from acestep_lora import load_decoder
-from acestep_lora.base_model import find_model, load_null_condition
-from acestep_lora.model import Model
+from acestep_lora.base_model import find_model
+from acestep_lora.memory import load_model
 from acestep_lora.tools.encoders import vae
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.encoder import context_for
@@ -21,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("audio_install")
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize(("name", "sampling"), [("turbo", Sampling.usual(True)), ("xl-base", Sampling(12, 7))])
+@pytest.mark.parametrize(("name", "sampling"), [("turbo", Sampling(8, 1)), ("xl-base", Sampling(12, 7))])
 def test_the_encoder_and_the_samplers_match_the_official_implementation(reference, name, sampling):
     source = find_model(name, str(reference / "checkpoints"))
     expected = load_file(reference / f"expected/acestep-v15-{name}.safetensors")
@@ -29,7 +28,7 @@ def test_the_encoder_and_the_samplers_match_the_official_implementation(referenc
     encoder, timbre = conditioner.load_encoder()
     condition = encoder(*(expected[f"encoder.{part}_hidden_states"][0] for part in ("text", "lyric")), timbre)
     assert distance(condition, expected["encoder.output"][0]) < 1e-4
-    model = Model(load_decoder(source.path), load_null_condition(source), "", CPU, torch.float32, torch.float32)
+    model = load_model(source, CPU, torch.float32, int8=False, offloaded=0)
     noise = expected["sampler.noise"][0].float()
     latents = generate(model, noise, context_for(conditioner.silence, len(noise)), condition, sampling)
     assert distance(latents, expected["sampler.output"][0]) < 1e-4

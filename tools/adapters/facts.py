@@ -117,7 +117,7 @@ def loader_verdicts(file: Path, adapter: AdapterWeights) -> dict[str, str]:
     stored = TensorFile(file)
     keys, metadata = list(stored.tensors), stored.metadata
     stems = {key[: match.start("module")] for key in keys if (match := KEY.fullmatch(key))}
-    if adapter.shape["adapter_type"] == "lora":
+    if adapter.shape["adapter_type"] != "lokr":
         verdicts = lora_verdicts(file, adapter, keys, stems)
     else:
         verdicts = lokr_verdicts(adapter, json.loads(metadata.get("lokr_config", "{}")), stems)

@@ -6,21 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...decoder import LATENT_CHANNELS, Mlp, ModelConfig, Norm, Positions, SelfAttention, positions_of
+from ...decoder import LATENT_CHANNELS, Mlp, ModelConfig, Norm, Rotation, SelfAttention, rotation_for
+from ...fast import use_fast_kernels
 
 ENCODER_SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 
 
 class EncoderLayer(nn.Module):
-    def __init__(self, config: ModelConfig, slides: bool) -> None:
+    def __init__(self, config: ModelConfig, reach: int | None) -> None:
         super().__init__()
         self.input_layernorm = Norm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = SelfAttention(config, slides)
+        self.self_attn = SelfAttention(config, reach)
         self.post_attention_layernorm = Norm(config.hidden_size, config.rms_norm_eps)
         self.mlp = Mlp(config)
 
-    def forward(self, x: Tensor, positions: Positions) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), positions)
+    def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rotation)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -30,7 +31,7 @@ class Encoder(nn.Module):
         self.config = config
         self.embed_tokens = nn.Linear(input_width, config.hidden_size)
         self.special_token = nn.Parameter(torch.zeros(1, 1, config.hidden_size)) if leading_token else None
-        self.layers = nn.ModuleList(EncoderLayer(config, config.slides(i)) for i in range(layers))
+        self.layers = nn.ModuleList(EncoderLayer(config, config.reach(i)) for i in range(layers))
         self.norm = Norm(config.hidden_size, config.rms_norm_eps)
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -38,9 +39,9 @@ class Encoder(nn.Module):
         x = self.embed_tokens(rows[None])
         if self.special_token is not None:
             x = torch.cat([self.special_token, x], 1)
-        positions = positions_of(x, self.config)
+        rotation = rotation_for(x, self.config)
         for layer in self.layers:
-            x = layer(x, positions)
+            x = layer(x, rotation)
         return self.norm(x)[0]
 
 
@@ -55,6 +56,7 @@ class ConditionEncoder(nn.Module):
         self.lyric_encoder = Encoder(sizes, text_width, fields["num_lyric_encoder_hidden_layers"])
         timbre_layers = fields["num_timbre_encoder_hidden_layers"]
         self.timbre_encoder = Encoder(sizes, LATENT_CHANNELS, timbre_layers, leading_token=config.family == "XL")
+        use_fast_kernels(self)
 
     def timbre(self, silence: Tensor) -> Tensor:
         """silence: [frames, 64]. The one row that says there is no reference audio, the same for every song."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean, variance
 from typing import Any, NamedTuple
 
-from ...checkpoint import ADAPTER_FILES
+from ...checkpoint import ADAPTER_FILES, AdapterWeights, read_adapter
 from ...console import InputError
 from ...files import read_json
 from ...run_folder import CONFIG_FILE, INFO_FILE, checkpoints_in, read_history
@@ -54,6 +54,13 @@ class History:
     def newest_adapter(self) -> Path | None:
         folders = [*reversed(checkpoints_in(self.folder)), self.folder / "final"]
         return next((one for one in folders if any((one / name).is_file() for name in ADAPTER_FILES)), None)
+
+    def read_newest_adapter(self) -> AdapterWeights | None:
+        newest = self.newest_adapter()
+        try:
+            return read_adapter(newest) if newest else None
+        except (InputError, OSError):  # a run that goes on may have just pruned it
+            return None
 
     def verdict(self) -> str:
         return held_out_verdict(self.validations) if self.validations else training_verdict(self.draws())

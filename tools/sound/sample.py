@@ -7,13 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...base_model import Source, empty_decoder, fill, find_model, load_null_condition
+from ...base_model import Source, empty_decoder, find_model
 from ...checkpoint import AdapterWeights, load_adapter, match_modules, read_adapter
 from ...console import InputError, RunError, say
-from ...data import MAX_FRAMES
+from ...data import MAX_FRAMES, Load
 from ...decoder import FRAMES_PER_SECOND
-from ...device import DTYPES, choose_device, choose_precision, is_out_of_memory, work_dtype
-from ...model import Model
+from ...device import DTYPES, choose_device, choose_precision, is_out_of_memory
 from ..adapters.facts import adaptable_shapes, base_model_for, check_fingerprint
 from ..arguments import add_device_flag, add_encoding_flag, add_model_flags, command_parser, number, user_path
 from ..encoders.conditioning import Conditioner, release
@@ -22,6 +21,7 @@ from ..encoders.parts import VAE_FOLDER, find_part, require_audio_extra
 from ..encoders.vae import VAE_FILE, decode, load_half
 from ..songs.prompts import song_text
 from ..songs.sidecars import read_typed
+from .model import sampling_model
 from .sampler import Sampling, generate, seeded_noise
 from .wav import write_wav
 
@@ -50,6 +50,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add_device_flag(parser)
     add("--precision", choices=["auto", *DTYPES], default="auto", help="of the decoder; the other models are fp32")
     add("--quantize", choices=["none", "int8"], default="none", help="how to store the decoder's weights")
+    add("--offload-layers", "--blocks-to-swap", type=number(int, least=0), help="default: as memory requires")
     options = parser.parse_args(arguments)
     if options.output.suffix.lower() != ".wav" or options.output.is_dir():
         raise InputError(f"--output {options.output} is not a .wav file's name; give one, such as song.wav")
@@ -67,20 +68,22 @@ def latents_by_file(
 ) -> dict[Path, Tensor]:
     precision, reason = choose_precision(options.precision, device)
     chosen = {name: value for name in ("steps", "guidance", "shift") if (value := getattr(options, name)) is not None}
-    sampling = dataclasses.replace(Sampling.usual(source.config.is_turbo), **chosen)
-    say(f"Sampling with {source} on {device}, in {precision} ({reason}): {sampling.steps} steps, seed {options.seed}")
-    decoder, dtype = empty_decoder(source), DTYPES[precision]
-    fingerprint = fill(
-        decoder, source, "decoder.", device, dtype, options.quantize == "int8", work_dtype(device, dtype)
-    )
-    model = Model(decoder, load_null_condition(source), fingerprint, device, dtype, dtype)
-    results = {}
-    if options.compare:
-        results[options.output.with_suffix(".base.wav")] = generate(model, *inputs, sampling)
-    if adapter:
-        check_fingerprint(adapter, source, fingerprint)
-        load_adapter(decoder, options.adapter, 1.0 if options.strength is None else options.strength)
-    return results | {options.output: generate(model, *inputs, sampling)}
+    noise, _, condition = inputs
+    load = Load(songs=1, frames=len(noise), rows=len(condition))
+    int8 = options.quantize == "int8"
+    with sampling_model(source, device, DTYPES[precision], int8, options.offload_layers, load) as model:
+        sampling = dataclasses.replace(Sampling.usual(model), **chosen)
+        say(
+            f"Sampling with {source} on {device}, in {precision} ({reason}): "
+            f"{sampling.steps} steps, seed {options.seed}"
+        )
+        results = {}
+        if options.compare:
+            results[options.output.with_suffix(".base.wav")] = generate(model, *inputs, sampling)
+        if adapter:
+            check_fingerprint(adapter, source, model.fingerprint)
+            load_adapter(model.decoder, options.adapter, 1.0 if options.strength is None else options.strength)
+        return results | {options.output: generate(model, *inputs, sampling)}
 
 
 def sample(options: argparse.Namespace) -> None:

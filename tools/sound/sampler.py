@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...base_model import BaseModel, usual_shift
 from ...console import progress_bar
 from ...decoder import LATENT_CHANNELS
-from ...model import Model
 
 MOMENTUM = -0.75
 LARGEST_PUSH = 2.5
@@ -22,8 +22,8 @@ class Sampling:
     shift: float = 3.0
 
     @classmethod
-    def usual(cls, is_turbo: bool) -> "Sampling":
-        return cls(8, 1.0) if is_turbo else cls(32, 7.0)
+    def usual(cls, model: BaseModel) -> "Sampling":
+        return cls(8, 1.0, usual_shift(model.name)) if model.sizes.is_turbo else cls(32, 7.0)
 
     def times(self) -> list[float]:
         even = [1 - i / self.steps for i in range(self.steps + 1)]
@@ -43,15 +43,19 @@ def guided(velocity: Tensor, momentum: Tensor, guidance: float) -> Tensor:
 
 
 @torch.no_grad()
-def generate(model: Model, noise: Tensor, context: Tensor, condition: Tensor, sampling: Sampling) -> Tensor:
+def generate(model: BaseModel, noise: Tensor, context: Tensor, condition: Tensor, sampling: Sampling) -> Tensor:
     """noise: [T, 64]; context: [T, 128]; condition: [rows, width]. The latents [T, 64], on the CPU."""
-    x, context = noise[None].to(model.device), context[None].to(model.device)
+    x = noise[None].to(model.device)
+    context = context[None].to(model.device)
+    condition = condition.to(model.device)
     momentum = torch.zeros_like(x)
     for now, later in progress_bar(list(pairwise(sampling.times())), "Sampling"):
         t = torch.full([1], now, device=model.device)
         velocity = model.velocity(x, t, context, [condition])
         if sampling.guidance != 1 and model.null_condition is not None:
-            momentum = velocity - model.velocity(x, t, context, [model.null_condition]) + MOMENTUM * momentum
+            momentum = (
+                velocity - model.velocity(x, t, context, [model.null_condition.to(model.device)]) + MOMENTUM * momentum
+            )
             velocity = guided(velocity, momentum, sampling.guidance)
         x = x - velocity * (now - later)
     return x[0].cpu()

@@ -1,0 +1,87 @@
+"""What a run tells the user and its listeners."""
+
+import json
+import threading
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from acestep_lora import train
+from acestep_lora.acestep_lora import flow_loss
+from acestep_lora.checkpoint import read_adapter
+from acestep_lora.console import Launch, launch, listing
+from helpers import (
+    edit_song,
+    stop_after,
+)
+
+
+def test_the_start_and_the_end_say_what_matters(cli, flags, tmp_path):
+    status, out, _ = cli(*flags, "--epochs", 3, "--log-every", 2)
+    assert status == 0
+    for text in (
+        "in fp32 (as asked)",
+        "on 5 songs",
+        "6 updates",
+        "800 epochs",
+        "demo style, warm piano",
+        "step 4/6: loss",
+    ):
+        assert text in out
+    assert "step 3/6" not in out and "epoch 3: mean loss" in out
+    assert f"Load this folder: {tmp_path / 'run' / 'final'}" in out and "INT8" in out
+
+
+def test_listeners_get_plain_data_and_may_stop(configure):
+    events = []
+    result = train(configure(val_split=0.2, val_every=1, save_every=1), listeners=[events.append, stop_after(3)])
+    assert (result.steps, result.finished, result.adapter_path.name) == (3, False, "step_000003")
+    assert json.loads(json.dumps(events)) == events
+    counts = Counter(event["event"] for event in events)
+    assert [counts[kind] for kind in ("start", "step", "validation", "epoch", "end")] == [1, 3, 3, 1, 1]
+    assert [event["step"] for event in events if event.get("kind") == "checkpoint"] == [2, 3]
+
+
+def test_an_event_stops_the_run_after_saving(configure):
+    stop = threading.Event()
+    result = train(configure(), listeners=[lambda event: event["step"] == 2 and stop.set()], stop=stop)
+    assert result.steps == 2 and (result.adapter_path / "state.json").exists()
+
+
+def test_layers_that_do_not_learn_are_reported(fit, capsys):
+    fit("well")
+    assert capsys.readouterr().err == ""
+    fit("slow", lr=1e-60, weight_decay=0)
+    assert "have not moved" in capsys.readouterr().err
+
+
+def test_layers_without_gradient_are_reported(configure, capsys):
+    train(configure(), loss=lambda *arguments: 0 * flow_loss(*arguments))
+    assert "no gradient reached layers.0.self_attn.q_proj" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("answer", "steps"), [(np.True_, 1), (torch.tensor(True), 1), (np.False_, 2), (17, 2)])
+def test_any_truth_value_stops_a_run_and_nothing_else_does(configure, answer, steps):
+    assert train(configure(max_steps=2), listeners=[lambda event: answer]).steps == steps
+
+
+def test_the_end_says_how_to_play_the_adapter_which_records_its_trigger(cli, flags, songs, tmp_path):
+    for path in songs.glob("*.pt"):
+        edit_song(path, metadata={"caption": "calm", "custom_tag": "zz", "filename": "Fog\nDone.wav"})
+    out = cli(*flags).out
+    for text in ('trigger word "zz"', "Think", "generate_audio_codes", "Fog Done.wav: zz, calm", "Measured peak"):
+        assert text in out
+    assert read_adapter(tmp_path / "run").about["trigger"] == "zz"
+
+
+def test_a_name_stays_on_its_line():
+    assert listing(["a\nerror: b"]) == "a\\nerror: b"
+
+
+def test_a_world_size_without_a_rank_is_one_process(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert launch() == Launch()
+    monkeypatch.setenv("RANK", "3")
+    assert (launch().rank, launch().processes, launch().machines) == (3, 4, 4)

@@ -1,0 +1,55 @@
+"""Reading tensors, whole writes and locks."""
+
+import os
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from acestep_lora import InputError, files
+from helpers import (
+    Command,
+    checkpoint_steps,
+    metrics,
+)
+
+
+def test_a_rename_waits_for_a_file_that_windows_holds(tmp_path, monkeypatch):
+    refusals, replace = [PermissionError()] * 2, os.replace
+
+    def held(*paths):
+        if refusals:
+            raise refusals.pop()
+        replace(*paths)
+
+    monkeypatch.setattr(os, "replace", held)
+    files.write_text(tmp_path / "a.txt", "é")
+    assert (tmp_path / "a.txt").read_bytes() == "é".encode() and not refusals
+
+
+def test_tensors_are_read_by_offset_as_the_library_reads_them(tmp_path):
+    tensors = {name: (9 * torch.rand(3, 2)).to(dtype) for name, dtype in files.STORED_DTYPES.items()}
+    tensors |= {"scalar": torch.tensor(2.5), "empty": torch.zeros(0, 4)}
+    save_file(tensors, tmp_path / "a.safetensors", {"note": "é"})
+    file = files.TensorFile(tmp_path / "a.safetensors")
+    assert file.metadata == {"note": "é"}
+    torch.testing.assert_close(file.read_all(), tensors, rtol=0, atol=0)
+    whole = file.path.read_bytes()
+    for length in (0, 5, 20, len(whole) - 1):
+        file.path.write_bytes(whole[:length])
+        with pytest.raises(InputError, match="a.safetensors is not a whole safetensors file"):
+            files.TensorFile(file.path)
+
+
+def test_a_running_folder_is_locked_and_a_killed_one_is_not(cli, flags, songs, tmp_path):
+    words = [*flags, "--save-every-steps", 1, "--resume-from", "latest"]
+    command = Command([*words, "--epochs", 100000, "--keep-last", 2], tmp_path / "log")
+    command.wait_for("Saved")
+    refused = cli(*words)
+    assert refused.status == 2 and "another run is using" in refused.err and files.is_being_read(songs)
+    command.process.kill()
+    command.status()
+    assert not files.is_being_read(songs)
+    steps = max(checkpoint_steps(tmp_path / "run")) + 2
+    assert cli(*words, "--max-steps", steps).status == 0
+    assert [line["step"] for line in metrics(tmp_path / "run")] == list(range(1, steps + 1))

@@ -1,0 +1,69 @@
+"""What commit 9301b96 computed and stored. That commit wrote all of format_1/; never write those files again."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from acestep_lora import TrainConfig, train
+from acestep_lora.checkpoint import read_adapter
+from helpers import ROOT, adapter_vector, checkpoint_steps, distance, metrics, snapshot
+
+STORED = ROOT / "tests/format_1"
+RECORDED = json.loads((STORED / "recorded/runs.json").read_text())
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+    return tmp_path / "stored"
+
+
+def flat(value):
+    return [leaf for part in value for leaf in flat(part)] if isinstance(value, list) else [value]
+
+
+@pytest.mark.parametrize("name", RECORDED)
+def test_the_same_settings_learn_the_same(stored, name):
+    settings = RECORDED[name]["settings"]
+    # CPUs round 16-bit products differently from each other.
+    tolerance = 1e-4 if settings["precision"] == "fp32" else 0.05
+    result = train(TrainConfig(**settings, output_dir="new"))
+    for line, expected in zip(metrics("new", "step"), RECORDED[name]["history"], strict=True):
+        for key, value in expected.items():
+            close = [one if isinstance(one, str) else pytest.approx(one, rel=tolerance) for one in flat(value)]
+            assert flat(line[key]) == close, (line["step"], key)
+    expected = load_file(STORED / "recorded/adapters.safetensors")[name]
+    assert distance(adapter_vector(result.adapter_path), expected) < tolerance
+
+
+def test_a_stored_run_without_dropout_resumes_to_the_same_end(cli, stored):
+    assert cli("--config", "run_without_dropout/run_config.json", "--resume-from", "latest").status == 0
+    torch.testing.assert_close(
+        read_adapter("run_without_dropout/final").modules,
+        read_adapter("expected_without_dropout").modules,
+        atol=1e-5,
+        rtol=1e-4,
+    )
+    assert [line["step"] for line in metrics("run_without_dropout", "val_loss")] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_stored_run_with_dropout_is_restored_whole_and_goes_on(cli, stored):
+    """Its later steps have other dropout masks than that commit's, so it is held to its state."""
+    assert cli("inspect", "run").status == cli("report", "run").status == 0
+    words = ["--config", "run/run_config.json", "--resume-from"]
+    assert cli(*words, "run", "--max-steps", 2, "--output-dir", "again").status == 0
+    old, new = (stored / run / "checkpoints/step_000002" for run in ("run", "again"))
+    assert snapshot(new)["state.safetensors"] == snapshot(old)["state.safetensors"]
+    old_record, new_record = (json.loads((folder / "state.json").read_text()) for folder in (old, new))
+    assert new_record["progress"] == old_record["progress"]
+    assert cli(*words, "latest").status == 0
+    assert checkpoint_steps(stored / "run") == [2, 4]
+
+
+def test_a_stored_run_keeps_its_times_on_a_model_that_now_gets_others(cli, stored):
+    model = (stored / "model").rename(stored / "acestep-v15-turbo-shift1")
+    assert cli("--config", "run/run_config.json", "--resume-from", "latest", "--model", model).status == 0
+    assert json.loads((stored / "run/run_config.json").read_text())["shift"] == 3

@@ -1,0 +1,346 @@
+"""A run on disk: no kill, interrupt, full disk or command loses work."""
+
+import errno
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from acestep_lora import InputError, RunError, files, run_folder, train
+from acestep_lora.checkpoint import read_adapter
+from acestep_lora.run_folder import read_checkpoint
+from helpers import (
+    SCRIPT,
+    Command,
+    checkpoint_steps,
+    metrics,
+    posix_only,
+    same_adapter,
+    snapshot,
+    stop_after,
+)
+
+
+def test_a_run_is_not_written_over_and_overwrite_keeps_the_users_files(cli, flags, tmp_path):
+    run = tmp_path / "run"
+    cli(*flags, "--epochs", 2, "--save-every", 1, "--val-split", 0.2)
+    theirs = ["notes.txt", "final/cover.png", "checkpoints/step_000002/notes.txt", "checkpoints/mine/state.json"]
+    for name in theirs:
+        (run / name).parent.mkdir(exist_ok=True)
+        (run / name).write_text("mine")
+    before, refused = snapshot(run), cli(*flags)
+    assert refused.status == 2 and "--overwrite" in refused.err and snapshot(run) == before
+    assert cli(*flags, "--overwrite", "--target-modules", "typo").status == 2 and snapshot(run) == before
+    assert cli(*flags, "--overwrite", "--adapter-type", "lokr", "--max-steps", 3).status == 0
+    assert {name for name in snapshot(run).keys() & before.keys() if "/" in name} == set(theirs[1:])
+    assert all((run / name).read_text() == "mine" for name in theirs)
+
+
+def test_pruning(fit, tmp_path):
+    fit(save_every_steps=1, keep_last=5)
+    run = tmp_path / "run"
+    assert checkpoint_steps(run) == [2, 3, 4, 5, 6] and len(list(run.glob("checkpoints/*/adapter_config.json"))) == 5
+    assert sorted(path.parent.name[-1] for path in run.glob("checkpoints/*/state.safetensors")) == ["4", "5", "6"]
+
+
+def test_a_kill_at_any_write_leaves_a_run_that_resumes_exactly(fit, tmp_path, monkeypatch):
+    """Copies the folder before every rename and removal, which is what a kill at that moment would leave."""
+    settings = {"max_steps": 3, "save_every_steps": 1, "keep_last": 1, "val_split": 0.2, "val_every": 2, "layers": "0"}
+    moments = []
+    # With each write awaited, the folder stands still while it is copied.
+    submit = run_folder.Saver.submit
+    monkeypatch.setattr(run_folder.Saver, "submit", lambda saver, *save: submit(saver, *save) or saver.wait())
+    monkeypatch.setattr("acestep_lora.has_tools", lambda: False)
+
+    def copying_first(function):
+        def call(*arguments, **options):
+            if not moments or snapshot(tmp_path / "run") != snapshot(moments[-1]):
+                moments.append(
+                    shutil.copytree(
+                        tmp_path / "run", tmp_path / f"moment_{len(moments)}", ignore=shutil.ignore_patterns(".lock")
+                    )
+                )
+            return function(*arguments, **options)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "unlink"):
+            patch.setattr(os, name, copying_first(getattr(os, name)))
+        fit(**settings)
+    assert len(moments) > 20
+    assert sorted(max(checkpoint_steps(one), default=0) for one in moments) == [
+        max(checkpoint_steps(one), default=0) for one in moments
+    ]
+    for moment in moments:
+        fit(moment.name, resume_from="latest", **settings)
+        assert metrics(moment, "step") == metrics(tmp_path / "run", "step")
+        assert all(snapshot(moment / name) == snapshot(tmp_path / "run" / name) for name in ("final", "best"))
+        assert not list(moment.rglob("*__writing__"))
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(configure, fit, tmp_path, monkeypatch):
+    def write_half(path, *arguments):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def fill_disk(event):
+        if (event["event"], event["step"]) == ("save", 2):
+            patch.setattr(run_folder, "write_tensors", write_half)
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="No space.*step_000002"):
+        train(configure(save_every_steps=1, keep_last=1), listeners=[fill_disk])
+    assert os.listdir(tmp_path / "run/checkpoints") == ["step_000002"]
+    assert same_adapter(fit(resume_from="latest").adapter_path, fit("unbroken").adapter_path)
+
+
+def test_an_unusable_output_folder_is_reported_before_training(fit, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="cannot write to"):
+        fit("file/run")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=600_000))
+    with pytest.raises(InputError, match="--keep-last"):
+        fit(epochs=10, save_every_steps=1)
+    fit(epochs=10, save_every_steps=1, keep_last=2)
+    assert sum(file.stat().st_size for file in (tmp_path / "run").rglob("*") if file.is_file()) < 600_000
+
+
+def test_a_drive_without_permissions_and_a_best_that_is_held_open_end_no_run(fit, monkeypatch, capsys):
+    def refuse(*arguments):
+        raise PermissionError(errno.EPERM, "Not permitted")
+
+    rename = files.rename
+    monkeypatch.setattr(Path, "chmod", refuse)
+    monkeypatch.setattr(files, "rename", lambda old, new: (refuse if new.parent.name == "best" else rename)(old, new))
+    assert fit(val_split=0.2, val_every=1).finished and "best/ could not be replaced" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("file", ["state.json", "state.safetensors", "adapter_model.safetensors"])
+def test_latest_passes_over_a_damaged_checkpoint(fit, tmp_path, capsys, file):
+    run = tmp_path / "run"
+    unbroken = shutil.copytree(fit(save_every_steps=2).adapter_path, tmp_path / "unbroken")
+    history, damaged = metrics(run), run / "checkpoints/step_000006" / file
+    damaged.write_bytes(damaged.read_bytes()[:-20] + b"7" * 20)
+    with (run / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 7, "lo')
+    shutil.rmtree(run / "final")
+    capsys.readouterr()
+    assert same_adapter(fit(resume_from="latest", save_every_steps=2).adapter_path, unbroken)
+    out, err = capsys.readouterr()
+    assert "step_000006 is damaged" in err and "after step 4" in out and metrics(run) == history
+
+
+def test_one_command_is_safe_to_repeat(cli, flags, tmp_path):
+    first = cli(*flags, "--resume-from", "latest")
+    before = snapshot(tmp_path / "run/final")
+    second = cli(*flags, "--resume-from", "latest")
+    assert (first.status, second.status) == (0, 0) and "starting afresh" in first.out and "afresh" not in second.out
+    assert snapshot(tmp_path / "run/final") == before and len(metrics(tmp_path / "run")) == 2
+
+
+@pytest.mark.parametrize("path", ["nowhere", "empty", "run/final", "run/checkpoints/step_000002", "latest"])
+def test_a_wrong_or_damaged_resume_path_overwrites_nothing(cli, flags, tmp_path, path):
+    cli(*flags)
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "run/checkpoints/step_000002/state.safetensors").write_bytes(b"")
+    before = snapshot(tmp_path / "run")
+    assert cli(*flags, "--resume-from", path if path == "latest" else tmp_path / path).status == 2
+    assert snapshot(tmp_path / "run") == before
+
+
+def test_resuming_an_earlier_checkpoint_loses_no_later_one(fit, tmp_path):
+    unbroken = shutil.copytree(fit(save_every_steps=2).adapter_path, tmp_path / "unbroken")
+    early = tmp_path / "run/checkpoints/step_000002"
+    assert same_adapter(fit("elsewhere", resume_from=early).adapter_path, unbroken)
+    assert metrics(tmp_path / "elsewhere") == metrics(tmp_path / "run")
+    fit(resume_from=early, lr=1e-3)
+    assert same_adapter(tmp_path / "run/superseded/1/checkpoints/step_000006", unbroken)
+
+
+def test_a_newer_format_is_refused(fit, tmp_path):
+    fit()
+    record = tmp_path / "run/checkpoints/step_000006/state.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 99}))
+    with pytest.raises(InputError, match="format 99.*upgrade"):
+        fit(resume_from="latest")
+
+
+def test_init_from_is_not_deleted_by_overwrite(fit, tmp_path):
+    first = fit().adapter_path
+    with pytest.raises(InputError, match="--overwrite would delete"):
+        fit(init_from=first, overwrite=True)
+    assert (first / "adapter_config.json").exists()
+
+
+def test_best_stays_true_across_resumes(fit, tmp_path):
+    settings, run = {"val_split": 0.2, "val_every": 3, "save_every": 1, "keep_states": 9}, tmp_path / "run"
+    fit(**settings)
+    best = snapshot(run / "best")
+    assert read_adapter(run / "best").about["step"] == 4
+    fit(resume_from="latest", epochs=4, lr=1e-30, **settings)  # no better one follows
+    assert snapshot(run / "best") == best
+    fit("elsewhere", resume_from=run, epochs=5, **settings)
+    assert read_adapter(tmp_path / "elsewhere/best").about["step"] > 8
+    fit(resume_from=run / "checkpoints/step_000002", lr=30, **settings)
+    assert snapshot(run / "superseded/1/best") == best != snapshot(run / "best")
+
+
+@posix_only
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_prints_the_command_that_resumes(cli, flags, tmp_path, number):
+    run = tmp_path / "it's a $run"
+    long = ["--epochs", 20, "--save-every", 1000]
+    command = Command([*flags, *long, "--output-dir", run], tmp_path / "log").wait_for("step 1/")
+    command.send(number)
+    assert command.status() == 128 + number and "Traceback" not in command.output
+    assert checkpoint_steps(run) == [len(metrics(run))] and not (run / "final").exists()
+    executable, script, *words = shlex.split(command.output.splitlines()[-1])
+    assert (executable, script) == (sys.executable, str(SCRIPT))
+    assert cli(*words).status == cli(*flags, *long).status == 0
+    assert same_adapter(run, tmp_path / "run") and metrics(run) == metrics(tmp_path / "run")
+
+
+@posix_only
+def test_a_second_signal_exits_at_once(flags, tmp_path):
+    stuck_disk = "import safetensors.torch, time; safetensors.torch.save_file = lambda *arguments: time.sleep(1000)"
+    command = Command([*flags, "--epochs", 1000], tmp_path / "log", setup=stuck_disk).wait_for("step 1/")
+    command.send(signal.SIGINT)
+    command.wait_for("second signal").send(signal.SIGINT)
+    assert command.status() == 130
+
+
+def test_training_goes_on_during_a_write_whose_event_comes_once_it_is_whole(configure, fit, tmp_path, monkeypatch):
+    later_step_is_done = threading.Event()
+    write_tensors = run_folder.write_tensors
+    order = []
+
+    def slow_write(*arguments):
+        assert later_step_is_done.wait(60)
+        write_tensors(*arguments)
+
+    def listen(event):
+        order.append((event["event"], event["step"], threading.current_thread()))
+        if (event["event"], event["step"]) == ("step", 5):
+            later_step_is_done.set()
+        if event.get("kind") == "checkpoint":
+            assert read_checkpoint(Path(event["path"])).step == event["step"]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(run_folder, "write_tensors", slow_write)
+        train(configure(save_every=1), listeners=[listen])
+    main = threading.current_thread()
+    assert order.index(("step", 5, main)) < order.index(("save", 3, main))
+    stopped = train(configure("stopped", save_every=1), listeners=[stop_after(3)])
+    assert snapshot(tmp_path / "run/checkpoints/step_000003") == snapshot(stopped.adapter_path)
+
+
+def test_a_failed_write_of_the_final_adapter_fails_the_run_and_announces_nothing(configure, tmp_path, monkeypatch):
+    write_adapter = run_folder.write_adapter
+
+    def fail_on_final(folder, adapter):
+        if "final" in folder.name:
+            raise OSError(errno.EIO, "Input/output error")
+        write_adapter(folder, adapter)
+
+    monkeypatch.setattr(run_folder, "write_adapter", fail_on_final)
+    events = []
+    with pytest.raises(RunError, match="Input/output error.*last checkpoint is .*step_000006"):
+        train(configure(), listeners=[events.append])
+    assert [event["kind"] for event in events if "kind" in event] == ["checkpoint"]
+    assert events[-1]["outcome"] == "failed"
+
+
+def test_a_recent_state_is_always_there_and_never_piles_up(configure, fit, tmp_path, monkeypatch):
+    settings = {"epochs": 3, "save_every_steps": 4, "keep_states": 2, "ema_decay": 0.9}
+    run = tmp_path / "run"
+    write_checkpoint = run_folder.write_checkpoint
+    found = []
+
+    def note_the_folder_first(checkpoint, *rest):
+        found.append(checkpoint_steps(run))
+        if checkpoint.step == 8:
+            shutil.copytree(run / "checkpoints", tmp_path / "killed/checkpoints")
+        write_checkpoint(checkpoint, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(run_folder, "SAFETY_SECONDS", 0)
+        patch.setattr(run_folder, "write_checkpoint", note_the_folder_first)
+        events = []
+        result = train(configure(**settings), listeners=[events.append])
+    assert found == [[], [1], [2], [3], [4], [4, 5], [4, 6], [4, 7], [4, 8]]
+    assert [event["step"] for event in events if event.get("kind") == "checkpoint"] == [4, 8, 9]
+    assert snapshot(run / "checkpoints") == snapshot(fit("plain", **settings).adapter_path.parent / "checkpoints")
+    assert same_adapter(fit("killed", resume_from="latest", **settings).adapter_path, result.adapter_path)
+    assert checkpoint_steps(tmp_path / "killed") == [4, 8, 9]
+
+
+@pytest.mark.parametrize("starts_from_it", [False, True])
+def test_starting_afresh_sets_a_best_adapter_aside(fit, tmp_path, starts_from_it):
+    run = tmp_path / "run"
+    fit(val_split=0.2)
+    best = snapshot(run / "best")
+    for name in ("checkpoints", "final"):
+        shutil.rmtree(run / name)
+    fit(val_split=0.2, resume_from="latest", seed=1, init_from=run / "best" if starts_from_it else None)
+    assert snapshot(run / "superseded/1/best") == best != snapshot(run / "best")
+
+
+def test_adapters_that_a_changed_run_would_replace_are_set_aside(fit, tmp_path):
+    run = tmp_path / "run"
+    fit(val_split=0.2, save_every=1)
+    before = {name: snapshot(run / name) for name in ("best", "final")}
+    shutil.rmtree(run / "checkpoints/step_000004")
+    fit(val_split=0.2, resume_from="latest", chunk_duration=0.5)
+    assert {name: snapshot(run / "superseded/1" / name) for name in before} == before
+
+
+def test_the_end_names_the_best_step_that_is_on_the_disk(configure, tmp_path, monkeypatch):
+    rename = files.rename
+
+    def held_open(old, new):
+        if new.parent.name == "best":
+            raise PermissionError(errno.EACCES, "Access is denied")
+        rename(old, new)
+
+    monkeypatch.setattr(files, "rename", held_open)
+    events = []
+    train(configure(val_split=0.2, val_every=1), listeners=[events.append])
+    assert events[-1]["best_step"] == read_adapter(tmp_path / "run/best").about["step"] == 1
+
+
+def test_the_disk_check_counts_what_is_still_to_be_written(configure, fit, tmp_path, monkeypatch, capsys):
+    settings = {"max_steps": 20, "save_every_steps": 1}
+    train(configure(**settings), listeners=[stop_after(18)])
+    written = sum(file.stat().st_size for file in tmp_path.glob("run/checkpoints/*/*.safetensors"))
+    announced = re.search(r"Disk: up to (\S+) MiB for 20 checkpoints; --keep-last", capsys.readouterr().out)
+    assert float(announced[1]) * 2**20 == pytest.approx(written, rel=0.2)
+    for step in range(1, 18):
+        shutil.rmtree(tmp_path / f"run/checkpoints/step_{step:06d}")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=300_000))
+    assert fit(resume_from="latest", **settings).finished
+
+
+@pytest.mark.parametrize("limit", ["keep_states", "keep_last"])
+def test_a_pruned_state_is_emptied_first_unless_it_has_another_name(configure, fit, tmp_path, monkeypatch, limit):
+    train(configure(save_every_steps=1), listeners=[stop_after(2)])
+    linked = tmp_path / "backup.safetensors"
+    linked.hardlink_to(tmp_path / "run/checkpoints/step_000001/state.safetensors")
+    size = linked.stat().st_size
+    deleted_sizes = []
+    unlink = Path.unlink
+
+    def noting_size(path, missing_ok=False):
+        if path.name == "state.safetensors" and path.exists():
+            deleted_sizes.append(path.stat().st_size)
+        unlink(path, missing_ok)
+
+    monkeypatch.setattr(Path, "unlink", noting_size)
+    fit(resume_from="latest", **{limit: 1})
+    assert sorted(deleted_sizes) == [0, size] and linked.stat().st_size == size
