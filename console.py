@@ -214,7 +214,11 @@ class Console:
             if end["best_step"]:
                 say(f"best/ beside it holds step {end['best_step']}, chosen by the held-out loss")
             trigger = self.start["trigger"]
-            say(f'Put the trigger word "{trigger}" in the caption.' if trigger else "Use a caption like those of your songs.")
+            say(
+                f'Put the trigger word "{trigger}" in the caption.'
+                if trigger
+                else "Use a caption like those of your songs."
+            )
             say('Turn planning off: "Think" in the official app, generate_audio_codes in ComfyUI.')
             say("In the official app, also turn the INT8 option off, or it refuses every adapter.")
 

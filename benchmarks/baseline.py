@@ -1,6 +1,8 @@
 """The official recipe, from stock parts: diffusers' transformer, PEFT or LyCORIS, and all 769 condition rows."""
 
 import contextlib
+import json
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -8,7 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from acestep_lora.base_model import find_model
 from acestep_lora.decoder import ModelConfig
+from acestep_lora.device import DTYPES, peak_memory
 
 TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
 
@@ -38,31 +42,32 @@ def adapted_transformer(
     return model, weights
 
 
-def step_seconds(
+def update_seconds(
     config: ModelConfig,
-    song_file: Path,
+    song_files: list[Path],
     adapter_type: str,
-    checkpointing: bool,
-    steps: int,
+    updates: int,
     device: torch.device,
     dtype: torch.dtype,
 ) -> list[float]:
+    """As it ships, with every layer checkpointed. The songs are on the device before the clock starts."""
     model, weights = adapted_transformer(config, adapter_type, device, dtype)
-    if checkpointing:
-        model.enable_gradient_checkpointing()
+    model.enable_gradient_checkpointing()
     model.train()
     optimizer = torch.optim.AdamW(weights, lr=1e-4, fused=device.type == "cuda")
-    scaler, seconds = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16), []
-    for _ in range(steps):
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+    keys = ("target_latents", "context_latents", "encoder_hidden_states")
+    songs = [[torch.load(file, weights_only=True)[key][None].to(device, dtype) for key in keys] for file in song_files]
+    t = torch.full([1], 0.75, device=device, dtype=dtype)
+    seconds = []
+    for _ in range(updates):
         started = time.perf_counter()
-        song = torch.load(song_file, weights_only=True)
-        keys = ("target_latents", "context_latents", "encoder_hidden_states")
-        clean, context, condition = (song[key][None].to(device, dtype) for key in keys)
-        noise, t = torch.randn_like(clean), torch.full([1], 0.75, device=device, dtype=dtype)
-        with torch.autocast(device.type, dtype) if dtype != torch.float32 else contextlib.nullcontext():
-            velocity = model(torch.lerp(clean, noise, t), t, t, condition, context)[0]
-            loss = nn.functional.mse_loss(velocity.float(), (noise - clean).float())
-        scaler.scale(loss).backward()
+        for clean, context, condition in songs:
+            noise = torch.randn_like(clean)
+            with torch.autocast(device.type, dtype) if dtype != torch.float32 else contextlib.nullcontext():
+                velocity = model(torch.lerp(clean, noise, t), t, t, condition, context)[0]
+                loss = nn.functional.mse_loss(velocity.float(), (noise - clean).float())
+            scaler.scale(loss / len(songs)).backward()
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(weights, 1.0)
         scaler.step(optimizer)
@@ -71,3 +76,18 @@ def step_seconds(
         loss.item()
         seconds.append(time.perf_counter() - started)
     return seconds
+
+
+def main() -> None:
+    """benchmarks.speed runs this in a process of its own."""
+    model, tensor_dir, adapter_type, updates, device_name, precision = sys.argv[1:]
+    device = torch.device(device_name)
+    song_files = sorted(Path(tensor_dir).glob("*.pt"))
+    seconds = update_seconds(
+        find_model(model).config, song_files, adapter_type, int(updates), device, DTYPES[precision]
+    )
+    print(json.dumps({"seconds": seconds, "gib": None if device.type == "cpu" else peak_memory(device) / 2**30}))
+
+
+if __name__ == "__main__":
+    main()

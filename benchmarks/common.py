@@ -17,6 +17,7 @@ from acestep_lora.tools.synthetic import write_songs
 ROOT = Path(__file__).resolve().parent.parent
 COMMAND = [sys.executable, str(ROOT / "acestep_lora.py")]
 LIVE_ROWS = 300
+SONGS_AN_UPDATE = 4
 
 
 def benchmark_parser(description: str | None) -> argparse.ArgumentParser:
@@ -36,6 +37,13 @@ def random_model(work: Path, size: str, layers: int | None = None) -> Path:
 
 def one_song(work: Path, seconds: int) -> Path:
     return write_songs(work / f"song-{seconds}s", [seconds * FRAMES_PER_SECOND], 2048, LIVE_ROWS)
+
+
+def unequal_songs(work: Path, seconds: int, count: int = SONGS_AN_UPDATE) -> Path:
+    """From 7/8 to 9/8 of that length. Odd numbers of frames and of tokens show what round ones hide."""
+    shares = [7 / 8 + number / (count - 1) / 4 for number in range(count)]
+    frames = [round(share * seconds * FRAMES_PER_SECOND / 4) * 4 + 1 for share in shares]
+    return write_songs(work / f"{count}-songs-{seconds}s", frames, 2048, LIVE_ROWS)
 
 
 def measured(command: list[str]) -> tuple[str, float, float]:

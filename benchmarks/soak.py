@@ -1,56 +1,103 @@
-"""Kills a run at random moments, resumes it each time with the same command, and compares it with an unbroken run."""
+"""Kills, moves and interrupts a run at random moments, resumes it each time, and compares it with an unbroken run."""
 
+import contextlib
+import io
 import random
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
+from acestep_lora import train
+from acestep_lora.cli import parse_flags
 from acestep_lora.files import UNFINISHED
-from acestep_lora.run_folder import read_history
+from acestep_lora.run_folder import CONFIG_FILE, read_history
 from acestep_lora.tools.synthetic import SMALL, write_model, write_songs
 
 from .common import COMMAND, benchmark_parser
 
-FLAGS = "--device cpu --rank 4 --alpha 7 --lr 3e-3 --gradient-accumulation 2 --val-split 0.2 --val-every 7"
-FLAGS += " --ema-decay 0.9 --save-every-steps 1 --keep-last 2 --resume-from latest"
-STEPS_A_KILL = 20
+FLAGS = (
+    "--device cpu --rank 4 --alpha 7 --lr 3e-3 --gradient-accumulation 2 --val-split 0.2 --val-every 3 "
+    "--ema-decay 0.9 --save-every-steps 2 --keep-last 2 --log-every 1"
+)
+STEPS_A_SITTING = 4  # at most, before the blow is dealt
+SPARE_STEPS = 4  # that a sitting may make while the blow is on its way
 
 
 def results(run: Path) -> dict[str, object]:
-    files = {f"{file.parent.name}/{file.name}": file.read_bytes() for file in run.glob("[bf]*/*")}
-    return files | {"metrics.jsonl": [line | {"seconds": 0} for line in read_history(run)]}
+    files: dict[str, object] = {f"{file.parent.name}/{file.name}": file.read_bytes() for file in run.glob("[bf]*/*")}
+    files["metrics.jsonl"] = [line | {"seconds": 0} for line in read_history(run)]
+    return files
+
+
+def kill(words: list[str], steps: int, delay: float) -> None:
+    with subprocess.Popen([*COMMAND, *words], stdout=subprocess.PIPE) as process:
+        assert process.stdout
+        step_lines = (line for line in process.stdout if b": loss " in line)
+        for _ in range(steps):
+            next(step_lines, None)
+        time.sleep(delay)
+        if process.poll() is not None:
+            sys.exit(f"the run ended by itself, with status {process.returncode}")
+        process.kill()
+
+
+def interrupt(words: list[str], steps: int, delay: float) -> None:
+    """As a notebook's stop button does, inside train()."""
+    button = threading.Timer(delay, signal.raise_signal, [signal.SIGINT])
+    seen = []
+
+    def count_steps(event: dict) -> None:
+        if event["event"] == "step":
+            seen.append(event["step"])
+            if len(seen) == steps:
+                button.start()
+
+    with contextlib.suppress(KeyboardInterrupt), contextlib.redirect_stdout(io.StringIO()):
+        train(parse_flags(words), listeners=[count_steps])
+        button.cancel()
+        sys.exit("the run ended by itself")
 
 
 def main() -> int:
     parser = benchmark_parser(__doc__)
     parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--interrupts", type=int, default=3, help="after each kill")
     parser.add_argument("--seed", type=int, default=0)
     options, flags = parser.parse_known_args()
-    work, rng = options.work_dir / "soak", random.Random(options.seed)
+    work = options.work_dir / "soak"
+    rng = random.Random(options.seed)
     shutil.rmtree(work, ignore_errors=True)
-    command = [*COMMAND, *FLAGS.split(), *flags, "--max-steps", str(STEPS_A_KILL * options.kills)]
-    command += ["--model", str(write_model(work / "model", SMALL))]
-    command += ["--tensor-dir", str(write_songs(work / "songs", [30, 41, 30, 56, 23, 64], 64)), "--output-dir"]
+    total_steps = (STEPS_A_SITTING + SPARE_STEPS) * options.kills * (1 + options.interrupts)
+    first_words = [*FLAGS.split(), *flags, "--max-steps", str(total_steps)]
+    first_words += ["--model", str(write_model(work / "model", SMALL))]
+    first_words += ["--tensor-dir", str(write_songs(work / "songs", [30, 41, 30, 56, 23, 64], 64))]
 
-    started = time.perf_counter()
-    subprocess.run([*command, str(work / "unbroken")], check=True, stdout=subprocess.DEVNULL)
-    step_seconds, in_a_save = (time.perf_counter() - started) / (STEPS_A_KILL * options.kills), 0
-    for kill in range(options.kills):
-        with subprocess.Popen([*command, str(work / "killed")], stdout=subprocess.PIPE) as process:
-            assert process.stdout
-            # The memory plan is told just before the first change to the run's folder.
-            next((line for line in process.stdout if line.startswith(b"Memory:")), None)
-            time.sleep(rng.uniform(0, STEPS_A_KILL * step_seconds))
-            if process.poll() is not None:
-                sys.exit(f"the run ended by itself, with status {process.returncode}, before kill {kill + 1}")
-            process.kill()
-        in_a_save += any((work / "killed").rglob(f"*{UNFINISHED}"))
-    subprocess.run([*command, str(work / "killed")], check=True, stdout=subprocess.DEVNULL)
-    expected, actual = results(work / "unbroken"), results(work / "killed")
+    subprocess.run([*COMMAND, *first_words, "--output-dir", work / "unbroken"], check=True, stdout=subprocess.DEVNULL)
+    step_seconds = sum(line.get("seconds", 0) for line in read_history(work / "unbroken")) / total_steps
+
+    run = work / "moved_0"
+    words = [*first_words, "--output-dir", str(run)]
+    kills_in_a_save = 0
+    for number in range(1, options.kills + 1):
+        kill(words, rng.randint(1, STEPS_A_SITTING), rng.uniform(0, 3 * step_seconds))
+        kills_in_a_save += any(run.rglob(f"*{UNFINISHED}"))
+        run = run.rename(work / f"moved_{number}")
+        words = ["--config", str(run / CONFIG_FILE), "--resume-from", "latest"]
+        for _ in range(options.interrupts):
+            interrupt(words, rng.randint(1, STEPS_A_SITTING), rng.uniform(0, 3 * step_seconds))
+    subprocess.run([*COMMAND, *words], check=True, stdout=subprocess.DEVNULL)
+
+    expected = results(work / "unbroken")
+    actual = results(run)
     different = [name for name in expected if expected[name] != actual.get(name)]
-    print(f"{options.kills} kills, {in_a_save} of them in the middle of a save")
+    print(
+        f"{options.kills} kills and moves ({kills_in_a_save} during a save), "
+        f"{options.kills * options.interrupts} interrupts"
+    )
     print(f"DIFFERENT: {', '.join(different)}" if different else f"bit-identical: {', '.join(expected)}")
     return bool(different)
 

@@ -1,130 +1,128 @@
-"""This trainer against the official recipe, each in a process of its own, at the real 2B width."""
+"""This trainer against the official recipe at the real 2B width, on four songs of unequal, odd lengths an update.
+
+It needs only the trainer's own packages, and diffusers for the baseline. Every side runs in a process of its own.
+"""
 
 import argparse
-import contextlib
-import itertools
+import functools
+import importlib.util
 import json
+import re
 import statistics
 import sys
-import time
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import torch
+from acestep_lora.device import choose_device, choose_precision
+from acestep_lora.run_folder import read_history
 
-from acestep_lora import TrainConfig, train
-from acestep_lora.base_model import find_model
-from acestep_lora.decoder import FRAMES_PER_SECOND, ModelConfig
-from acestep_lora.device import DTYPES, choose_device, choose_precision
-
-from . import baseline
-from .common import LIVE_ROWS, benchmark_parser, hardware, measured, one_song, random_model
-
-# Each comparison's checkpointing, for us and for the baseline. None is our default plan.
-COMPARISONS = {"defaults": (None, True), "off": (False, False), "on": (True, True)}
+from .common import ROOT, SONGS_AN_UPDATE, benchmark_parser, hardware, measured, random_model, unequal_songs
 
 
-def needed_flops(config: ModelConfig, seconds: int) -> float:
-    """Of the frozen model's forward and backward pass, without recomputing, padded rows or the adapter."""
-    tokens = seconds * FRAMES_PER_SECOND // config.patch_size
-    queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
-    products = config.hidden_size * (
-        tokens * (4 * queries + 2 * keys + 3 * config.intermediate_size) + LIVE_ROWS * 2 * keys
-    )
-    seen = (tokens + min(tokens, 2 * config.sliding_window + 1)) / 2 + LIVE_ROWS
-    return config.num_hidden_layers * (4 * products + 12 * tokens * seen * queries)
+class Case(NamedTuple):
+    seconds: int
+    adapter_type: str = "lora"
+    flags: str = ""
 
 
-def matmul_flops_per_second(device: torch.device, dtype: torch.dtype) -> float:
-    size, repeats, best = (2048, 1, 0.0) if device.type == "cpu" else (8192, 10, 0.0)
-    matrix = torch.randn(size, size, device=device, dtype=dtype)
-    for _ in range(20):
-        started = time.perf_counter()
-        for _ in range(repeats):
-            product = matrix @ matrix
-        product[0, 0].item()
-        best = max(best, 2 * size**3 * repeats / (time.perf_counter() - started))
-    return best
+class Cost(NamedTuple):
+    seconds_a_song: float
+    gib: float  # reserved on a GPU, resident on a CPU
+
+    def __str__(self) -> str:
+        return f"{1000 * self.seconds_a_song:,.0f} ms, {self.gib:.1f} GiB"
 
 
-def our_step_seconds(job: dict[str, Any]) -> list[float]:
-    events: list[dict] = []
-    settings = {
-        name: job[name] for name in ("tensor_dir", "model", "output_dir", "adapter_type", "device", "precision")
-    }
-    config = TrainConfig(
-        **settings, max_steps=job["steps"], gradient_checkpointing=job["checkpointing"], overwrite=True
-    )
-    config.compile, config.save_every = job["compile"], job["steps"]
-    train(config, listeners=[events.append])
-    return [event["seconds"] for event in events if event["event"] == "step"]
+CASES = {
+    "clips": Case(30),
+    "songs": Case(240),
+    "lokr": Case(240, "lokr"),
+    "compiled": Case(240, flags="--compile"),
+    "checkpointed": Case(240, flags="--gradient-checkpointing"),
+    "offloaded": Case(240, flags="--gradient-checkpointing --offload-layers 99"),
+}
+CPU_CASES = ["clips", "songs", "lokr", "checkpointed"]
 
 
-def work(job: dict[str, Any]) -> None:
-    device = choose_device(job["device"])
-    with torch.profiler.profile() if job["profile"] else contextlib.nullcontext() as profile:
-        if job["ours"]:
-            seconds = our_step_seconds(job)
-        else:
-            song, config = next(Path(job["tensor_dir"]).glob("*.pt")), find_model(job["model"]).config
-            how = job["adapter_type"], job["checkpointing"], job["steps"], device, DTYPES[job["precision"]]
-            seconds = baseline.step_seconds(config, song, *how)
-    if profile:
-        order = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
-        print(profile.key_averages().table(sort_by=order, row_limit=15), file=sys.stderr)
-    peak = torch.cuda.max_memory_reserved(device) / 2**30 if device.type == "cuda" else None
-    print(json.dumps({"seconds": statistics.median(seconds[1:]), "peak": peak}))
+class Bench:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.work = options.work_dir
+        self.device = choose_device(options.device)
+        self.precision, _ = choose_precision(options.precision, self.device)
+        self.layers = options.layers or (4 if self.device.type == "cpu" else 24)
+        self.model = random_model(self.work, "2b", None if self.layers == 24 else self.layers)
+        self.updates = options.updates + 1  # the first one warms up
+        self.run = self.work / "speed_run"
+        self.baseline = functools.cache(self.measure_baseline)
+
+    def command(self, checkout: Path, songs: Path, flags: str) -> list[str]:
+        words = [sys.executable, checkout / "acestep_lora.py", "--tensor-dir", songs, "--model", self.model]
+        words += ["--output-dir", self.run, "--overwrite", "--device", self.device, "--precision", self.precision]
+        return [str(word) for word in words] + flags.split()
+
+    def trainer(self, case: Case, checkout: Path = ROOT) -> Cost:
+        flags = f"--adapter-type {case.adapter_type} --max-steps {self.updates} --save-every 999 {case.flags}"
+        output, _, gib = measured(self.command(checkout, unequal_songs(self.work, case.seconds), flags))
+        print(*re.findall(r"(?m)^(?:Memory|Speed): .*", output), sep="\n", file=sys.stderr)
+        if self.device.type != "cpu":
+            peak = re.search(r"Measured peak .*: (\S+) GiB", output)
+            gib = float(peak[1]) if peak else float("nan")
+        seconds = [line["seconds"] for line in read_history(self.run)]
+        return Cost(statistics.median(seconds[1:]) / SONGS_AN_UPDATE, gib)
+
+    def measure_baseline(self, seconds: int, adapter_type: str) -> Cost:
+        words = [sys.executable, "-m", "benchmarks.baseline", self.model, unequal_songs(self.work, seconds)]
+        words += [adapter_type, self.updates, self.device, self.precision]
+        output, _, resident_gib = measured([str(word) for word in words])
+        result = json.loads(output.splitlines()[-1])
+        return Cost(statistics.median(result["seconds"][1:]) / SONGS_AN_UPDATE, result["gib"] or resident_gib)
+
+    def whole_run(self, seconds: int, epochs: int) -> str:
+        """From the command's start to its exit, with loading, validation, two checkpoints, best/ and final/."""
+        songs = unequal_songs(self.work, seconds, count=5 if self.device.type == "cpu" else 20)
+        flags = f"--epochs {epochs} --save-every {epochs // 2} --val-split 0.1"
+        _, total, _ = measured(self.command(ROOT, songs, flags))
+        steps = [line for line in read_history(self.run) if "loss" in line]
+        songs_trained = sum(len(line["draws"]) for line in steps)
+        updating = sum(line["seconds"] for line in steps)
+        return (
+            f"A whole run on {seconds} s songs, {songs_trained} passes: {total:.0f} s, or "
+            f"{1000 * total / songs_trained:,.0f} ms a song; {updating / total:.0%} of it in updates"
+        )
 
 
 def main() -> None:
     parser = benchmark_parser(__doc__)
-    parser.add_argument("--layers", type=int, default=4, help="24 is the whole model")
-    parser.add_argument("--seconds", type=int, nargs="+", default=[30, 240])
-    parser.add_argument("--adapters", nargs="+", choices=["lora", "lokr"], default=["lora", "lokr"])
-    parser.add_argument("--compare", nargs="+", choices=COMPARISONS, default=list(COMPARISONS), help="checkpointing")
-    parser.add_argument("--steps", type=int, default=3, help="timed, after one to warm up; the median counts")
+    parser.add_argument("--cases", nargs="*", choices=CASES, help="default: all that apply to the device")
+    parser.add_argument("--layers", type=int, help="default: all 24 on a GPU, and 4 on a CPU")
+    parser.add_argument("--updates", type=int, default=3, help="timed, after one to warm up; the median counts")
+    parser.add_argument("--epochs", type=int, help="of the whole run; 0 leaves it out (default: 20, or 2 on a CPU)")
+    parser.add_argument("--beside", type=Path, help="another checkout of this project, to compare with")
+    parser.add_argument("--no-baseline", action="store_true", help="leave the official recipe out")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto")
-    parser.add_argument("--compile", action="store_true", help="compile our side")
-    parser.add_argument("--profile", action="store_true", help="also print each side's costliest operations")
-    parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.job:
-        return work(options.job)
+    if not (options.no_baseline or importlib.util.find_spec("diffusers")):
+        parser.error("the baseline needs diffusers; install it, or add --no-baseline")
 
-    folder, device = options.work_dir, choose_device(options.device)
-    precision, _ = choose_precision(options.precision, device)
-    model = random_model(folder, "2b", None if options.layers == 24 else options.layers)
-    rate = matmul_flops_per_second(device, DTYPES[precision])
-    print(f"{hardware(device)}; {precision}; {options.layers} layers; matrix products at {rate / 1e9:.0f} GFLOP/s\n")
-    print(
-        "| Song | Adapter | Checkpointing | Ours: s a song, GiB, share of rate | Baseline | Speed-up |\n"
-        + "|---" * 6
-        + "|"
-    )
-    common = {
-        "model": str(model),
-        "output_dir": str(folder / "speed_run"),
-        "device": options.device,
-        "precision": precision,
-    }
-    common |= {"steps": options.steps + 1, "compile": options.compile, "profile": options.profile}
-    for seconds, adapter_type in itertools.product(options.seconds, options.adapters):
-        case = common | {"tensor_dir": str(one_song(folder, seconds)), "adapter_type": adapter_type}
-        flops, results = needed_flops(find_model(str(model)).config, seconds), {}
-        for name in options.compare:
-            sides = list(zip((True, False), COMPARISONS[name], strict=True))
-            for ours, checkpointing in (side for side in sides if side not in results):
-                job = json.dumps(case | {"ours": ours, "checkpointing": checkpointing})
-                output, _, resident = measured([sys.executable, "-m", "benchmarks.speed", "--job", job])
-                result = json.loads(output.splitlines()[-1])
-                results[ours, checkpointing] = result["seconds"], result["peak"] or resident
-            cells = [
-                f"{took:.3g} s, {peak:.1f} GiB, {flops / took / rate:.0%}"
-                for took, peak in map(results.__getitem__, sides)
-            ]
-            ratio = results[sides[1]][0] / results[sides[0]][0]
-            print(f"| {seconds} s | {adapter_type} | {name} | {' | '.join(cells)} | {ratio:.2f}x |", flush=True)
+    bench = Bench(options)
+    on_cpu = bench.device.type == "cpu"
+    print(f"{hardware(bench.device)}; {bench.precision}; {bench.layers} layers; time a song, and peak memory\n")
+    columns = ["Case", "Ours"]
+    columns += [] if options.no_baseline else ["Official recipe", "Speed-up"]
+    columns += ["The other checkout", "Speed-up"] if options.beside else []
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for name in (CPU_CASES if on_cpu else CASES) if options.cases is None else options.cases:
+        case = CASES[name]
+        ours = bench.trainer(case)
+        others = [] if options.no_baseline else [bench.baseline(case.seconds, case.adapter_type)]
+        others += [bench.trainer(case, options.beside.absolute())] if options.beside else []
+        cells = [f"{case.seconds} s, {case.adapter_type} {case.flags}".strip(), str(ours)]
+        cells += [f"{other} | {other.seconds_a_song / ours.seconds_a_song:.2g}x" for other in others]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    epochs = (2 if on_cpu else 20) if options.epochs is None else options.epochs
+    if epochs:
+        print("\n" + bench.whole_run(30 if on_cpu else 240, max(2, epochs)))
 
 
 if __name__ == "__main__":

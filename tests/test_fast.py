@@ -197,10 +197,11 @@ class Tape(TorchDispatchMode):
         for tensor, before in reversed(self.overwritten):
             tensor.data.copy_(before)
 
+    @torch.autocast("cpu", enabled=False)
     def replay(self):
         for operation, args, kwargs, result in self.operations:
             for old, new in zip(tree_leaves(result), tree_leaves(operation(*args, **kwargs)), strict=True):
-                if old is not None and old.data_ptr() != new.data_ptr():
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                     old.data.copy_(new)
 
 

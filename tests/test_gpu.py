@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from acestep_lora import load_decoder, train
+import acestep_lora
+from acestep_lora import fast, load_decoder, train
 from acestep_lora.device import choose_device
-from acestep_lora.tools.synthetic import write_model
+from acestep_lora.tools.synthetic import write_model, write_songs
 from helpers import (
     TINY,
     adapter_vector,
@@ -63,14 +64,71 @@ def test_the_allocator_is_capped_during_the_run_only(configure):
 
 
 @cuda_only
-@pytest.mark.parametrize("option", [{"compile": True}, {"optimizer_type": "adamw8bit"}], ids=str)
-def test_the_optional_paths_follow_the_plain_one(fit, tmp_path, option):
-    fit("with", device="cuda", precision="auto", rank=64, lr=1e-3, gradient_checkpointing=True, **option)
-    fit("without", device="cuda", precision="auto", rank=64, lr=1e-3)
+@pytest.mark.parametrize(
+    ("option", "package"), [({"compile": True}, "triton"), ({"optimizer_type": "adamw8bit"}, "bitsandbytes")]
+)
+def test_the_optional_paths_follow_the_plain_one(fit, tmp_path, option, package):
+    pytest.importorskip(package)
+    settings = {"device": "cuda", "precision": "auto", "rank": 64, "lr": 1e-3, "max_steps": 3}
+    fit("with", **settings, **option)
+    fit("without", **settings)
     assert metrics(tmp_path / "with")[-1]["loss"] == pytest.approx(metrics(tmp_path / "without")[-1]["loss"], rel=0.05)
 
 
+@pytest.fixture
+def real_heads(tmp_path):
+    """Settings for a small model with the real head size and reach, and songs of odd lengths beyond that reach."""
+    model = write_model(tmp_path / "model", TINY | {"head_dim": 128, "sliding_window": 128, "num_hidden_layers": 4})
+    songs = write_songs(tmp_path / "long", [601, 333, 777, 45, 513], 64)
+    return {"model": model, "tensor_dir": songs, "device": "auto", "precision": "auto", "lr": 1e-3, "val_split": 0.2}
+
+
+def assert_same_course(first, second):
+    for key in ("loss", "grad_norm", "val_loss"):
+        ours, theirs = ([line[key] for line in metrics(run, key)] for run in (first, second))
+        assert ours and ours == pytest.approx(theirs, rel=0.02)
+
+
+@cuda_only
+@pytest.mark.parametrize(
+    "kind",
+    [*KINDS, {"adapter_type": "dora"}, {"precision": "fp16"}, {"gradient_checkpointing": True, "cfg_ratio": 0.5}],
+    ids=str,
+)
+def test_replayed_follows_plain(fit, real_heads, songs, tmp_path, capsys, kind):
+    settings = real_heads | {"ema_decay": 0.9, "val_every": 1, "preserve_dir": songs} | kind
+    fit(**settings)
+    out, err = capsys.readouterr()
+    assert "with CUDA graphs" in out and "without CUDA graphs" not in err
+    fit("plain", cuda_graphs=False, **settings)
+    assert_same_course(tmp_path / "run", tmp_path / "plain")
+
+
+@cuda_only
+def test_a_capture_that_fails_leaves_a_working_device(fit, real_heads, monkeypatch, capsys):
+    noised = acestep_lora.noised
+    monkeypatch.setattr(acestep_lora, "noised", lambda clean, noise, t: noised(clean, noise, t + 0 * t.item()))
+    assert fit(**real_heads).finished and "a capture failed" in capsys.readouterr().err
+
+
+@cuda_only
+def test_the_chosen_kernels_follow_the_portable_ones(fit, real_heads, tmp_path, monkeypatch, capsys):
+    fit(**real_heads)
+    assert "flash attention does not work" not in capsys.readouterr().err
+    monkeypatch.setattr(fast, "HAS_FUSED_KERNELS", False)
+    fit("portable", **real_heads)
+    assert_same_course(tmp_path / "run", tmp_path / "portable")
+
+
+@pytest.mark.parametrize("kind", [*KINDS, {"gradient_checkpointing": True}], ids=str)
+def test_offloaded_follows_resident(fit, real_heads, tmp_path, kind):
+    fit(offload_layers=4, **real_heads, **kind)
+    fit("resident", **real_heads, **kind)
+    assert_same_course(tmp_path / "run", tmp_path / "resident")
+
+
 def test_songs_in_and_sound_out(cli, audio_install, tmp_path):
+    pytest.importorskip("charset_normalizer")
     write_audio(tmp_path / "audio/a.wav")
     found = ["--checkpoint-dir", audio_install]
     assert cli("prepare", tmp_path / "audio", "--tensor-dir", tmp_path / "t", *found).status == 0
