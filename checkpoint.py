@@ -1,344 +1,317 @@
-"""Adapter files: reading anyone's, writing the form that every loader reads alike, and applying one to a decoder."""
+"""Adapters to and from safetensors: saving one, loading one, and applying it to a decoder.
 
+LoRA and DoRA are stored in PEFT's form, and LoKr in LyCORIS's. foreign_adapters.py knows other programs' forms.
+"""
+
+import base64
 import itertools
 import json
 import math
 import os
 import re
-from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import safetensors.torch
 import torch
 import torch.nn.functional as F
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from .console import InputError, RunError, listing, warn
-from .files import TensorFile, read_json, write_json, write_tensors
+from .console import InputError, RunError, listing
+from .files import write_json, write_tensors
+from .foreign_adapters import (
+    PEFT_CONFIG,
+    PEFT_PICKLE,
+    PEFT_STEM,
+    AdapterFile,
+    Factors,
+    StoredModule,
+    open_adapter_file,
+    read_modules,
+    split_ranks,
+)
 from .options import ADAPTER_SHAPE, OPTIONS, checked
 
-LORA_FILE, LORA_CONFIG, LOKR_FILE = "adapter_model.safetensors", "adapter_config.json", "lokr_weights.safetensors"
-PEFT_STEM = "base_model.model."
+LORA_FILE = "adapter_model.safetensors"
+LORA_CONFIG = PEFT_CONFIG
+LOKR_FILE = "lokr_weights.safetensors"
+ADAPTER_FILES = [LORA_FILE, LORA_CONFIG, LOKR_FILE]
+
+# Our two entries in a file's metadata. Each is a JSON object with a format_version.
 ABOUT_KEY = "acestep_lora"
-ABOUT_VERSION = 1
-KEY = re.compile(
-    r"(?:base_model\.model\.|(?:model\.)?diffusion_model\.|lora_unet_|lycoris_)?(?:decoder[._])?(?P<module>.+?)\."
-    r"(?P<part>lora_(?:A|B|down|up|magnitude_vector)|lokr_w[12](?:_[ab])?|lokr_t2|alpha|dora_scale)"
-    r"(?:\.default)?(?:\.weight)?"
-)
-PART_NAMES = {"lora_down": "lora_A", "lora_up": "lora_B", "lora_magnitude_vector": "dora_scale"}
-LOKR_PARTS = re.compile(r"(dora_scale )?(lokr_w1|lokr_w1_a lokr_w1_b) (lokr_w2|lokr_w2_a lokr_w2_b)")
+COMFYUI_KEY = "acestep_lora_comfyui"
+FORMAT_VERSION = 1
 
-Factors = dict[str, Tensor]
+# The decoder's one convolution. Every other layer that an adapter can change is linear.
+CONVOLUTION = "proj_in.1"
+KERNEL_SIZE = 2
+
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
-
-
-def kronecker_factors(factors: Factors) -> tuple[Tensor, Tensor]:
-    w1, w2 = (factors[w] if w in factors else factors[f"{w}_a"] @ factors[f"{w}_b"] for w in ("lokr_w1", "lokr_w2"))
-    return w1, w2.flatten(1)
-
-
-def split_ranks(factors: Factors) -> list[int]:
-    return [len(factors[part]) for part in ("lokr_w1_b", "lokr_w2_b") if part in factors]
-
-
-def changed_shape(factors: Factors) -> tuple[int, int]:
-    """Of the weight that these factors change, with a convolution's kernel counted among the inputs."""
-    if "lora_A" in factors:
-        return len(factors["lora_B"]), factors["lora_A"][0].numel()
-    w1, w2 = kronecker_factors(factors)
-    return len(w1) * len(w2), w1.shape[1] * w2.shape[1]
 
 
 @dataclass
 class AdapterWeights:
-    """LoRA's scale is multiplied into lora_B. LoKr's follows from the shape, as `lokr_scale` says."""
+    """An adapter in memory. Each module has the factors of one kind:
+
+    LoRA: lora_A [rank, in] and lora_B [out, rank]. alpha / rank is already multiplied into lora_B.
+    LoKr: lokr_w1 and lokr_w2, each whole or split into _a and _b. Their scale follows from the shape.
+    DoRA, and LoKr with weight decomposition, also have dora_scale [out, 1]: the length of each adapted row.
+    """
 
     shape: dict[str, Any]  # adapter_type and that type's options, under TrainConfig's names
     modules: dict[str, Factors]
     about: dict[str, Any] = field(default_factory=dict)  # how it was trained, if we trained it
 
-    def lokr_scale(self, factors: Factors) -> float:
-        return self.shape["lokr_linear_alpha"] / self.shape["lokr_linear_dim"] if split_ranks(factors) else 1.0
+    @property
+    def is_lokr(self) -> bool:
+        return self.shape["adapter_type"] == "lokr"
+
+    @property
+    def is_decomposed(self) -> bool:
+        return any("dora_scale" in factors for factors in self.modules.values())
+
+    def scale(self, module: str) -> float:
+        """What the product of this module's factors is still to be multiplied by."""
+        if split_ranks(self.modules[module]):
+            return self.shape["lokr_linear_alpha"] / self.shape["lokr_linear_dim"]
+        return 1.0
 
     def change(self, module: str, weight: Tensor) -> Tensor:
         """W' - W for this module's weight W, in fp32."""
         factors = {part: tensor.to(weight.device) for part, tensor in self.modules[module].items()}
-        if "lora_A" in factors:
-            change = factors["lora_B"].flatten(1) @ factors["lora_A"].flatten(1)
-        else:
-            change = self.lokr_scale(factors) * torch.kron(*kronecker_factors(factors))
-        if "dora_scale" in factors:
-            rows = weight.flatten(1) + change
-            change = rows * (factors["dora_scale"].view(-1, 1) / row_norms(rows)[:, None]) - weight.flatten(1)
-        return change.view_as(weight)
+        return weight_change(factors, self.scale(module), weight)
 
 
-def row_norms(weight: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(weight, dim=1) + torch.finfo(torch.float32).eps  # the epsilon is LyCORIS's
+# Saving
 
 
 def write_adapter(folder: Path, adapter: AdapterWeights) -> None:
-    if not all(tensor.isfinite().all() for factors in adapter.modules.values() for tensor in factors.values()):
+    if not_finite(adapter):
         raise RunError("the adapter holds NaN or infinity and was not saved; resume with a lower --lr")
     folder.mkdir(parents=True, exist_ok=True)
-    metadata = {ABOUT_KEY: json.dumps({"format_version": ABOUT_VERSION, **adapter.about})}
-    parts = [(name, part, tensor) for name, factors in adapter.modules.items() for part, tensor in factors.items()]
-    if adapter.shape["adapter_type"] != "lokr":
-        tensors = {}
-        for name, part, tensor in parts:
-            if part == "dora_scale":
-                tensors[f"{PEFT_STEM}{name}.lora_magnitude_vector"] = tensor.flatten()
-            else:
-                tensors[f"{PEFT_STEM}{name}.{part}.weight"] = tensor
-        write_tensors(folder / LORA_FILE, tensors, metadata | {"format": "pt"})
-        rank = adapter.shape["rank"]
-        config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": list(adapter.modules)}
-        if adapter.shape["adapter_type"] == "dora":
-            config["use_dora"] = True
-        write_json(folder / LORA_CONFIG, config)
-        return
-    config = {name.removeprefix("lokr_"): adapter.shape[name] for name in ADAPTER_SHAPE["lokr"]}
-    config |= dict.fromkeys(("use_tucker", "use_scalar", "bypass_mode", "rs_lora"), False)
-    config["target_modules"] = sorted({name.rpartition(".")[2] for name in adapter.modules})
+    if adapter.is_lokr:
+        write_tensors(folder / LOKR_FILE, lycoris_tensors(adapter), metadata_of(adapter))
+    else:
+        write_tensors(folder / LORA_FILE, peft_tensors(adapter), metadata_of(adapter))
+        write_json(folder / LORA_CONFIG, peft_config(adapter))
+
+
+def not_finite(adapter: AdapterWeights) -> list[str]:
+    return [
+        f"{name}.{part}"
+        for name, factors in adapter.modules.items()
+        for part, tensor in factors.items()
+        if not tensor.isfinite().all()
+    ]
+
+
+def peft_tensors(adapter: AdapterWeights) -> dict[str, Tensor]:
+    tensors = {}
     for name, factors in adapter.modules.items():
-        parts.append((name, "alpha", torch.tensor(adapter.lokr_scale(factors) * adapter.shape["lokr_linear_dim"])))
-    tensors = {f"lycoris_{name.replace('.', '_')}.{part}": tensor for name, part, tensor in parts}
-    metadata |= {"algo": "lokr", "format": "lycoris", "lokr_config": json.dumps(config)}
-    write_tensors(folder / LOKR_FILE, tensors, metadata)
+        tensors[f"{PEFT_STEM}{name}.lora_A.weight"] = factors["lora_A"]
+        tensors[f"{PEFT_STEM}{name}.lora_B.weight"] = factors["lora_B"]
+        if "dora_scale" in factors:
+            peft_shape = (1, -1, 1) if name == CONVOLUTION else (-1,)
+            tensors[f"{PEFT_STEM}{name}.lora_magnitude_vector"] = factors["dora_scale"].reshape(peft_shape)
+    return tensors
+
+
+def peft_config(adapter: AdapterWeights) -> dict[str, Any]:
+    # ComfyUI and diffusers ignore this file. With the scale inside lora_B and alpha = rank, they agree with PEFT.
+    rank = adapter.shape["rank"]
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": list(adapter.modules)}
+    if adapter.is_decomposed:
+        config["use_dora"] = True
+    return config
+
+
+def lycoris_tensors(adapter: AdapterWeights) -> dict[str, Tensor]:
+    tensors = {}
+    for name, factors in adapter.modules.items():
+        stem = "lycoris_" + name.replace(".", "_")
+        for part, tensor in factors.items():
+            tensors[f"{stem}.{part}"] = tensor
+        ranks = split_ranks(factors) or [adapter.shape["lokr_linear_dim"]]
+        tensors[f"{stem}.alpha"] = torch.tensor(adapter.scale(name) * ranks[-1])
+    return tensors
+
+
+def metadata_of(adapter: AdapterWeights) -> dict[str, str]:
+    about = json.dumps({"format_version": FORMAT_VERSION, **adapter.about})
+    if not adapter.is_lokr:
+        return {ABOUT_KEY: about, "format": "pt"}
+    # The official app rebuilds a LoKr from this config alone, and misreads it when one of these four is on.
+    config = lycoris_options(adapter.shape)
+    config |= {"use_tucker": False, "use_scalar": False, "bypass_mode": False, "rs_lora": False}
+    config["target_modules"] = sorted({name.rpartition(".")[2] for name in adapter.modules})
+    return {ABOUT_KEY: about, "format": "lycoris", "algo": "lokr", "lokr_config": json.dumps(config)}
+
+
+def lycoris_options(shape: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix("lokr_"): shape[name] for name in ADAPTER_SHAPE["lokr"]}
+
+
+# Loading
 
 
 def find_adapter(path: Path) -> Path:
+    """The file of weights that a user means by a file, an adapter's folder or a run's folder."""
+    if path.name == LORA_CONFIG and path.is_file():
+        return path.with_name(LORA_FILE) if path.with_name(LORA_FILE).is_file() else find_adapter(path.parent)
     if path.is_file():
-        return path.with_name(LORA_FILE) if path.name == LORA_CONFIG else path
+        return path
     for folder in (path, path / "adapter", path / "final", path / "final" / "adapter"):
-        found = [folder / name for name in (LORA_FILE, LOKR_FILE) if (folder / name).is_file()]
-        found = found or [file for file in sorted(folder.glob("*.safetensors")) if not file.name.startswith(".")]
-        if len(found) > 1:
-            raise InputError(f"{folder} holds {listing(file.name for file in found)}; name the file that you mean")
-        if found:
-            return found[0]
+        for patterns in ([LORA_FILE, LOKR_FILE], [PEFT_PICKLE], ["[!.]*.safetensors"]):
+            found = sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+            if len(found) > 1:
+                raise InputError(f"{folder} holds {listing(file.name for file in found)}; name the file that you mean")
+            if found:
+                return found[0]
     raise InputError(f"{path} is not an adapter; name a .safetensors file, or the folder that holds one")
 
 
-def dotted(module: str) -> str:
-    """LyCORIS and ComfyUI write module paths with underscores."""
-    module = re.sub(r"^layers_(\d+)_(self_attn|cross_attn|mlp)_", r"layers.\1.\2.", module)
-    return re.sub(r"^(time_embed_r|time_embed(?!_r)|proj_in)_", r"\1.", module)
-
-
 def read_adapter(location: str | os.PathLike[str]) -> AdapterWeights:
-    path = find_adapter(Path(location).expanduser())
-    keys: dict[tuple[str, str], str] = {}
-    file = TensorFile(path)
-    for key in (names := list(file.tensors)):  # the names first, since this may be a whole model
-        if match := KEY.fullmatch(key):
-            part = PART_NAMES.get(match["part"], match["part"])
-            keys.setdefault((dotted(match["module"]), part), key)
-    if (unknown := sorted(set(names) - set(keys.values()))) or not keys:
-        raise InputError(f"{path} has keys that fit no LoRA or LoKr ({listing(unknown) or 'it is empty'}); use another")
-    tensors, metadata = file.read_all(), file.metadata
-    modules: dict[str, Factors] = defaultdict(dict)
-    for (module, part), key in keys.items():
-        modules[module][part] = tensors[key].float()
-    # A whole LoKr's alpha is unused, and at times too large for fp16.
-    unused = {
-        key for (name, part), key in keys.items() if part == "alpha" and {"lokr_w1", "lokr_w2"} <= modules[name].keys()
-    }
-    if bad := [key for key, tensor in tensors.items() if key not in unused and not tensor.float().isfinite().all()]:
-        raise InputError(f"{path} holds NaN or infinity in {listing(bad)}; its run diverged, so take an earlier save")
+    """Anyone's LoRA, DoRA or LoKr, as the library that wrote it would apply it."""
+    file = open_adapter_file(find_adapter(Path(location).expanduser()))
     try:
-        about = dict(json.loads(metadata.get(ABOUT_KEY, "{}")))
-        if any("lora_A" in factors for factors in modules.values()):
-            config = lora_config_of(path)
-            if not (config or about) and names[0].startswith(PEFT_STEM) and "alpha" not in {part for _, part in keys}:
-                warn(f"{path} has no {LORA_CONFIG} beside it, so its alpha is unknown; the scale is 1, as in ComfyUI")
-            return AdapterWeights(*read_lora(modules, config, about), about)
-        return AdapterWeights(*read_lokr(path, modules, json.loads(metadata.get("lokr_config", "{}"))), about)
-    except (ValueError, TypeError, RuntimeError, IndexError, AttributeError, ZeroDivisionError, re.error) as error:
-        raise InputError(f"{path} is not a usable adapter: {error}; export it again as a plain LoRA or LoKr") from error
+        about = our_entry(file, ABOUT_KEY)
+        lokr_config = lokr_config_of(file)
+        modules = read_modules(file, ABOUT_KEY in file.metadata, lokr_config)
+        if any("lora_A" in stored.factors for stored in modules.values()):
+            adapter = lora_from(modules, about)
+        else:
+            adapter = lokr_from(modules, about, lokr_config)
+        restore_trained_lengths(adapter, file)
+        for name, factors in adapter.modules.items():
+            check_shapes(name, factors)
+    except InputError:
+        raise
+    except (ValueError, TypeError, RuntimeError, LookupError, AttributeError, ArithmeticError, re.error) as error:
+        # Settings and shapes come from other programs, or were edited by hand, and can be wrong in any way.
+        raise InputError(f"{file.path} is not a usable adapter: {error}; export it again") from error
+    if diverged := not_finite(adapter):
+        raise InputError(f"{file.path} holds NaN or infinity in {listing(diverged)}; take an earlier save of its run")
+    return adapter
 
 
-def lora_config_of(path: Path) -> dict[str, Any]:
-    """People rename the weights for ComfyUI, so the config also belongs to a folder's only safetensors file."""
-    belongs = path.name == LORA_FILE or list(path.parent.glob("[!.]*.safetensors")) == [path]
-    return read_json(beside) if belongs and (beside := path.with_name(LORA_CONFIG)).exists() else {}
+def our_entry(file: AdapterFile, key: str) -> dict[str, Any]:
+    entry = dict(json.loads(file.metadata.get(key, "{}")))
+    if entry.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise InputError(f"{file.path} was written by a newer acestep-lora; update this one")
+    return entry
 
 
-def read_lora(
-    modules: dict[str, Factors], config: dict[str, Any], about: dict[str, Any]
-) -> tuple[dict, dict[str, Factors]]:
-    rank, scale = max(len(factors.get("lora_A", ())) for factors in modules.values()), 1.0
-    for name, factors in modules.items():
-        parts = factors.keys() - {"alpha", "dora_scale"}
-        if parts != {"lora_A", "lora_B"} or factors["lora_B"].shape[1] != len(factors["lora_A"]):
-            raise ValueError(f"{name} has {listing(factors)}, not a matching lora_A and lora_B")
-        down, up, scale = factors["lora_A"], factors["lora_B"], 1.0
-        if "alpha" in factors:
-            scale = float(factors["alpha"]) / len(down)
-        elif config:
-            patterns = (config.get("alpha_pattern") or {}).items()
-            alpha = next((value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", name)), None)
-            alpha = config.get("lora_alpha", 8) if alpha is None else alpha  # 8 is PEFT's default
-            scale = alpha / (math.sqrt(len(down)) if config.get("use_rslora") else len(down))
-        spare = rank - len(down)  # zeros up to the largest rank change nothing, and one rank suits every loader
-        modules[name] = {
-            "lora_A": torch.cat([down, down.new_zeros(spare, *down.shape[1:])]),
-            "lora_B": torch.cat([up * scale, up.new_zeros(len(up), spare, *up.shape[2:])], 1),
-        }
-        if "dora_scale" in factors:
-            modules[name]["dora_scale"] = factors["dora_scale"].view(len(up), 1)
-    kind = "dora" if any("dora_scale" in factors for factors in modules.values()) else "lora"
-    alpha = checked("alpha", about.get("settings", {}).get("alpha", abs(scale) * rank))
-    return {"adapter_type": kind, "rank": rank, "alpha": alpha}, dict(modules)
+def lokr_config_of(file: AdapterFile) -> dict[str, Any]:
+    """With every setting of the shape checked and filled in; empty if the file has none."""
+    config = json.loads(file.metadata.get("lokr_config", "{}"))
+    if not config:
+        return {}
+    config["weight_decompose"] = False  # the tensors decide that
+    for name in ADAPTER_SHAPE["lokr"]:
+        setting = name.removeprefix("lokr_")
+        try:
+            config[setting] = checked(name, config.get(setting, OPTIONS[name].default))
+        except InputError as error:
+            raise ValueError(f"the {setting} in its lokr_config cannot be {config[setting]!r}") from error
+    return config
 
 
-def read_lokr(path: Path, modules: dict[str, Factors], config: dict[str, Any]) -> tuple[dict, dict[str, Factors]]:
+def lora_from(stored_modules: dict[str, StoredModule], about: dict[str, Any]) -> AdapterWeights:
+    rank = max(len(stored.factors["lora_A"]) for stored in stored_modules.values())
+    adapter = AdapterWeights({}, {}, about)
+    for name, stored in stored_modules.items():
+        down = stored.factors["lora_A"]
+        up = stored.factors["lora_B"] * stored.scale
+        # Zeros up to the largest rank change nothing, and one rank suits every loader.
+        spare = rank - len(down)
+        down = torch.cat([down, down.new_zeros(spare, *down.shape[1:])])
+        up = torch.cat([up, up.new_zeros(len(up), spare, *up.shape[2:])], dim=1)
+        adapter.modules[name] = stored.factors | {"lora_A": down, "lora_B": up}
+    # Alpha matters only for training on: it says how much of lora_B is scale.
+    last_scale = abs(list(stored_modules.values())[-1].scale)
+    alpha = float(about.get("settings", {}).get("alpha", last_scale * rank)) or float(rank)
+    adapter.shape = {"adapter_type": "dora" if adapter.is_decomposed else "lora", "rank": rank, "alpha": alpha}
+    return adapter
+
+
+def lokr_from(stored_modules: dict[str, StoredModule], about: dict[str, Any], config: dict[str, Any]) -> AdapterWeights:
     shape = {name: config.get(name.removeprefix("lokr_"), OPTIONS[name].default) for name in ADAPTER_SHAPE["lokr"]}
-    shape = {"adapter_type": "lokr", **{name: checked(name, value) for name, value in shape.items()}}
-    adapter, targets = AdapterWeights(shape, {}), tuple(config.get("target_modules") or ())
-    disputed = []
+    modules = {name: stored.factors for name, stored in stored_modules.items()}
+    adapter = AdapterWeights({"adapter_type": "lokr", **shape}, modules, about)
+    adapter.shape["lokr_weight_decompose"] = adapter.is_decomposed
     for name, factors in modules.items():
-        alpha = factors.pop("alpha", None)
-        last = factors.get("lokr_w2", factors.get("lokr_w2_b"))
-        if targets and not name.endswith(targets) and last is not None and not last.any():
-            continue  # the official trainer stores every module, the untrained ones at zero
-        if not LOKR_PARTS.fullmatch(" ".join(sorted(factors))):
-            raise ValueError(f"{name} has {listing(factors)}, not the two factors of a LoKr")
-        rows, _ = changed_shape(factors)
-        if "dora_scale" in factors and factors["dora_scale"].flatten(1).shape != (rows, 1):
-            raise ValueError(f"the dora_scale of {name} is not one value for each output")
-        ranks = split_ranks(factors)
-        own_scale = float(alpha) / ranks[-1] if ranks and alpha is not None else 1.0
-        if (
-            not config
-            or (config.get("rs_lora") and alpha is not None)
-            or any(rank != shape["lokr_linear_dim"] for rank in ranks)
-        ):
-            first = "lokr_w1" if "lokr_w1" in factors else "lokr_w1_a"
-            factors[first] = factors[first] * (own_scale / adapter.lokr_scale(factors))
-        elif alpha is not None and not math.isclose(own_scale, adapter.lokr_scale(factors), rel_tol=0.01):
-            disputed.append(name)
-        adapter.modules[name] = factors
-    if not adapter.modules:
-        raise ValueError("none of its target modules is in it")
-    if disputed:
-        warn(f"{path}: its alpha tensors and its lokr_config give different scales; following the official loader's")
-    shape["lokr_weight_decompose"] = any("dora_scale" in factors for factors in adapter.modules.values())
-    return shape, adapter.modules
+        # Whatever of the file's scale does not follow from the shape goes into the first factor.
+        first = "lokr_w1" if "lokr_w1" in factors else "lokr_w1_a"
+        factors[first] = factors[first] * (stored_modules[name].scale / adapter.scale(name))
+    return adapter
 
 
-def match_modules(adapter: AdapterWeights, shapes: dict[str, tuple[int, ...]], origin: object) -> dict[str, str]:
-    """Each of the adapter's modules, with its name among a model's weight shapes. All must be there and fit."""
-    names = {name.replace(".", "_"): name for name in shapes}
-    found = {module: names.get(module.replace(".", "_"), "") for module in adapter.modules}
-    remedy = "It was made for another size of model: a 2B adapter does not fit XL, nor the reverse. Use its own base."
-    for module, name in found.items():
-        ours = changed_shape(adapter.modules[module])
-        if name and ours != (shapes[name][0], math.prod(shapes[name][1:])):
-            raise InputError(f"{origin} changes {name} as {list(ours)}, but here it is {list(shapes[name])}. {remedy}")
-    if lacking := [module for module, name in found.items() if not name]:
-        raise InputError(f"{origin} changes {listing(lacking)}, which this model lacks. {remedy}")
-    return found
-
-
-def add_change(adapter: AdapterWeights, module: str, strength: float, layer: Any, inputs: tuple, out: Tensor) -> Tensor:
-    factors = adapter.modules[module]
-    if factors.keys() == {"lora_A", "lora_B"} and isinstance(layer, nn.Linear):
-        down, up = (factors[part].to(inputs[0].dtype) for part in ("lora_A", "lora_B"))
-        return out + F.linear(strength * F.linear(inputs[0], down), up)
-    with torch.autocast(out.device.type, enabled=False):
-        change = (strength * adapter.change(module, weight_in_fp32(layer))).to(inputs[0].dtype)
-    if isinstance(layer, nn.Conv1d):
-        return out + F.conv1d(inputs[0], change, stride=layer.stride)
-    return out + F.linear(inputs[0], change)
-
-
-def load_adapter(decoder: AnyModule, path: str | os.PathLike[str], strength: float = 1.0) -> AnyModule:
-    """Applies any LoRA or LoKr to the decoder, for inference, and returns the decoder.
-
-    The change is added to each layer's output. Added to a bf16 weight, much of it would be rounded away.
-    """
-    if not math.isfinite(strength):
-        raise InputError(f"the strength cannot be {strength}; give a number such as 1.0")
-    adapter = read_adapter(path)
-    layers = {name: layer for name, layer in decoder.named_modules() if isinstance(layer, nn.Linear | nn.Conv1d)}
-    shapes = {name: tuple(layer.weight.shape) for name, layer in layers.items()}
-    for module, name in match_modules(adapter, shapes, path).items():
-        device = layers[name].weight.device
-        adapter.modules[module] = {part: tensor.to(device) for part, tensor in adapter.modules[module].items()}
-        layers[name].register_forward_hook(partial(add_change, adapter, module, strength))
-    return decoder.eval()
-
-
-def has_loaded_adapter(decoder: nn.Module) -> bool:
-    hooks = [hook for layer in decoder.modules() for hook in layer._forward_hooks.values()]
-    return any(getattr(hook, "func", None) is add_change for hook in hooks)
-
-
-def layer_number(name: str) -> int | None:
-    return int(match[1]) if (match := re.search(r"(?:^|\.)layers\.(\d+)\.", name)) else None
-
-
-def loader_warnings(shape: dict[str, Any], modules: list[str]) -> list[str]:
-    if shape.get("lokr_weight_decompose") or shape["adapter_type"] == "dora":
-        return ["ComfyUI is reported to normalise weight decomposition differently, so this may sound different there"]
-    if shape["adapter_type"] == "lora" and not any(name.endswith(("q_proj", "k_proj")) for name in modules):
-        return ["diffusers silently applies nothing from a LoRA without q_proj or k_proj; the other loaders are fine"]
-    return []
-
-
-def lokr_structure(base: nn.Linear, shape: dict[str, Any]) -> Any:
-    """Built directly, because LyCORIS's presets are global and outlive a network."""
-    from lycoris.logging import logger
-    from lycoris.modules.lokr import LokrModule
-
-    options = {name.removeprefix("lokr_"): shape[name] for name in ADAPTER_SHAPE["lokr"]}
-    stand_in = nn.Linear(base.in_features, base.out_features, bias=False, device="meta")
-    if options["weight_decompose"]:
-        stand_in.weight = nn.Parameter(weight_in_fp32(base), requires_grad=False)
-    was_disabled, logger.disabled = logger.disabled, True  # it warns of whole factors, which are the default here
-    structure = LokrModule(
-        "", stand_in, lora_dim=options.pop("linear_dim"), alpha=options.pop("linear_alpha"), **options
-    )
-    logger.disabled = was_disabled
-    stand_in.weight = nn.Parameter(torch.empty(0))  # no fp32 copy of the weight stays behind
-    return structure
-
-
-def rebuildable(adapter: AdapterWeights) -> AdapterWeights:
-    """The same change, under a shape from which LyCORIS builds exactly these factors, as the official loader needs."""
-    if adapter.shape["adapter_type"] != "lokr":
-        return adapter
-    whole = {}
+def restore_trained_lengths(adapter: AdapterWeights, file: AdapterFile) -> None:
+    """In a file for ComfyUI, dora_scale suits that app's rule. The metadata keeps the values that were trained."""
+    if COMFYUI_KEY not in file.metadata:
+        return
+    try:
+        trained = safetensors.torch.load(base64.b64decode(our_entry(file, COMFYUI_KEY)["trained_dora_scales"]))
+    except SafetensorError as error:
+        raise ValueError(f"its {COMFYUI_KEY} metadata is damaged") from error
     for name, factors in adapter.modules.items():
-        w1, w2 = kronecker_factors(factors)
-        whole[name] = {"lokr_w1": w1 * adapter.lokr_scale(factors), "lokr_w2": w2}
-        whole[name] |= {part: factors[part] for part in factors.keys() & {"dora_scale"}}
-    ranks = [rank for factors in adapter.modules.values() for rank in split_ranks(factors)]
-    sizes = sorted(
-        {size for factors in whole.values() for part in ("lokr_w1", "lokr_w2") for size in factors[part].shape}
-    )
-    layouts: list[tuple[dict, dict]] = (
-        [(adapter.modules, {})] if set(ranks) <= {adapter.shape["lokr_linear_dim"]} else []
-    )
-    layouts.append((whole, {"lokr_full_matrix": True, "lokr_linear_dim": sizes[-1]}))
-    factors_to_try = [adapter.shape["lokr_factor"], -1, *sizes]
-    for (modules, changes), factor, swapped in itertools.product(layouts, factors_to_try, (False, True)):
-        shape = adapter.shape | changes | {"lokr_factor": factor, "lokr_unbalanced_factorization": swapped}
-        if all(is_built_by(shape, factors) for factors in modules.values()):
-            return AdapterWeights(shape, modules, adapter.about)
-    raise InputError(f"no single LoKr setting builds the factors of {listing(adapter.modules, 3)}; use `merge` instead")
+        if "dora_scale" in factors:
+            factors["dora_scale"] = trained[name]
 
 
-def is_built_by(shape: dict[str, Any], factors: Factors) -> bool:
-    rows, columns = changed_shape(factors)
-    built = lokr_structure(nn.Linear(columns, rows, device="meta"), shape | {"lokr_weight_decompose": False})
-    return {part: factor.shape for part, factor in built.named_parameters()} == {
-        part: factor.shape for part, factor in factors.items() if part != "dora_scale"
-    }
+def check_shapes(name: str, factors: Factors) -> None:
+    """Also gives dora_scale the shape that LyCORIS and ComfyUI expect."""
+    rows, _ = changed_shape(factors)
+    if "dora_scale" not in factors:
+        return
+    lengths = factors["dora_scale"]
+    if len(lengths) != rows or lengths.numel() != rows:
+        raise ValueError("its weight decomposition is over the inputs (wd_on_output is off), not over the outputs")
+    factors["dora_scale"] = lengths.reshape((rows, 1, 1) if name == CONVOLUTION else (rows, 1))
+
+
+# Applying
+
+
+def kronecker_factors(factors: Factors) -> tuple[Tensor, Tensor]:
+    """Both whole, as matrices. A convolution's kernel counts among the second one's columns."""
+    first = factors["lokr_w1"] if "lokr_w1" in factors else factors["lokr_w1_a"] @ factors["lokr_w1_b"]
+    second = factors["lokr_w2"] if "lokr_w2" in factors else factors["lokr_w2_a"] @ factors["lokr_w2_b"]
+    return first, second.flatten(1)
+
+
+def factor_product(factors: Factors) -> Tensor:
+    """[out, in]"""
+    if "lora_A" in factors:
+        return factors["lora_B"].flatten(1) @ factors["lora_A"].flatten(1)
+    return torch.kron(*kronecker_factors(factors))
+
+
+def changed_shape(factors: Factors) -> tuple[int, int]:
+    """The shape of their product, without the cost of making it."""
+    if "lora_A" in factors:
+        return len(factors["lora_B"]), factors["lora_A"][0].numel()
+    first, second = kronecker_factors(factors)
+    return first.shape[0] * second.shape[0], first.shape[1] * second.shape[1]
+
+
+def row_norms(weight: Tensor) -> Tensor:
+    """weight: [out, in]. The epsilon is LyCORIS's."""
+    return torch.linalg.vector_norm(weight, dim=1) + torch.finfo(torch.float32).eps
+
+
+def weight_change(factors: Factors, scale: float, weight: Tensor) -> Tensor:
+    """W' - W, in the shape of W."""
+    change = scale * factor_product(factors)
+    if "dora_scale" in factors:
+        # Weight decomposition: the factors give each row its direction, and dora_scale gives its length.
+        rows = weight.flatten(1) + change
+        stretch = factors["dora_scale"].flatten() / row_norms(rows)
+        change = rows * stretch[:, None] - weight.flatten(1)
+    return change.view_as(weight)
 
 
 def weight_in_fp32(layer: nn.Linear | nn.Conv1d) -> Tensor:
@@ -348,4 +321,173 @@ def weight_in_fp32(layer: nn.Linear | nn.Conv1d) -> Tensor:
     return weight if row_scales is None else weight * row_scales
 
 
-ADAPTER_FILES = [LORA_FILE, LORA_CONFIG, LOKR_FILE]
+def match_modules(adapter: AdapterWeights, shapes: dict[str, tuple[int, ...]], origin: object) -> dict[str, str]:
+    """Each of the adapter's modules, with its name among a model's weight shapes. All must be there and fit."""
+    other_size = "It was made for another size of model: a 2B adapter does not fit XL, nor the reverse."
+    names = {name.replace(".", "_"): name for name in shapes}  # LyCORIS's keys have lost their dots
+    found = {}
+    lacking = []
+    for module, factors in adapter.modules.items():
+        name = names.get(module.replace(".", "_"))
+        if name is None:
+            lacking.append(module)
+        elif changed_shape(factors) == (shapes[name][0], math.prod(shapes[name][1:])):
+            found[module] = name
+        else:
+            sizes = f"{list(changed_shape(factors))}, but here it is {list(shapes[name])}"
+            raise InputError(f"{origin} changes {name} as {sizes}. {other_size} Use its own base.")
+    if not lacking:
+        return found
+    if all(re.sub(r"^layers\.\d+\.", "layers.0.", module) in shapes for module in lacking):
+        raise InputError(f"{origin} changes {listing(lacking)}, which this model lacks. {other_size} Use its own base.")
+    raise InputError(f"{origin} changes {listing(lacking)}, which cannot be adapted in this decoder; use another")
+
+
+class LoadedFactors(nn.Module):
+    """One adapter's factors for one layer. They move with the decoder, and stay out of its state_dict."""
+
+    def __init__(self, factors: Factors, scale: float, strength: float) -> None:
+        super().__init__()
+        self.scale = scale
+        self.strength = strength
+        for part, tensor in factors.items():
+            # Seen as integers, they keep all their bits when the decoder is cast to bf16.
+            self.register_buffer(part, tensor.view(torch.int32), persistent=False)
+
+    def on(self, device: torch.device) -> Factors:
+        return {part: bits.view(torch.float32).to(device) for part, bits in self.named_buffers()}
+
+
+def add_change(loaded: LoadedFactors, layer: Any, inputs: tuple[Tensor, ...], out: Tensor) -> Tensor:
+    """A forward hook. It reads the layer's weight only now, since an offloaded one has just arrived."""
+    x = inputs[0]
+    factors = loaded.on(x.device)
+    if isinstance(layer, nn.Linear) and factors.keys() == {"lora_A", "lora_B"}:
+        narrow = F.linear(x, factors["lora_A"].to(x.dtype))
+        return out + F.linear(loaded.strength * narrow, factors["lora_B"].to(x.dtype))
+    change = loaded.strength * weight_change(factors, loaded.scale, weight_in_fp32(layer))
+    if isinstance(layer, nn.Conv1d):
+        return out + F.conv1d(x, change.to(x.dtype), stride=layer.stride)
+    return out + F.linear(x, change.to(x.dtype))
+
+
+def load_adapter(decoder: AnyModule, path: str | os.PathLike[str], strength: float = 1.0) -> AnyModule:
+    """Applies any LoRA, DoRA or LoKr to the decoder, for inference, and returns the decoder.
+
+    Each call adds strength x (W' - W) to the layers' outputs. Added to a bf16 weight, much would be rounded away.
+    """
+    if not math.isfinite(strength):
+        raise InputError(f"the strength cannot be {strength}; give a number such as 1.0")
+    adapter = read_adapter(path)
+    layers = {name: layer for name, layer in decoder.named_modules() if isinstance(layer, nn.Linear | nn.Conv1d)}
+    shapes = {name: tuple(layer.weight.shape) for name, layer in layers.items()}
+    for module, name in match_modules(adapter, shapes, path).items():
+        layer = layers[name]
+        loaded = LoadedFactors(adapter.modules[module], adapter.scale(module), strength)
+        if not layer.weight.is_meta:
+            loaded.to(layer.weight.device)
+        layer.add_module(f"loaded_adapter_{len(list(layer.children()))}", loaded)
+        layer.register_forward_hook(partial(add_change, loaded))
+    return decoder.eval()
+
+
+def has_loaded_adapter(decoder: nn.Module) -> bool:
+    return any(isinstance(module, LoadedFactors) for module in decoder.modules())
+
+
+def layer_number(name: str) -> int | None:
+    match = re.search(r"(?:^|\.)layers\.(\d+)\.", name)
+    return int(match[1]) if match else None
+
+
+# What other programs' loaders need
+
+
+def loader_warnings(shape: dict[str, Any], modules: list[str]) -> list[str]:
+    warnings = []
+    if shape["adapter_type"] == "dora" or shape.get("lokr_weight_decompose"):
+        warnings.append(
+            "ComfyUI applies weight decomposition wrongly from this adapter's folder; "
+            "for it, run `convert ADAPTER NAME.safetensors --for comfyui`"
+        )
+    if shape["adapter_type"] != "lokr" and not any(name.endswith(("q_proj", "k_proj")) for name in modules):
+        warnings.append("diffusers silently applies nothing from a LoRA without q_proj or k_proj")
+    return warnings
+
+
+def lokr_structure(base: nn.Linear | nn.Conv1d, shape: dict[str, Any]) -> Any:
+    """LyCORIS's module of fresh factors for a layer. Built directly, since its presets outlive a network."""
+    from lycoris.logging import logger
+    from lycoris.modules.lokr import LokrModule
+
+    # LyCORIS keeps hold of the layer that it is given, and cannot read an int8 one.
+    stand_in: nn.Module
+    if isinstance(base, nn.Conv1d):
+        stand_in = nn.Conv1d(base.in_channels, base.out_channels, KERNEL_SIZE, bias=False, device="meta")
+    else:
+        stand_in = nn.Linear(base.in_features, base.out_features, bias=False, device="meta")
+    if shape["lokr_weight_decompose"]:
+        stand_in.weight = nn.Parameter(weight_in_fp32(base), requires_grad=False)
+    options = lycoris_options(shape)
+    options["lora_dim"] = options.pop("linear_dim")
+    options["alpha"] = options.pop("linear_alpha")
+    was_disabled = logger.disabled
+    logger.disabled = True  # it warns of whole factors, which are the default here
+    try:
+        structure = LokrModule("", stand_in, **options)
+    finally:
+        logger.disabled = was_disabled
+    stand_in.weight = nn.Parameter(torch.empty(0))  # no fp32 copy of the weight stays behind
+    return structure
+
+
+def is_built_by(shape: dict[str, Any], name: str, factors: Factors) -> bool:
+    """Whether LyCORIS makes factors of exactly these sizes from these settings."""
+    rows, columns = changed_shape(factors)
+    layer: nn.Linear | nn.Conv1d
+    if name == CONVOLUTION:
+        layer = nn.Conv1d(columns // KERNEL_SIZE, rows, KERNEL_SIZE, device="meta")
+    else:
+        layer = nn.Linear(columns, rows, device="meta")
+    # LyCORIS fills the factors with random numbers, which must not come out of the host's streams.
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        structure = lokr_structure(layer, shape | {"lokr_weight_decompose": False})
+    built = {part: factor.shape for part, factor in structure.named_parameters()}
+    return built == {part: factor.shape for part, factor in factors.items() if part != "dora_scale"}
+
+
+def with_whole_factors(adapter: AdapterWeights) -> AdapterWeights:
+    modules = {}
+    for name, factors in adapter.modules.items():
+        first, second = kronecker_factors(factors)
+        if name == CONVOLUTION and second.shape[1] % KERNEL_SIZE == 0:
+            second = second.unflatten(1, (-1, KERNEL_SIZE))
+        modules[name] = {"lokr_w1": first * adapter.scale(name), "lokr_w2": second}
+        if "dora_scale" in factors:
+            modules[name]["dora_scale"] = factors["dora_scale"]
+    shape = adapter.shape | {"lokr_full_matrix": True, "lokr_linear_dim": factor_sizes(adapter)[-1]}
+    return AdapterWeights(shape, modules, adapter.about)
+
+
+def factor_sizes(adapter: AdapterWeights) -> list[int]:
+    matrices = [matrix for factors in adapter.modules.values() for matrix in kronecker_factors(factors)]
+    return sorted({size for matrix in matrices for size in matrix.shape})
+
+
+def rebuildable(adapter: AdapterWeights) -> AdapterWeights:
+    """The same change, under one shape from which PEFT or LyCORIS builds exactly these factors.
+
+    The official app's loader needs that, and so does training on from the adapter.
+    """
+    if adapter.is_decomposed and not all("dora_scale" in factors for factors in adapter.modules.values()):
+        raise InputError("only some of the adapter's modules have weight decomposition; use `merge` instead")
+    if not adapter.is_lokr:
+        return adapter
+    # LyCORIS's `factor` is an upper limit for the first factor's size, so it may lie between two of the sizes.
+    sizes = factor_sizes(adapter)
+    limits = [adapter.shape["lokr_factor"], -1, *sizes, *(size + 1 for size in sizes)]
+    for layout, limit, unbalanced in itertools.product((adapter, with_whole_factors(adapter)), limits, (False, True)):
+        shape = layout.shape | {"lokr_factor": limit, "lokr_unbalanced_factorization": unbalanced}
+        if all(is_built_by(shape, name, factors) for name, factors in layout.modules.items()):
+            return AdapterWeights(shape, layout.modules, adapter.about)
+    raise InputError(f"no single LoKr setting builds the factors of {listing(adapter.modules, 3)}; use `merge` instead")
