@@ -29,11 +29,12 @@ from .foreign_adapters import (
     AdapterFile,
     Factors,
     StoredModule,
+    lokr_config_of,
     open_adapter_file,
     read_modules,
     split_ranks,
 )
-from .options import ADAPTER_SHAPE, OPTIONS, checked
+from .options import ADAPTER_SHAPE, OPTIONS
 
 LORA_FILE = "adapter_model.safetensors"
 LORA_CONFIG = PEFT_CONFIG
@@ -202,21 +203,6 @@ def our_entry(file: AdapterFile, key: str) -> dict[str, Any]:
     if entry.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise InputError(f"{file.path} was written by a newer acestep-lora; update this one")
     return entry
-
-
-def lokr_config_of(file: AdapterFile) -> dict[str, Any]:
-    """With every setting of the shape checked and filled in; empty if the file has none."""
-    config = json.loads(file.metadata.get("lokr_config", "{}"))
-    if not config:
-        return {}
-    config["weight_decompose"] = False  # the tensors decide that
-    for name in ADAPTER_SHAPE["lokr"]:
-        setting = name.removeprefix("lokr_")
-        try:
-            config[setting] = checked(name, config.get(setting, OPTIONS[name].default))
-        except InputError as error:
-            raise ValueError(f"the {setting} in its lokr_config cannot be {config[setting]!r}") from error
-    return config
 
 
 def lora_from(stored_modules: dict[str, StoredModule], about: dict[str, Any]) -> AdapterWeights:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .console import InputError, inline, listing, warn
 from .files import TensorFile, is_lfs_pointer, read_json
+from .options import ADAPTER_SHAPE, OPTIONS, checked
 
 Factors = dict[str, Tensor]  # one module's tensors, by the name of the part
 
@@ -135,6 +136,21 @@ def peft_config_of(file: AdapterFile, is_ours: bool) -> dict[str, Any]:
     belongs = file.path.stem == "adapter_model" or (is_alone and not is_ours)
     beside = file.path.with_name(PEFT_CONFIG)
     return read_json(beside) if belongs and beside.exists() else {}
+
+
+def lokr_config_of(file: AdapterFile) -> dict[str, Any]:
+    """What the official trainer adds to a LoKr, with the shape checked and filled in; empty if the file has none."""
+    config = json.loads(file.metadata.get("lokr_config", "{}"))
+    if not config:
+        return {}
+    config["weight_decompose"] = False  # the tensors decide that
+    for name in ADAPTER_SHAPE["lokr"]:
+        setting = name.removeprefix("lokr_")
+        try:
+            config[setting] = checked(name, config.get(setting, OPTIONS[name].default))
+        except InputError as error:
+            raise ValueError(f"the {setting} in its lokr_config cannot be {config[setting]!r}") from error
+    return config
 
 
 def refuse_other_peft_kinds(path: Path, config: dict[str, Any]) -> None:
@@ -291,7 +307,7 @@ def scale_peft_lokr(stored: StoredModule, config: dict[str, Any]) -> None:
 
 
 def scale_lycoris_lokr(path: Path, modules: dict[str, StoredModule], config: dict[str, Any]) -> None:
-    """`config` is the lokr_config that the official trainer adds to LyCORIS's tensors; other trainers add none."""
+    """LyCORIS goes by the alpha tensors, and the official app by the lokr_config, where there is one."""
     is_disputed = False
     for stored in modules.values():
         if config.get("bypass_mode"):

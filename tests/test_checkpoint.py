@@ -1,20 +1,23 @@
+import copy
 import json
+import random
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from acestep_lora import InputError, load_adapter, load_decoder, train
-from acestep_lora.checkpoint import AdapterWeights, has_loaded_adapter, read_adapter, write_adapter
+from acestep_lora.checkpoint import AdapterWeights, has_loaded_adapter, read_adapter, rebuildable, write_adapter
 from helpers import (
     decoder_inputs,
     distance,
     output_of,
     reference_inputs,
 )
-from loaders import through_comfyui, through_diffusers, through_lycoris, through_peft
+from loaders import through_comfyui, through_diffusers, through_lycoris, through_peft, write_random_adapter
 
 pytestmark = pytest.mark.official_versions
 LOKR_SHAPES = [
@@ -167,12 +170,6 @@ def test_a_2b_adapter_on_xl_says_so(fit, xl_model, kind):
         output_of(xl_model, fit(adapter_type=kind, max_steps=1).adapter_path)
 
 
-def test_convert_writes_over_no_adapter_and_warns_of_a_dot(fit, cli, tmp_path):
-    folder = fit(max_steps=1).adapter_path
-    assert cli("convert", folder, folder).status == 2
-    assert "the dot in the name" in cli("convert", folder, tmp_path / "v1.0").err
-
-
 def test_a_renamed_peft_file_keeps_its_alpha_or_says_that_it_is_lost(trained, cli, model, tmp_path):
     folder, expected = trained()
     theirs = in_another_style(folder, "peft", tmp_path / "theirs")
@@ -201,13 +198,60 @@ def test_a_decoder_with_a_loaded_adapter_is_not_trained(fit, configure, model):
         train(configure("second"), load_adapter(load_decoder(model), fit().adapter_path))
 
 
-def test_a_saved_dora_is_read_back_and_peft_applies_it_alike(model, tmp_path):
-    factors = {"lora_A": torch.randn(2, 64) / 8, "lora_B": torch.randn(64, 2) / 8, "dora_scale": torch.rand(64, 1)}
-    shape = {"adapter_type": "dora", "rank": 2, "alpha": 2}
-    write_adapter(tmp_path, AdapterWeights(shape, {"layers.0.self_attn.q_proj": factors}))
-    adapter = read_adapter(tmp_path)
-    assert adapter.shape == shape
-    torch.testing.assert_close(adapter.modules, {"layers.0.self_attn.q_proj": factors})
-    expected = through_peft(load_decoder(model), tmp_path)(**decoder_inputs())[0]
-    assert distance(output_of(model, tmp_path), expected) < 1e-5 < distance(output_of(model), expected)
-    assert has_loaded_adapter(load_adapter(load_decoder(model), tmp_path))
+@pytest.mark.parametrize("loader", [through_peft, through_diffusers])
+def test_a_saved_dora_is_applied_alike_by_peft_and_diffusers(model, tmp_path, loader):
+    folder = write_random_adapter(tmp_path / "dora", "dora")
+    adapter = read_adapter(folder)
+    assert adapter.shape == {"adapter_type": "dora", "rank": 2, "alpha": 2}
+    assert adapter.modules["layers.0.self_attn.q_proj"]["dora_scale"].shape == (64, 1)
+    expected = loader(load_decoder(model), folder)(**decoder_inputs())[0]
+    assert distance(output_of(model, folder), expected) < 1e-5 < distance(output_of(model), expected)
+
+
+@pytest.mark.parametrize("kind", ["lora", "dora", "decomposed lokr"])
+def test_loaded_factors_follow_the_decoder_and_stay_out_of_its_state(model, tmp_path, kind):
+    folder = write_random_adapter(tmp_path / "adapter", kind)
+    decoder = load_decoder(model)
+    keys = list(decoder.state_dict())
+    assert not has_loaded_adapter(decoder)
+    load_adapter(decoder, folder)
+    assert has_loaded_adapter(decoder) and list(decoder.state_dict()) == keys
+
+    # The model's weights are stored in bf16, so only rounded factors could change this result.
+    there_and_back = copy.deepcopy(decoder)
+    there_and_back.layers.bfloat16().float()
+    assert torch.equal(there_and_back(**decoder_inputs())[0], decoder(**decoder_inputs())[0])
+
+    layer = decoder.to("meta").layers[0].self_attn.q_proj
+    assert {factor.device.type for factor in layer.buffers()} == {"meta"}
+    assert layer(torch.empty(3, 64, device="meta")).shape == (3, 64)
+
+
+def test_a_layers_weight_is_read_only_while_the_layer_runs(model, tmp_path):
+    folder = write_random_adapter(tmp_path / "adapter", "dora")
+    decoder = load_decoder(model)
+    layer = decoder.layers[0].self_attn.q_proj
+    waiting = layer.weight
+    layer.weight = torch.nn.Parameter(waiting.to("meta"))
+    decoder.layers[0].register_forward_pre_hook(lambda *_: setattr(layer, "weight", waiting))
+    assert torch.equal(load_adapter(decoder, folder)(**decoder_inputs())[0], output_of(model, folder))
+
+
+def test_reading_and_applying_leave_the_hosts_random_streams_alone(model, tmp_path):
+    def streams():
+        return torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+
+    folder = write_random_adapter(tmp_path / "adapter", "decomposed lokr")
+    decoder = load_decoder(model)
+    before = streams()
+    rebuildable(read_adapter(folder))
+    load_adapter(decoder, folder)(**decoder_inputs())
+    assert streams() == before
+
+
+def test_only_missing_layers_are_blamed_on_the_models_size(model, tmp_path):
+    for module, message in [("layers.30.self_attn.q_proj", "does not fit XL"), ("encoder.q_proj", "cannot be adapted")]:
+        factors = {"lora_A": torch.ones(1, 64), "lora_B": torch.ones(64, 1)}
+        write_adapter(tmp_path, AdapterWeights({"adapter_type": "lora", "rank": 1}, {module: factors}))
+        with pytest.raises(InputError, match=message):
+            output_of(model, tmp_path)

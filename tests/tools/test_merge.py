@@ -6,12 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from acestep_lora import load_adapter, load_decoder
 from acestep_lora.checkpoint import read_adapter
-from helpers import (
-    distance,
-    output_of,
-    snapshot,
-)
+from helpers import decoder_inputs, distance, output_of, snapshot
+from loaders import write_random_adapter
 
 pytestmark = pytest.mark.official_versions
 
@@ -50,3 +48,20 @@ def test_merge_keeps_bf16_and_tells_what_rounding_costs(fit, cli, model, tmp_pat
     assert {one.dtype for one in load_file(tmp_path / "full/model.safetensors").values()} == {torch.bfloat16}
     assert "rounding" in cli(*words, tmp_path / "faint", "--strength", 0.01).err
     assert cli(*words, tmp_path / "full").status == cli(*words, model / "inside").status == 2
+
+
+def test_several_adapters_each_add_their_own_change_of_the_base(cli, xl_model, tmp_path):
+    strengths = {"dora": 0.7, "decomposed lokr": -0.4, "lora": 1.5}
+    folders = [write_random_adapter(tmp_path / kind, kind, rows=128, columns=80) for kind in strengths]
+    words = ["--adapter", *folders, "--strength", *strengths.values(), "--output-dir", tmp_path / "merged"]
+    assert cli("merge", "--model", xl_model, *words).status == 0
+    loaded = load_decoder(xl_model)
+    summed = load_decoder(xl_model)
+    for folder, strength in zip(folders, strengths.values(), strict=True):
+        load_adapter(loaded, folder, strength)
+        adapter = read_adapter(folder)
+        for name in adapter.modules:
+            summed.get_submodule(name).weight += strength * adapter.change(name, loaded.get_submodule(name).weight)
+    expected = summed(**decoder_inputs())[0]
+    assert distance(loaded(**decoder_inputs())[0], expected) < 1e-5 < distance(output_of(xl_model), expected)
+    assert distance(output_of(tmp_path / "merged"), expected) < 1e-5

@@ -12,7 +12,7 @@ from ...checkpoint import (
     AdapterWeights,
     is_built_by,
 )
-from ...foreign_adapters import PEFT_PICKLE, PEFT_STEM, AdapterFile, Key, parse_key, peft_config_of, peft_lora_scale
+from ...foreign_adapters import PEFT_PICKLE, PEFT_STEM, AdapterFile, parse_key, peft_config_of, peft_lora_scale
 
 RIGHT = "applies it as trained"
 DOES_NOTHING = "reports success and does nothing; run `convert`"
@@ -26,13 +26,15 @@ class Verdicts:
     def __init__(self, file: AdapterFile, adapter: AdapterWeights) -> None:
         self.file = file
         self.adapter = adapter
-        self.keys: list[Key] = [key for name in file.tensors if (key := parse_key(name))]
-        self.stems = {key.stem for key in self.keys}
+        self.keys = {name: key for name in file.tensors if (key := parse_key(name))}
+        self.stems = {key.stem for key in self.keys.values()}
+        self.parts = {key.part for key in self.keys.values()}
         self.is_ours = ABOUT_KEY in file.metadata
         self.config = peft_config_of(file, self.is_ours)
-        self.has_alphas = any(key.part == "alpha" for key in self.keys)
+        self.has_alphas = "alpha" in self.parts
         self.has_decoder_names = all(
-            key.written_module.removeprefix(key.stem) in (key.module, key.module.replace(".", "_")) for key in self.keys
+            key.written_module.removeprefix(key.stem) in (key.module, key.module.replace(".", "_"))
+            for key in self.keys.values()
         )
         has_peft_parts = not any(re.search(r"\.(lora_down|lora_up|dora_scale|default)\b", key) for key in file.tensors)
         self.has_peft_names = self.stems == {PEFT_STEM} and self.has_decoder_names and has_peft_parts
@@ -76,10 +78,9 @@ class Verdicts:
 
     def comfyui(self) -> str:
         remedy = "run `convert ADAPTER NAME.safetensors --for comfyui`"
-        parts = {key.part for key in self.keys}
-        if "lora_magnitude_vector" in parts:
+        if "lora_magnitude_vector" in self.parts:
             return f"leaves out DoRA's magnitudes; {remedy}"
-        if "dora_scale" in parts and COMFYUI_KEY not in self.file.metadata:
+        if "dora_scale" in self.parts and COMFYUI_KEY not in self.file.metadata:
             return f"normalises weight decomposition by a rule of its own, so it sounds different; {remedy}"
         if not self.stems <= COMFYUI_STEMS or not self.has_decoder_names:
             return UNKNOWN_NAMES
@@ -110,9 +111,8 @@ class Verdicts:
                 return f"applies it at scale 1; the trained one was in its {LORA_CONFIG}"
             return RIGHT
         scales = set()
-        for name in self.file.tensors:
-            key = parse_key(name)
-            if key and key.part == "lora_A":
+        for name, key in self.keys.items():
+            if key.part == "lora_A":
                 scales.add(peft_lora_scale(self.config, key.written_module, self.file.tensors[name].shape[0]))
         if scales <= {1.0}:
             return RIGHT
