@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from .console import InputError, RunError, listing
 from .files import write_json, write_tensors
 from .foreign_adapters import (
+    CONVOLUTION,
     PEFT_CONFIG,
     PEFT_PICKLE,
     PEFT_STEM,
@@ -46,9 +47,7 @@ ABOUT_KEY = "acestep_lora"
 COMFYUI_KEY = "acestep_lora_comfyui"
 FORMAT_VERSION = 1
 
-# The decoder's one convolution. Every other layer that an adapter can change is linear.
-CONVOLUTION = "proj_in.1"
-KERNEL_SIZE = 2
+KERNEL_SIZE = 2  # of the decoder's one convolution
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 

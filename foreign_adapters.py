@@ -12,10 +12,11 @@ from torch import Tensor
 
 from .console import InputError, inline, listing, warn
 from .files import TensorFile, is_lfs_pointer, read_json
-from .options import ADAPTER_SHAPE, OPTIONS, checked
+from .options import ADAPTER_SHAPE, OPTIONS, checked, checked_number
 
 Factors = dict[str, Tensor]  # one module's tensors, by the name of the part
 
+CONVOLUTION = "proj_in.1"  # every other layer that an adapter can change is linear
 PEFT_STEM = "base_model.model."
 PEFT_CONFIG = "adapter_config.json"
 PEFT_PICKLE = "adapter_model.bin"
@@ -33,7 +34,7 @@ OUR_PARTS = {"lora_down": "lora_A", "lora_up": "lora_B"}
 DIFFUSERS_LAYERS = {
     r"to_([qkv])$": r"\1_proj",
     r"to_out[._]0$": "o_proj",
-    r"^proj_in[._]conv$": "proj_in.1",
+    r"^proj_in[._]conv$": CONVOLUTION,
 }
 LOKR_PARTS = re.compile(r"(lokr_w1|lokr_w1_a lokr_w1_b) (lokr_w2|lokr_w2_a lokr_w2_b)")
 
@@ -90,7 +91,7 @@ class PickleFile:
             raise InputError(f"{path} holds other things than an adapter's tensors; name the adapter's own file")
 
     def read(self, name: str) -> Tensor:
-        return self.tensors[name].detach()
+        return self.tensors[name].detach().clone(memory_format=torch.contiguous_format)  # they may share memory
 
 
 AdapterFile = TensorFile | PickleFile
@@ -153,10 +154,14 @@ def lokr_config_of(file: AdapterFile) -> dict[str, Any]:
     return config
 
 
+def peft_type(config: dict[str, Any]) -> str:
+    return str(config.get("peft_type") or "LORA").strip().upper()
+
+
 def refuse_other_peft_kinds(path: Path, config: dict[str, Any]) -> None:
-    kind = str(config.get("peft_type") or "LORA")
-    if kind.upper() not in ("LORA", "LOKR"):
-        raise InputError(f"{path} is PEFT's {inline(kind)} adapter; {ONLY_THREE_KINDS}")
+    kind = peft_type(config)
+    if kind not in ("LORA", "LOKR"):
+        raise InputError(f"{path} is an adapter of PEFT's type {kind!r}; {ONLY_THREE_KINDS}")
     start = str(config.get("init_lora_weights")).lower().partition("_niter_")[0]
     if start not in PLAIN_STARTS:
         raise InputError(
@@ -191,7 +196,7 @@ def read_modules(file: AdapterFile, is_ours: bool, lokr_config: dict[str, Any]) 
             scale_lora(name, stored, config)
     elif lora_count:
         raise InputError(f"{file.path} mixes LoRA and LoKr modules; {ONLY_THREE_KINDS}")
-    elif str(config.get("peft_type")).upper() == "LOKR" and not has_alphas:
+    elif peft_type(config) == "LOKR" and not has_alphas:
         for stored in modules.values():
             scale_peft_lokr(stored, config)
     else:
@@ -201,7 +206,7 @@ def read_modules(file: AdapterFile, is_ours: bool, lokr_config: dict[str, Any]) 
         scale_lycoris_lokr(file.path, modules, lokr_config)
     has_peft_names = any(PEFT_STEM in stored.written_name for stored in modules.values())
     if has_peft_names and not (config or lokr_config or has_alphas or is_ours):
-        warn(f"{file.path} has no {PEFT_CONFIG} beside it, so its alpha is unknown; the scale is 1, as in ComfyUI")
+        warn(f"{inline(file.path)} lacks its {PEFT_CONFIG}, so its alpha is unknown; the scale is 1, as in ComfyUI")
     return modules
 
 
@@ -269,10 +274,15 @@ def peft_setting(config: dict[str, Any], setting: str, pattern_setting: str, wri
     name = written_name.partition(PEFT_STEM)[2] or written_name.removeprefix("transformer.")
     # torch.compile may have added its word after PEFT matched the patterns.
     spellings = (name, name.replace("_orig_mod.", ""))
-    for pattern, value in (config.get(pattern_setting) or {}).items():
+    value = config.get(setting, PEFT_DEFAULT)
+    for pattern, own_value in (config.get(pattern_setting) or {}).items():
         if any(re.fullmatch(rf"(.*\.)?({pattern})", spelling) for spelling in spellings):
-            return float(value)
-    return float(config.get(setting, PEFT_DEFAULT))
+            value = own_value
+            break
+    try:
+        return checked_number(value, float, setting)
+    except InputError as error:
+        raise ValueError(f"its config gives {value!r} for {setting}, which is not a number") from error
 
 
 def peft_lora_scale(config: dict[str, Any], written_name: str, rank: int) -> float:
@@ -283,6 +293,8 @@ def peft_lora_scale(config: dict[str, Any], written_name: str, rank: int) -> flo
 def scale_lora(name: str, stored: StoredModule, config: dict[str, Any]) -> None:
     factors = stored.factors
     rank = len(factors["lora_A"])
+    if name == CONVOLUTION and stored.written_name.startswith("lycoris_") and factors["lora_A"].dim() == 2:
+        raise ValueError("it is a DyLoRA, whose rank and scale LyCORIS draws anew in each pass")
     if stored.alpha is not None:
         stored.scale = stored.alpha / rank
     elif config:
@@ -324,12 +336,12 @@ def scale_lycoris_lokr(path: Path, modules: dict[str, StoredModule], config: dic
                 is_disputed = True
             stored.scale = configured
     if is_disputed:
-        warn(f"{path}: its alpha tensors and its lokr_config give different scales; following the official loader's")
+        warn(f"{inline(path)}: its alpha tensors and lokr_config give different scales; following the official loader")
     scales = {stored.scale for stored in modules.values()} - {1.0}
     if config.get("bypass_mode") and scales:
         warn(
-            f"{path} was trained in bypass mode, where LyCORIS 3.4 leaves out the scale of {max(scales):g} and "
-            f"LyCORIS 4 applies it, as is done here; if it came from 3.4, use a strength of {1 / max(scales):g}"
+            f"{inline(path)} was trained in bypass mode, where LyCORIS 3.4 leaves out the scale of {max(scales):g} "
+            f"and LyCORIS 4 applies it, as is done here; if it came from 3.4, use a strength of {1 / max(scales):g}"
         )
 
 

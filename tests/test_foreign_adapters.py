@@ -185,6 +185,7 @@ def test_pefts_other_kinds_are_refused_by_name(model, tmp_path, kind, options, n
     ("options", "name"),
     [
         ({"algo": "loha"}, "LoHa"),
+        ({"algo": "dylora"}, "DyLoRA"),
         ({"algo": "lokr", "dora_wd": True, "wd_on_output": False}, "over the inputs"),
         ({"algo": "lora", "dora_wd": True, "wd_on_output": False}, "over the inputs"),
     ],
@@ -226,6 +227,14 @@ def test_a_dora_without_its_magnitudes_is_refused(peft_dora):
     tensors = load_file(folder / PEFT_FILE)
     save_file({key: tensor for key, tensor in tensors.items() if "magnitude" not in key}, folder / PEFT_FILE)
     with pytest.raises(InputError, match="use_dora"):
+        read_adapter(folder)
+
+
+@pytest.mark.parametrize("alpha", [None, "N/A", float("nan")])
+def test_an_alpha_that_is_no_number_is_named(peft_dora, alpha):
+    folder, _ = peft_dora
+    (folder / "adapter_config.json").write_text(json.dumps({"lora_alpha": alpha}))
+    with pytest.raises(InputError, match="for lora_alpha, which is not a number"):
         read_adapter(folder)
 
 
