@@ -228,6 +228,8 @@ def group_by_module(file: AdapterFile, config: dict[str, Any]) -> dict[str, Stor
         tensor = file.read(name).float()
         if part == "alpha":
             modules[module].alpha = float(tensor)
+        elif part == "lora_magnitude_vector":
+            modules[module].factors["dora_scale"] = tensor.flatten()
         else:
             modules[module].factors[part] = tensor
     for name, stored in modules.items():
@@ -256,7 +258,7 @@ def multiply_out_cores(factors: Factors) -> None:
 
 
 def check_parts(name: str, factors: Factors) -> None:
-    parts = sorted(factors.keys() - {"dora_scale", "lora_magnitude_vector"})
+    parts = sorted(factors.keys() - {"dora_scale"})
     if any(part.startswith("lokr") for part in parts):
         if not LOKR_PARTS.fullmatch(" ".join(parts)):
             raise ValueError(f"{inline(name)} has {listing(factors)}, not the two factors of a LoKr")
@@ -293,14 +295,12 @@ def peft_lora_scale(config: dict[str, Any], written_name: str, rank: int) -> flo
 def scale_lora(name: str, stored: StoredModule, config: dict[str, Any]) -> None:
     factors = stored.factors
     rank = len(factors["lora_A"])
-    if name == CONVOLUTION and stored.written_name.startswith("lycoris_") and factors["lora_A"].dim() == 2:
+    if name == CONVOLUTION and stored.written_name.startswith("lycoris_") and factors["lora_B"].dim() == 2:
         raise ValueError("it is a DyLoRA, whose rank and scale LyCORIS draws anew in each pass")
     if stored.alpha is not None:
         stored.scale = stored.alpha / rank
     elif config:
         stored.scale = peft_lora_scale(config, stored.written_name, rank)
-    if "lora_magnitude_vector" in factors:
-        factors["dora_scale"] = factors.pop("lora_magnitude_vector").flatten()
     if config.get("use_dora") and "dora_scale" not in factors:
         raise ValueError(f"its config says use_dora, but {inline(name)} has no lora_magnitude_vector")
 
@@ -312,7 +312,9 @@ def scale_peft_lokr(stored: StoredModule, config: dict[str, Any]) -> None:
     factors = stored.factors
     if "lokr_w2" in factors and factors["lokr_w2"].dim() == 3:
         # On a 1-D convolution PEFT pairs the wrong axes. Only the whole product says what it trained with.
-        first = factors.pop("lokr_w1") if "lokr_w1" in factors else factors.pop("lokr_w1_a") @ factors.pop("lokr_w1_b")
+        if "lokr_w1" not in factors:
+            factors["lokr_w1"] = factors.pop("lokr_w1_a") @ factors.pop("lokr_w1_b")
+        first = factors["lokr_w1"]
         second = factors["lokr_w2"]
         factors["lokr_w2"] = torch.kron(first, second).reshape(len(first) * len(second), -1, second.shape[2])
         factors["lokr_w1"] = first.new_ones(1, 1)
