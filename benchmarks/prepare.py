@@ -24,6 +24,8 @@ def main() -> None:
     shutil.rmtree(work / "prepared", ignore_errors=True)
     command = [*COMMAND, "prepare", work / "audio", "--tensor-dir", work / "prepared", "--checkpoint-dir", work]
     command += ["--model", random_model(work, "2b"), *flags]
+    _, seconds, peak = measured([str(word) for word in [*command, "--dry-run"]])
+    print(f"a dry run: {seconds:.0f} s, peak resident memory {peak:.2f} GiB", flush=True)
     for what, caption in ((f"a {options.seconds} s song", "noise"), ("a caption edit", "hiss"), ("no change", "hiss")):
         (work / "audio" / "song.caption.txt").write_text(caption)
         _, seconds, peak = measured([str(word) for word in command])

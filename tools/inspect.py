@@ -6,23 +6,30 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..console import InputError, say
+from ..console import InputError, inline, say
 from ..run_folder import INFO_FILE
 from .adapters.facts import describe_adapter
 from .arguments import command_parser, user_path
 from .report.facts import describe_run
-from .songs.facts import describe_tensors
+from .songs.facts import TensorFacts
 
 
-def describe(path: Path) -> dict[str, Any]:
+def holds_an_adapter(path: Path) -> bool:
+    return path.is_file() or any(any(path.glob(f"{inner}*.safetensors")) for inner in ("", "adapter/", "final/"))
+
+
+def describe(path: Path) -> tuple[dict[str, Any], list[str]]:
+    """The facts, and the tables that show a tensor folder's songs."""
     if (path / INFO_FILE).is_file():
-        return describe_run(path)
+        return describe_run(path), []
     if not path.exists():
         raise InputError(f"{path} does not exist; name a tensor folder, an adapter or a run")
     if path.suffix.lower() == ".pt" and path.is_file():
         raise InputError(f"{path} is a single tensor file; name its folder")
-    is_adapter = path.is_file() or any(any(path.glob(f"{inner}*.safetensors")) for inner in ("", "adapter/", "final/"))
-    return describe_adapter(path) if is_adapter else describe_tensors(path)
+    if holds_an_adapter(path):
+        return describe_adapter(path), []
+    tensors = TensorFacts(path)
+    return tensors.as_dict(), tensors.tables()
 
 
 def shown(value: Any) -> str:
@@ -30,21 +37,19 @@ def shown(value: Any) -> str:
         return ", ".join(map(shown, value)) or "none"
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return "none" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "none" if value is None else inline(value)
 
 
 def lines_of(facts: dict[str, Any], indent: str = "") -> Iterator[str]:
     for key, value in facts.items():
-        label = f"{indent}{str(key).replace('_', ' ')}:"
+        label = f"{indent}{inline(key).replace('_', ' ')}:"
         if isinstance(value, dict):
             yield label
             yield from lines_of(value, indent + "  ")
-        elif key == "songs" and isinstance(value, list):
-            yield f"{label}\n  seconds  padded frames  condition rows  padded rows  name: caption"
-            row = "{seconds:9.1f}{padded_frames:15}{condition_rows:16}{padded_rows:13}  {name}: {caption}"
-            yield from (row.format(**song) for song in value)
         elif key in ("warnings", "problems") and value:
-            yield "\n  ".join([label, *value])
+            yield "\n  ".join([label, *map(inline, value)])
         else:
             yield f"{label} {shown(value)}"
 
@@ -54,9 +59,11 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("path", type=user_path)
     parser.add_argument("--json", action="store_true", help="print JSON")
     options = parser.parse_args(arguments)
-    facts = describe(options.path)
+    facts, tables = describe(options.path)
     if options.json:
         sys.stdout.write(json.dumps(facts, indent=2) + "\n")
-    else:
-        say("\n".join(lines_of(facts)))
+        return 0
+    if tables:
+        del facts["songs"]
+    say("\n".join([*tables, *lines_of(facts)]))
     return 0

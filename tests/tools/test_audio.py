@@ -1,17 +1,19 @@
 """Reading audio files, and their level."""
 
+import numpy as np
 import pytest
 import torch
 
-from acestep_lora.tools.songs.audio import loudness, normalised, read_audio
+from acestep_lora import InputError
+from acestep_lora.tools.songs.audio import read_audio, survey
 from helpers import tone, write_audio
 
-pytestmark = pytest.mark.usefixtures("audio_install")
+av = pytest.importorskip("av")
 
 
 @pytest.mark.parametrize(
     ("name", "rate", "hertz"),
-    [("a.wav", 22050, [440]), ("a.flac", 96000, [440, 660, 100, 200, 300, 900])]
+    [("a.wav", 22050, [440]), ("a.flac", 96000, [440, 660])]
     + [(f"a.{suffix}", 44100, [440, 660]) for suffix in ("mp3", "M4A", "aac")]
     + [(f"a.{suffix}", 48000, [440, 660]) for suffix in ("ogg", "opus")],
 )
@@ -22,10 +24,71 @@ def test_every_format_becomes_48_khz_stereo(tmp_path, capsys, name, rate, hertz)
     assert audio[:, 12000:36000].std(1).tolist() == pytest.approx([0.3 / 2**0.5] * 2, rel=0.1)
 
 
-def test_loudness_and_normalisation():
-    sine = torch.from_numpy(tone(25, hertz=(997, 0), level=1))
-    assert loudness(sine) == pytest.approx(-3.01, abs=0.02)  # the standard's own example
-    assert loudness(torch.cat([sine, sine * 0.01], 1)) == pytest.approx(-3.01, abs=0.05)
-    assert loudness(normalised(sine * 0.01, "loudness")) == pytest.approx(-14, abs=0.01)
-    assert normalised(sine * 0.01, "peak").max() == pytest.approx(10 ** (-1 / 20))
-    assert not normalised(sine * 0, "loudness").any()
+def test_surround_is_mixed_down_with_its_centre(tmp_path):
+    left, right, centre, bass, left_back, right_back = hertz = [440, 660, 100, 50, 300, 900]
+    audio = read_audio(write_audio(tmp_path / "a.flac", tone(1, hertz=hertz, level=0.1)))
+    levels = torch.fft.rfft(audio).abs() / 24000 / 0.1
+    assert levels[0, [left, centre, left_back, right, bass]].tolist() == pytest.approx([1, 0.707, 0.707, 0, 0], abs=0.01)
+    assert levels[1, [right, centre, right_back, left]].tolist() == pytest.approx([1, 0.707, 0.707, 0], abs=0.01)
+    loud = read_audio(write_audio(tmp_path / "loud.flac", tone(0.2, hertz=[440] * 6, level=0.9)))
+    assert loud.abs().max() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("suffix", ["wav", "opus", "flac", "mp3"])
+def test_a_file_that_is_cut_short_is_named(tmp_path, capsys, suffix):
+    path = write_audio(tmp_path / f"a.{suffix}", tone(4))
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 6 // 10])
+    read_audio(path, max_seconds=1)
+    assert not capsys.readouterr().err
+    assert 48000 < read_audio(path).shape[1] < 3 * 48000
+    assert f"a.{suffix} may be damaged or cut off" in capsys.readouterr().err
+
+
+def test_a_wav_that_was_written_to_a_pipe_is_whole(tmp_path, capsys):
+    path = write_audio(tmp_path / "a.wav", tone(1))
+    data = path.read_bytes()
+    size_at = data.index(b"data") + 4
+    path.write_bytes(b"RIFF\xff\xff\xff\xff" + data[8:size_at] + b"\xff\xff\xff\xff" + data[size_at + 4 :])
+    assert read_audio(path).shape == (2, 48000) and not capsys.readouterr().err
+
+
+def headerless_mp3(path, samples, bit_rate):
+    with av.open(str(path), "w", options={"write_xing": "0", "id3v2_version": "0"}) as container:
+        stream = container.add_stream("libmp3lame", rate=48000, bit_rate=bit_rate)
+        frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout="stereo")
+        frame.sample_rate = 48000
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize("suffix", ["aac", "mp3"])
+def test_a_whole_file_whose_length_is_only_estimated_is_not_doubted(tmp_path, capsys, suffix):
+    quiet = tone(3, level=0)
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, (2, 48000)).astype(np.float32)
+    path = tmp_path / f"a.{suffix}"
+    if suffix == "aac":
+        write_audio(path, np.concatenate([quiet, noise], 1))
+    else:
+        path.write_bytes(headerless_mp3(path, quiet, 32_000) + headerless_mp3(path, noise, 320_000))
+    with av.open(str(path)) as container:
+        assert container.duration > 8 * av.time_base
+    assert read_audio(path).shape[1] / 48000 == pytest.approx(4, abs=0.15) and not capsys.readouterr().err
+    assert survey(path).seconds == pytest.approx(4, abs=0.15)
+
+
+def test_joined_mp3s_are_read_through(tmp_path, capsys):
+    parts = [(44100, [440, 440]), (48000, [660]), (32000, [880, 880]), (44100, [220, 220])]
+    files = [write_audio(tmp_path / "part.mp3", tone(1, rate, hertz), rate).read_bytes() for rate, hertz in parts]
+    (tmp_path / "a.mp3").write_bytes(b"".join(files))
+    audio = read_audio(tmp_path / "a.mp3")
+    middles = [audio[1, second * 48000 + 18000 :][:12000] for second in range(4)]
+    assert [int(torch.fft.rfft(middle).abs().argmax()) * 4 for middle in middles] == [440, 660, 880, 220]
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("content", "reason"), [(b"", "the file is empty"), (b"ID3", "cannot be decoded")])
+def test_an_empty_mp3_is_one_clear_line(tmp_path, capfd, content, reason):
+    (tmp_path / "a.mp3").write_bytes(content)
+    with pytest.raises(InputError, match=reason):
+        read_audio(tmp_path / "a.mp3")
+    assert capfd.readouterr().err == ""

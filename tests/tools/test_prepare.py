@@ -1,17 +1,27 @@
-"""Songs in, sound out."""
+"""The `prepare` command, and `inspect` on what it writes."""
 
+import hashlib
 import json
+import re
+import shutil
+import sys
+import wave
 import weakref
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from acestep_lora.base_model import find_model
+from acestep_lora.data import UNFINISHED_PREPARE
+from acestep_lora.files import being_read
 from acestep_lora.tools.encoders import conditioning, vae
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.encoder import context_for
-from acestep_lora.tools.songs import prepare
+from acestep_lora.tools.songs import preparation, prepare
+from acestep_lora.tools.songs.audio import read_audio, survey
 from acestep_lora.tools.songs.prompts import SongText
 from helpers import edit_song, snapshot, tone, write_audio
 
@@ -22,6 +32,21 @@ CPU = torch.device("cpu")
 def stored(folder):
     names = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))["samples"]
     return {song["metadata"].get("filename"): song for song in (torch.load(folder / name) for name in names)}
+
+
+def cells(output):
+    return [re.split(r"  +", line) for line in output.splitlines()]
+
+
+def write_texts(folder, texts):
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes((text if isinstance(text, str) else json.dumps(text)).encode())
+
+
+def write_songs(folder, *names):
+    for number, name in enumerate(names, 1):
+        write_audio(folder / name, tone(0.2, level=0.05 * number))
 
 
 def test_a_prepared_file_holds_generations_conditioning_without_padding(prepared, model, tmp_path):
@@ -39,7 +64,7 @@ def test_a_prepared_file_holds_generations_conditioning_without_padding(prepared
 
 def test_a_second_run_redoes_only_what_changed(prepared, tmp_path, monkeypatch):
     encoded, audio = [], tmp_path / "audio"
-    monkeypatch.setattr(prepare, "encode", lambda *arguments: encoded.append(1) or vae.encode(*arguments))
+    monkeypatch.setattr(preparation, "encode", lambda *arguments: encoded.append(1) or vae.encode(*arguments))
     for number, name in enumerate(("a.wav", "sub/a.wav", "b.wav")):
         write_audio(audio / name, tone(0.2, level=0.1 * (number + 1)))
     prepared()
@@ -76,7 +101,7 @@ def test_a_stopped_run_keeps_its_audio_and_one_model_is_loaded_at_a_time(prepare
         patch.setattr(Conditioner, "load_text_encoder", lambda self: 1 / 0)
         prepared()
     assert not list(tmp_path.glob("tensors/*.pt"))
-    monkeypatch.setattr(prepare, "encode", lambda *arguments: pytest.fail("the audio was encoded again"))
+    monkeypatch.setattr(preparation, "encode", lambda *arguments: pytest.fail("the audio was encoded again"))
     assert prepared().status == 0 and snapshot(tmp_path / "tensors") == snapshot(tmp_path / "whole")
 
 
@@ -148,9 +173,12 @@ def test_folders_share_a_tensor_folder_without_doubling_or_replacing_a_song(prep
     assert prepared("--trigger", "old").status == 0 and json.loads(manifest.read_text())["num_samples"] == 2
 
 
-def test_repairing_replaces_the_trigger_word(prepared, songs):
+def test_repairing_replaces_the_trigger_word(prepared, songs, tmp_path):
     edit_song(songs / "song_0001.pt", metadata={"caption": "old, calm", "custom_tag": "old"})
-    assert "): new, calm\n" in prepared("--trigger", "new", source="songs").out
+    edit_song(songs / "song_0002.pt", metadata={"caption": "old", "custom_tag": "old", "repeat": 3, "filename": "b"})
+    result = prepared("--trigger", "new", source="songs")
+    assert "  new, calm\n" in result.out and "replaces the trigger word 'old'" in result.err
+    assert {"caption": "new", "repeat": 3}.items() < stored(tmp_path / "tensors")["b"]["metadata"].items()
 
 
 def test_inspect_tensors(cli, songs):
@@ -160,5 +188,165 @@ def test_inspect_tensors(cli, songs):
     first = facts["songs"][0]
     assert (first["seconds"], first["condition_rows"], first["padded_rows"]) == (1.2, 12, 757)
     assert facts["song_count"] == 5 and facts["problems"][0].startswith("bad.pt") and len(facts["warnings"]) == 2
-    assert "song_0000.pt: demo style, warm piano" in cli("inspect", songs).out
+    shown = cli("inspect", songs).out
+    assert ["song_0000.pt", "0:01", "none", "-", "-", "-", "stored", "demo style, warm piano"] in cells(shown)
+    assert ["song_0000.pt", "30", "0", "12", "757"] in cells(shown) and "run `prepare` again" in shown
     assert cli("inspect", songs / "nothing").status == 2
+
+
+def write_folder_of_the_first_release(folder):
+    """From integers alone, so that its bytes are the same on every machine."""
+    for number, name in enumerate(("keyed.wav", "album/plain.wav", "listed.wav"), 1):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with wave.open(str(folder / name), "wb") as file:
+            file.setparams((min(number, 2), 2, 48000, 0, "NONE", ""))
+            file.writeframes((np.arange(19200) * 37 * number % 9001 - 4500).astype("<i2").tobytes())
+    texts = {
+        "keyed.txt": "caption: old, café\n  jazz\ngenre: bop\nkey: Am\nsig: 3/4\ntrigger: old\nlyrics:\n[Verse]\n la  la",
+        "album/plain.txt": "Him: hello\r\n\r\n3:00 in the morning\r\n",
+        "album/plain.caption.txt": "calm",
+        "listed.json": {"language": "pt-BR", "genre": "fado"},
+        "songs.csv": "file;bpm\nlisted.wav;119,6",
+    }
+    write_texts(folder, texts)
+
+
+# Written by commit 9301b96 with `stamp` replaced as below: each file's audio key and text key, and the start of the
+# digest of its decoded samples. The tensors follow from these, but their own last bits differ between processors.
+FIRST_RELEASE = {"keyed-a27e0157.pt": ["970a027acb083c1b811c5b43c4328ced", "ff4bfddd7ddd444791ad379f67ee607a", "fc295b3363bed1c1"], "listed-d5818a95.pt": ["07f213a9a6d93d6b43d15538f899504d", "eb3f45fda867c074c562ffe59b37dcd8", "f8f729a733af93e5"], "plain-605ced6f.pt": ["8eba41cd582ec8df175dca540d0401a0", "00782d6fe7fb76379557f1884e3d3ea3", "a128a44c3cbbdd9c"]}
+
+
+def test_a_folder_of_the_first_release_is_not_encoded_again(prepared, tmp_path, monkeypatch):
+    for owner in (preparation, conditioning):
+        monkeypatch.setattr(owner, "stamp", lambda files: "model")
+    write_folder_of_the_first_release(tmp_path / "audio")
+    assert prepared("--trigger", "zz", "--normalize", "peak").status == 0
+    found = {}
+    for path in tmp_path.glob("tensors/*.pt"):
+        made = torch.load(path)["metadata"]["prepared"]
+        samples = read_audio(Path(made["file"])).contiguous().numpy()
+        found[path.name] = [made["audio"], made["text"], hashlib.sha256(samples).hexdigest()[:16]]
+    assert found == FIRST_RELEASE
+
+
+def test_a_new_genre_encodes_nothing_but_surround_is_encoded_again(prepared, tmp_path, monkeypatch):
+    write_audio(tmp_path / "audio/stereo.wav", tone(0.2))
+    write_audio(tmp_path / "audio/surround.wav", tone(0.2, hertz=[440] * 6))
+    write_texts(tmp_path / "audio", {"stereo.caption.txt": "calm"})
+    with monkeypatch.context() as patch:  # the first release left the channels out of its keys
+        patch.setattr(preparation, "survey", lambda *arguments: survey(*arguments)._replace(channels=2))
+        prepared()
+    write_texts(tmp_path / "audio", {"stereo.json": {"genre": "folk"}})
+    out = prepared().out
+    assert "Audio 1 of 1: surround.wav" in out and "(1 unchanged)" in out
+
+
+def test_other_tools_forms_reach_the_tensors_and_inspect(prepared, cli, tmp_path):
+    write_songs(tmp_path / "audio", "a.wav", "b.wav")
+    texts = {
+        "a.txt": "caption: brushes\ncustom_tag: kvx\nrepeat: 2\nlyrics:\n[Verse]\none\n\ntwo",
+        "a.draft.txt": "# Drafted\nbpm: 92\nkey: F major\nlanguage: en",
+        "b_prompt.txt": "drone, female vocals",
+        "b_lyrics.txt": "[instrumental]",
+    }
+    write_texts(tmp_path / "audio", texts)
+    result = prepared()
+    songs = {name: song["metadata"] for name, song in stored(tmp_path / "tensors").items()}
+    assert {"repeat": 2, "custom_tag": "kvx", "caption": "kvx, brushes"}.items() < songs["a.wav"].items()
+    assert songs["b.wav"]["is_instrumental"] and "repeat" not in songs["b.wav"]
+    assert result.out.count("--song-repeats") == 1
+    sources = "*.txt (caption lyrics), draft (bpm key language)"
+    for output in (result.out + result.err, cli("inspect", tmp_path / "tensors").out):
+        assert ["a.wav", "0:00", "2 lines", "92", "F major", "en", sources, "kvx, brushes"] in cells(output)
+        assert "b.wav: its caption says 'vocals', but it has no lyrics" in output
+
+    write_texts(tmp_path / "audio", {"a.txt": texts["a.txt"].replace("2", "3")})
+    assert "Audio" not in prepared().out and stored(tmp_path / "tensors")["a.wav"]["metadata"]["repeat"] == 3
+
+
+def test_a_dry_run_needs_no_model_and_writes_nothing(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(prepare, "find_model", lambda *arguments: pytest.fail("a model was looked for"))
+    write_audio(tmp_path / "a.flac", tone(2.1))
+    shutil.copy(tmp_path / "a.flac", tmp_path / "copy.flac")
+    write_texts(tmp_path, {"a.json": {"caption": "calm", "bpm": 80, "lyrics": "la"}, "empty.mp3": ""})
+    before = snapshot(tmp_path)
+    status, out, err = cli("prepare", tmp_path, "--dry-run", "--trigger", "zz", "--tensor-dir", tmp_path / "tensors")
+    assert ["a.flac", "0:02", "1 line", "80", "-", "-", "*.json", "zz, calm"] in cells(out)
+    assert "copy.flac: it has no caption" in err and "a.flac, copy.flac are the same audio" in err
+    assert status == 1 and "empty.mp3: it cannot be decoded as audio (the file is empty)" in err
+    assert snapshot(tmp_path) == before and not (tmp_path / "tensors").exists()
+    assert "--tensor-dir is required" in cli("prepare", tmp_path).err
+
+
+def test_the_genre_as_the_caption(cli, tmp_path):
+    write_songs(tmp_path, *(f"{name}.wav" for name in "abcd"))
+    samples = [{"audio_path": f"./{name}.wav", "caption": "an organ", "genre": "drone"} for name in "abcd"]
+    samples[0]["prompt_override"] = "genre"
+    samples[1]["prompt_override"] = "caption"
+
+    def captions(ratio, *flags):
+        write_texts(tmp_path, {"set.json": {"metadata": {"custom_tag": "kvx", "genre_ratio": ratio}, "samples": samples}})
+        out = cli("prepare", tmp_path, "--dry-run", "--dataset-json", tmp_path / "set.json", *flags).out
+        return [row[-1] for row in cells(out) if row[0].endswith(".wav")]
+
+    genre = "kvx, drone"
+    caption = "kvx, an organ"
+    assert captions(0) == captions(50, "--genre-ratio", 0) == [genre, caption, caption, caption]
+    assert captions(25).count(genre) == 2
+    assert captions(100) == [genre, caption, genre, genre]
+
+
+def test_the_same_audio_in_another_file_is_flagged(prepared, cli, tmp_path):
+    write_songs(tmp_path / "audio", "a.wav", "other.wav")
+    (tmp_path / "audio/b.wav").write_bytes((tmp_path / "audio/a.wav").read_bytes() + b"JUNK\0\0\0\0")
+    for output in (prepared("--dry-run").err, prepared().err, cli("inspect", tmp_path / "tensors").out):
+        assert "a.wav, b.wav are the same audio" in output and output.count("same audio") == 1
+
+
+def test_progress_tells_the_song_and_the_time_left_without_a_terminal(prepared, tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+
+    def slow_encode(*arguments):
+        clock.now += 100
+        return vae.encode(*arguments)
+
+    monkeypatch.setattr(preparation, "time", clock)
+    monkeypatch.setattr(preparation, "encode", slow_encode)
+    write_audio(tmp_path / "audio/a.wav", tone(0.21))
+    write_audio(tmp_path / "audio/b.wav", tone(0.61))
+    assert "Audio 1 of 2: a.wav\nAudio 2 of 2: b.wav (about 5 min left)\n" in prepared().out
+
+
+def test_a_folder_in_training_is_refused(prepared, tmp_path, monkeypatch):
+    write_songs(tmp_path / "audio", "a.wav")
+    prepared()
+    before = snapshot(tmp_path / "tensors")
+    with being_read(tmp_path / "tensors"):
+        results = [prepared("--trigger", "zz")]
+        monkeypatch.setattr(prepare, "refuse_if_in_use", lambda folder: None)  # as if the run had started later
+        results.append(prepared("--trigger", "zz"))
+    assert all(result.status == 2 and "a run is training on" in result.err for result in results)
+    assert snapshot(tmp_path / "tensors") == before and not (tmp_path / "tensors" / UNFINISHED_PREPARE).exists()
+
+
+def test_a_folder_is_marked_until_prepare_has_finished(prepared, cli, tmp_path, monkeypatch):
+    write_songs(tmp_path / "audio", "a.wav")
+    prepared()
+    mark = tmp_path / "tensors" / UNFINISHED_PREPARE
+    assert not mark.exists()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(preparation, "encode", lambda *arguments: 1 / 0)
+        prepared("--normalize", "peak")
+    assert mark.is_dir() and "`prepare` has not finished" in cli("inspect", tmp_path / "tensors").out
+    assert "has not finished" in prepared(source="tensors", into="repaired").err
+    assert "(1 unchanged)" in prepared().out and not mark.exists()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows allows no such name")
+def test_a_line_break_in_a_name_stays_on_its_line(prepared, cli, tmp_path):
+    write_songs(tmp_path / "audio", "a\nforged.wav")
+    texts = {"a\nforged.txt": "bpm: fast\nartist: me", "b\nforged.mp3": "", "c\nforged.txt": "", "d\nforged.csv": ""}
+    write_texts(tmp_path / "audio", texts)
+    result = prepared()
+    output = result.out + result.err + cli("inspect", tmp_path / "tensors").out
+    assert "\nforged" not in output and all(f"{name}\\nforged" in output for name in "abcd")

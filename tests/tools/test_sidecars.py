@@ -5,8 +5,12 @@ import json
 import pytest
 
 from acestep_lora import InputError
+from acestep_lora.tools.songs import lists
 from acestep_lora.tools.songs.prompts import SongText, song_text
 from acestep_lora.tools.songs.sidecars import read_song_folder
+
+pytest.importorskip("av")
+VERSE = "[Verse]\nRain on the roof\nTea in the pot"
 
 
 @pytest.fixture
@@ -56,6 +60,9 @@ def test_the_trigger_word(caption, position, expected):
         ("bpm", {"120": 120, "119,6": 120, " 90.0 BPM": 90, "１２０": 120, "1,2E+02": 120, 0: None, "N/A": None}),
         ("keyscale", {"c#m": "C# minor", "Bb": "Bb major", "F♯ MINOR": "F# minor", "bbm": "Bb minor", "8A": "A minor"}),
         ("keyscale", {"E\xa0flat  major": "Eb major", "B": "B major", "1B": "B major", "AM": "A major"}),
+        ("keyscale", {"1d": "C major", "1m": "A minor", "6d": "B major", "Ｎ／Ａ": ""}),
+        ("language", {"jp": "ja", "ger": "de", "zh-Hans-CN": "zh", "yue": "yue", "Swedish": "sv", "und": "unknown"}),
+        ("lyrics", {"[instrumental]": "[Instrumental]", "[Inst]": "[Instrumental]", "N/A": "[Instrumental]"}),
         ("timesignature", {"4/4": "4", "6 / 8": "6", 3: "3", "4,0": "4"}),
         ("language", {"EN": "en", "pt-BR": "pt", "Japanese": "ja", "": "unknown"}),
     ],
@@ -64,7 +71,7 @@ def test_metas_as_people_write_them(name, cases):
     assert [song_text({name: given}) for given in cases] == [(SongText(**{name: one}), []) for one in cases.values()]
 
 
-@pytest.mark.parametrize("fields", [{"bpm": "90-120"}, {"keyscale": "D dorian"}, {"timesignature": "04-Apr"}])
+@pytest.mark.parametrize("fields", [{"bpm": "90-120"}, {"language": "xx"}, {"keyscale": "D dorian"}, {"timesignature": "04-Apr"}])
 def test_a_meta_that_is_not_understood_is_named(fields):
     text, (doubt,) = song_text(fields)
     assert text == SongText() and all(name in doubt and value in doubt for name, value in fields.items())
@@ -180,3 +187,97 @@ def test_a_description_goes_to_the_file_that_it_names(read, tmp_path):
     assert [entry.path for entry in read_song_folder(tmp_path / "songs", tmp_path / "d.json")] == [
         tmp_path / "b/01.wav"
     ]
+
+
+ELEMENTS = f"""<CAPTION>\nbrushes\n</CAPTION>\n<LYRICS>\n{VERSE}\n</LYRICS>\n<BPM>92</BPM>
+<KEYSCALE>F major</KEYSCALE>\n<TIMESIGNATURE>3</TIMESIGNATURE>\n<DURATION>150</DURATION>\n<LANGUAGE>en</LANGUAGE>"""
+SIDE_STEP = f"""caption: brushes\ngenre: jazz\nsignature: 3/4\nis_instrumental: false\ncustom_tag: kvx\nrepeat: 2
+duration: 150\nlyrics:\n{VERSE}"""
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"a.txt": ELEMENTS}, SongText("brushes", VERSE, 92, "F major", "3", "en")),
+        ({"a.txt": "brushes", "a.lyrics": VERSE}, SongText("brushes", VERSE)),
+        ({"a.txt": "brushes", "b.wav": "", "b.lyrics": VERSE}, SongText("brushes")),
+        ({"a_prompt.txt": "brushes", "a_lyrics.txt": VERSE}, SongText("brushes", VERSE)),
+        ({"a_lyrics.wav": "", "a_lyrics.txt": VERSE}, SongText()),
+        ({"a.lyrics.txt": f"# Languages\nen\n\n# Lyrics\n{VERSE}"}, SongText(lyrics=VERSE, language="en")),
+        ({"a.txt": f"# Languages\njp\n# Lyric\n{VERSE}"}, SongText(lyrics=VERSE, language="ja")),
+        ({"a.lrc": "[ti:A]\n[lang:en]\n[00:09.00]two\n[00:01.50]one"}, SongText(lyrics="one\ntwo")),
+        ({"a.txt": "[ar:Me]\n[00:01]one"}, SongText(lyrics="one")),
+        ({"a.txt": SIDE_STEP}, SongText("brushes", VERSE, timesignature="3", genre="jazz", custom_tag="kvx")),
+        ({"a.txt": "# mine\ncaption: fog\n# by hand\nbpm: 60\n# end"}, SongText("fog", bpm=60)),
+        ({"a.txt": "# mine\nTempo (BPM): 60\n"}, SongText(bpm=60)),
+        ({"a.txt": "Him: hello\nHer: bye"}, SongText(lyrics="Him: hello\nHer: bye")),
+        ({"a.json": {"keyScale": "Am", "key": "A minor", "vocal_language": "jp"}}, SongText(keyscale="A minor", language="ja")),
+        ({"l.csv": "File Name,Tempo (BPM),Lyric,key_scale\na,90,la,Am"}, SongText("", "la", 90, "A minor")),
+        ({"a.txt": "lang: en", "a.json": {"language": "unknown", "bpm": 0}}, SongText(language="en")),
+    ],
+)  # fmt: skip
+def test_each_tools_form_is_read_without_a_warning(read, capsys, files, expected):
+    assert read({"a.wav": ""} | files)["a.wav"] == expected
+    assert capsys.readouterr().err == ""
+
+
+def test_an_element_that_is_never_closed_is_named(read):
+    assert "add </LYRICS>" in read({"a.wav": "", "a.txt": "<CAPTION>x</CAPTION>\n<LYRICS>\nla"})["a.wav"]
+
+
+def test_an_unknown_key_is_named_once_and_left_out(read, capsys):
+    keyed = "caption: calm\nartist: me\ntrigger: zz\nstray words\n"
+    table = "file,bpm,Mood\na,90,sad\nb,90,glad"
+    songs = read({"a.wav": "", "a.txt": keyed, "b.wav": "", "b.txt": keyed, "l.csv": table})
+    assert songs["a.wav"] == songs["b.wav"] == SongText("calm", bpm=90, custom_tag="zz")
+    err = capsys.readouterr().err
+    assert "a.txt, b.txt: 'artist' is not a known key" in err and err.count("'Mood'") == 1
+    assert "the lines after its trigger are left out" in err
+
+
+def test_the_order_of_precedence(read, tmp_path, capsys):
+    weakest_first = {
+        "a.draft.txt": "lyrics: 0",
+        "a.lrc": "[00:01]1",
+        "a_lyrics.txt": "2",
+        "a.lyrics": "3",
+        "a.txt": "lyrics: 4",
+        "a.lyrics.txt": "5",
+        "a.json": {"lyrics": "6"},
+        "l.csv": "file,lyrics\na,7",
+    }
+    for number, (name, text) in enumerate(weakest_first.items()):
+        assert read({"a.wav": "", name: text})["a.wav"].lyrics == str(number)
+    assert read({"d.json": [{"audio_path": "a.wav", "lyrics": "8"}]}, dataset_json=tmp_path / "d.json")["a.wav"].lyrics == "8"
+    err = capsys.readouterr().err
+    assert "a.wav: d.json overrides the lyrics of l.csv" in err and "draft" not in err
+
+
+def test_only_typed_lyrics_outrank_is_instrumental(read, capsys):
+    marked = {f"{name}.{suffix}": "is_instrumental: yes" for name in "abc" for suffix in ("wav", "txt")}
+    songs = read(marked | {"a.draft.txt": "bpm: 90\nlanguage: en\nlyrics:\nla", "b.lrc": "la", "c.lyrics.txt": "la"})
+    assert songs == {"a.wav": SongText(bpm=90), "b.wav": SongText(), "c.wav": SongText(lyrics="la")}
+    err = capsys.readouterr().err
+    assert "b.wav: it is marked as instrumental, so" in err and "c.wav: it is marked as instrumental but" in err
+
+
+def test_a_csv_in_an_albums_folder_describes_that_album(read):
+    files = {"01.wav": "", "one/01.wav": "", "two/01.wav": ""}
+    songs = read(files | {"one/l.csv": "file,bpm\n01.wav,91", "two/l.tsv": "file\tbpm\n01\t92"})
+    assert [songs[name].bpm for name in files] == [None, 91, 92]
+
+
+def test_two_csvs_that_disagree_are_ambiguous(read):
+    tables = {"songs.csv": "file,key,bpm\na,Am,90\nb,Am,", "songs_old.csv": "file,key,bpm\na,Am,80\nb,A minor,70"}
+    songs = read({"a.wav": "", "b.wav": ""} | tables)
+    assert "songs.csv and songs_old.csv disagree about its bpm" in songs["a.wav"]
+    assert songs["b.wav"] == SongText(bpm=70, keyscale="A minor")
+
+
+def test_the_work_for_a_csv_grows_with_its_rows_and_not_their_square(read, monkeypatch):
+    compared = []
+    monkeypatch.setattr(lists, "folded", lambda name: compared.append(name) or name)
+    names = [f"album{number}/01.wav" for number in range(100)]
+    table = "file,bpm\n" + "".join(f"{name},{60 + number}\n" for number, name in enumerate(names))
+    songs = read(dict.fromkeys(names, "") | {"l.csv": table})
+    assert [songs[name].bpm for name in names] == list(range(60, 160)) and 100 <= len(compared) < 1000

@@ -1,114 +1,173 @@
-"""Audio files in and out, as 48 kHz stereo, and their level."""
+"""Audio files, read as 48 kHz stereo."""
 
+import contextlib
+import hashlib
+import itertools
 import math
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...console import InputError, warn
+from ...console import InputError, inline, warn
 from ...data import MAX_FRAMES
 from ...decoder import FRAMES_PER_SECOND
 from ...files import is_lfs_pointer
 
 SAMPLE_RATE = 48_000
 SAMPLES_A_FRAME = SAMPLE_RATE // FRAMES_PER_SECOND
+MOST_SAMPLES = MAX_FRAMES * SAMPLES_A_FRAME
+BYTES_A_SAMPLE = 8  # two channels of float32
 PEAK = 10 ** (-1 / 20)
-TARGET_LUFS = -14.0
-SILENT_PEAK = 10 ** (-60 / 20)
 # No playlists, which would make the decoder open other files or addresses.
 CONTAINERS = "wav,w64,aiff,flac,mp3,ogg,mov,mp4,m4a,aac,matroska,webm"
-# The two filters of ITU-R BS.1770 at 48 kHz, each as its numerator and denominator.
-K_WEIGHTING = [
-    ([1.53512485958697, -2.69169618940638, 1.19839281085285], [1.0, -1.69065929318241, 0.73248077421585]),
-    ([1.0, -2.0, 1.0], [1.0, -1.99004745483398, 0.99007225036621]),
-]
+# Tags after or between an mp3's frames reach the decoder, which refuses them.
+TAG_STARTS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
+MOST_DAMAGED_PACKETS = 2
+LARGEST_OGG_PAGE = 65_307
+UNKNOWN_WAV_SIZE = 0x7FFF_0000  # programs that write to a pipe put this or more in the header
 
 
-def decoded_pieces(path: Path, limit: int) -> list[np.ndarray]:
-    """Each [samples, 2], up to the first that passes the limit."""
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """A PyAV container that has an audio stream. Whatever goes wrong in reading it becomes an InputError."""
     import av
 
-    options = {"format_whitelist": CONTAINERS}
-    with path.open("rb") as file, av.open(file, "r", options=options, metadata_errors="ignore") as container:
-        if not container.streams.audio:
-            raise InputError("it holds no audio; replace it")
-        resampler = av.AudioResampler("flt", rate=SAMPLE_RATE)
-        pieces: list[np.ndarray] = []
-        samples = damaged = 0
-
-        def add(frame: av.AudioFrame | None) -> int:
-            new = [part.to_ndarray().reshape(part.samples, -1) for part in resampler.resample(frame)]
-            pieces.extend(piece[:, [0, min(1, piece.shape[1] - 1)]] for piece in new)
-            return sum(map(len, new))
-
-        for packet in container.demux(container.streams.audio[0]):
-            try:
-                samples += sum(add(frame) for frame in packet.decode())
-            except av.InvalidDataError:
-                damaged += 1
-            if samples > limit:
-                break
-        samples += add(None)
-        promised = (container.duration or 0) / av.time_base
-    if damaged > 2:  # a tag at the end of an mp3 often counts as one
-        raise InputError(f"{damaged} stretches of it are damaged; export it again")
-    if damaged or samples < min(limit, (0.95 * promised - 0.5) * SAMPLE_RATE):
-        warn(f"{path} may be damaged or cut off: {samples / SAMPLE_RATE:.1f} s of {promised:.1f} s could be read")
-    return pieces
-
-
-def read_audio(path: Path, max_seconds: float | None = None) -> Tensor:
-    """[2, samples]. Mono is doubled, and channels after the second are dropped."""
-    import av
-
-    most = MAX_FRAMES * SAMPLES_A_FRAME
-    limit = min(most, round(max_seconds * SAMPLE_RATE)) if max_seconds else most
+    options = {"format_whitelist": CONTAINERS, "export_all": "1"}  # without the second, MP4's tempo is not passed on
     try:
-        pieces = decoded_pieces(path, limit)
+        if not path.stat().st_size:
+            raise InputError("it cannot be decoded as audio (the file is empty); copy or export it again")
+        with av.open(f"file:{path}", "r", options=options, metadata_errors="replace") as container:
+            if not container.streams.audio:
+                raise InputError("it holds no audio; replace it")
+            yield container
     except InputError:
         raise
     except (av.FFmpegError, OSError, ValueError) as error:
         if is_lfs_pointer(path):
             raise InputError("it is a Git LFS pointer, not the file itself; run `git lfs pull`") from error
         reason = getattr(error, "strerror", None) or error
+        if isinstance(error, FileNotFoundError | PermissionError):
+            raise InputError(f"it cannot be opened ({reason}); check it and its permissions") from error
         raise InputError(f"it cannot be decoded as audio ({reason}); export it again, as wav or flac") from error
-    samples = sum(map(len, pieces))
+
+
+def check_length(samples: float) -> None:
     if samples < SAMPLES_A_FRAME:
         raise InputError(f"it is shorter than one frame of {1 / FRAMES_PER_SECOND} s; replace it")
-    if samples > limit == most:
-        raise InputError(
-            f"it is over the limit of {most // SAMPLE_RATE // 60} minutes; split it or give --max-duration"
-        )
-    audio = torch.from_numpy(np.concatenate(pieces)[:limit].T)
-    if not audio.isfinite().all():
+    if samples > MOST_SAMPLES:
+        minutes = MOST_SAMPLES // SAMPLE_RATE // 60
+        raise InputError(f"it is over the limit of {minutes} minutes; split it or give --max-duration")
+
+
+class Survey(NamedTuple):
+    """What a file shows without being decoded."""
+
+    seconds: float
+    channels: int
+    fingerprint: str  # the same for a copy with other tags
+
+
+def survey(path: Path, max_seconds: float | None = None) -> Survey:
+    fingerprint = hashlib.sha256()
+    ticks = 0
+    with opened(path) as container:
+        stream = container.streams.audio[0]
+        for packet in container.demux(stream):
+            ticks += packet.duration or 0
+            fingerprint.update(packet)
+        seconds = min(float(ticks * stream.time_base), max_seconds or math.inf)
+        return Survey(seconds, stream.channels, fingerprint.hexdigest())
+
+
+def promised_seconds(container: Any) -> float:
+    """The length that the header states, or 0. FFmpeg's estimate from a bitrate can be far too long."""
+    kind = container.format.name
+    has_mp3_header = bool(container.streams.audio[0].start_time)  # only that header gives the encoder's delay
+    if kind == "aac" or (kind == "mp3" and not has_mp3_header):
+        return 0
+    return (container.duration or 0) / 1e6
+
+
+def lacks_its_end(path: Path) -> bool:
+    """For WAV and Ogg, FFmpeg reports the length of what is there, so their own marks have to tell."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(8)
+        file.seek(max(0, size - LARGEST_OGG_PAGE))
+        tail = file.read()
+    if start.startswith(b"RIFF"):
+        stated_size = int.from_bytes(start[4:], "little")
+        return size < stated_size < UNKNOWN_WAV_SIZE
+    if start.startswith(b"OggS"):
+        page = tail[tail.rfind(b"OggS") :]
+        if len(page) < 27:
+            return True
+        ends_the_stream = page[5] & 4
+        header_bytes = 27 + page[26]
+        return not ends_the_stream or len(page) < header_bytes + sum(page[27:header_bytes])
+    return False
+
+
+def decoded_frames(container: Any, damaged: list[Any]) -> Iterator[Any]:
+    """Collects the packets that cannot be decoded in `damaged`."""
+    import av
+
+    for packet in container.demux(container.streams.audio[0]):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            if not bytes(packet).startswith(TAG_STARTS):
+                damaged.append(packet)
+
+
+def stereo_pieces(frames: Iterable[Any]) -> Iterator[np.ndarray]:
+    """Each [samples, 2]. The rate and the channels may change on the way, as in joined mp3s."""
+    import av
+
+    stretches = itertools.groupby(frames, lambda frame: (frame.sample_rate, frame.format.name, frame.layout.channels))
+    for (_, _, channels), stretch in stretches:
+        # FFmpeg would lower mono by 3 dB, so that is doubled here.
+        resampler = av.AudioResampler("flt", "stereo" if len(channels) > 2 else None, SAMPLE_RATE)
+        for frame in itertools.chain(stretch, [None]):
+            for part in resampler.resample(frame):
+                yield np.broadcast_to(part.to_ndarray().reshape(part.samples, -1), (part.samples, 2))
+
+
+def peak_of(audio: Tensor) -> float:
+    """NaN if any sample is. Makes no copy, as `abs` would."""
+    samples = audio.numpy()
+    return float(np.maximum(samples.max(), -samples.min()))
+
+
+def read_audio(path: Path, max_seconds: float | None = None) -> Tensor:
+    """[2, samples]. Mono is doubled, and more channels are mixed down."""
+    limit = round(max_seconds * SAMPLE_RATE) if max_seconds else math.inf
+    data = bytearray()  # grows in place, where joining pieces would hold the song twice
+    damaged: list[Any] = []
+    with opened(path) as container:
+        promised = promised_seconds(container)
+        is_mixed_down = container.streams.audio[0].channels > 2
+        for piece in stereo_pieces(decoded_frames(container, damaged)):
+            data += piece.tobytes()
+            if len(data) > BYTES_A_SAMPLE * min(limit, MOST_SAMPLES):
+                break
+    if len(damaged) > MOST_DAMAGED_PACKETS:
+        raise InputError(f"{len(damaged)} stretches of it are damaged; export it again")
+    samples = int(min(limit, len(data) // BYTES_A_SAMPLE))
+    check_length(samples)
+    seconds = samples / SAMPLE_RATE
+    is_cut_off = samples < limit and (seconds < 0.95 * promised - 0.5 or lacks_its_end(path))
+    if damaged or is_cut_off:
+        warn(f"{inline(path)} may be damaged or cut off: {seconds:.1f} s of it could be read")
+
+    audio = torch.frombuffer(data, dtype=torch.float32).view(-1, 2)[:samples].T
+    peak = peak_of(audio)
+    if not math.isfinite(peak):
         raise InputError("its samples hold NaN or infinity; export it again")
+    if is_mixed_down and peak > 1:  # the sum of several channels can pass full scale
+        audio.div_(peak)
     return audio
-
-
-def loudness(audio: Tensor) -> float:
-    """Integrated loudness in LUFS, after ITU-R BS.1770."""
-    tenth, lead_in = SAMPLE_RATE // 10, SAMPLE_RATE // 2
-    size = 100 * tenth + lead_in
-    delay = np.exp(-2j * np.pi * np.fft.rfftfreq(size))
-    response = math.prod(np.polyval(top[::-1], delay) / np.polyval(bottom[::-1], delay) for top, bottom in K_WEIGHTING)
-    tenths = []
-    for start in range(0, audio.shape[1], 100 * tenth):  # in stretches, each after a lead-in for the filters to settle
-        skipped = min(start, lead_in)
-        stretch = audio[:, start - skipped : start + 100 * tenth].numpy()
-        weighted = np.fft.irfft(np.fft.rfft(stretch, size) * response, size)[:, skipped : stretch.shape[1]]
-        power = np.square(weighted).sum(0)
-        tenths += [power[at : at + tenth].mean() for at in range(0, len(power), tenth)]
-    blocks = np.convolve(tenths, np.ones(min(4, len(tenths))) / min(4, len(tenths)), "valid")
-    blocks = blocks[blocks > 10 ** ((-70 + 0.691) / 10)]
-    return -0.691 + 10 * math.log10(blocks[blocks > blocks.mean() / 10].mean()) if len(blocks) else -math.inf
-
-
-def normalised(audio: Tensor, method: str) -> Tensor:
-    """`peak` goes to -1 dBFS, and `loudness` to -14 LUFS as far as that peak allows. Silence stays as it is."""
-    peak = float(audio.abs().max())
-    if method == "none" or peak < SILENT_PEAK:
-        return audio
-    wanted = 10 ** ((TARGET_LUFS - loudness(audio)) / 20) if method == "loudness" else math.inf
-    return audio * min(wanted, PEAK / peak)

@@ -6,38 +6,96 @@ from pathlib import Path
 from statistics import mode
 from typing import Any
 
-from ...data import check_songs, doubts_about, song_paths
+from ...console import InputError, inline
+from ...data import UNFINISHED_PREPARE, Song, check_songs, doubts_about, one_line, song_paths, tensor_files_in
 from ...decoder import FRAMES_PER_SECOND
+from .overview import SHOWN_FIELDS, Learned, aligned, flags, table
+from .prompts import SongText, read_values
+from .stored import STORED, latents_fingerprint, stored_metadata
+
+UNFINISHED = "`prepare` has not finished this folder, so training refuses it; run `prepare` again"
+EDITING_NOTE = "Captions and lyrics are encoded in the tensors. After editing one, run `prepare` again."
 
 
-def describe_tensors(folder: Path) -> dict[str, Any]:
-    with contextlib.redirect_stderr(io.StringIO()) as told:
-        paths = song_paths(folder)
-    songs, problems = check_songs(paths, None)
-    usual_width = mode(song.condition_width for song in songs) if songs else None
-    for song in songs:
-        if song.condition_width != usual_width:
-            problems.append(f"{song.name}: its condition is {song.condition_width} wide, the others' {usual_width}")
-    warnings = [line.removeprefix("warning: ") for line in told.getvalue().splitlines()] + doubts_about(songs, None)
-    warnings += [f"{song.name} has no stored caption" for song in songs if not song.caption]
+def learned_from(song: Song) -> Learned:
+    metadata = stored_metadata(song.path)
+    values, _ = read_values({name: metadata.get(name) for name in ("lyrics", "bpm")})
+    text = SongText(
+        caption=song.caption,
+        custom_tag=song.trigger,
+        # As stored and not as we would read them, since this is what was encoded.
+        keyscale=one_line(metadata.get("keyscale")),
+        language=one_line(metadata.get("language")) or "unknown",
+        **values,
+    )
+    made = metadata.get("prepared")
+    recorded = made.get("sources") if isinstance(made, dict) else None
+    if not isinstance(recorded, dict):
+        recorded = dict.fromkeys(SHOWN_FIELDS, STORED)
+    sources = {str(name): str(source) for name, source in recorded.items()}
+    return Learned(song.title, song.frames / FRAMES_PER_SECOND, text, sources, latents_fingerprint(song.path))
+
+
+def song_facts(song: Song, learned: Learned) -> dict[str, Any]:
     return {
-        "kind": "tensors",
-        "song_count": len(songs),
-        "minutes": sum(song.frames for song in songs) / FRAMES_PER_SECOND / 60,
-        "condition_width": usual_width,
-        "made_by": sorted({song.family or "not recorded" for song in songs}),
-        "songs": [
-            {
-                "name": song.name,
-                "seconds": song.frames / FRAMES_PER_SECOND,
-                "frames": song.frames,
-                "padded_frames": song.masked_frames,
-                "condition_rows": song.rows,
-                "padded_rows": song.masked_rows,
-                "caption": song.caption,
-            }
-            for song in songs
-        ],
-        "warnings": warnings,
-        "problems": problems,
+        "name": song.name,
+        "title": song.title,
+        "seconds": learned.seconds,
+        "frames": song.frames,
+        "padded_frames": song.masked_frames,
+        "condition_rows": song.rows,
+        "padded_rows": song.masked_rows,
+        "caption": song.caption,
+        "lyric_lines": learned.lyric_lines,
+        "bpm": learned.text.bpm,
+        "keyscale": learned.text.keyscale,
+        "language": learned.text.language,
+        "sources": learned.sources,
     }
+
+
+class TensorFacts:
+    def __init__(self, folder: Path) -> None:
+        is_unfinished = (folder / UNFINISHED_PREPARE).exists()
+        if is_unfinished and not tensor_files_in(folder):
+            raise InputError(f"{inline(folder)}: {UNFINISHED}")
+        with contextlib.redirect_stderr(io.StringIO()) as told:
+            paths = song_paths(folder)
+        self.songs, self.problems = check_songs(paths, None)
+        self.learned = [learned_from(song) for song in self.songs]
+        self.width = mode(song.condition_width for song in self.songs) if self.songs else None
+        self.problems += [
+            f"{inline(song.name)}: its condition is {song.condition_width} wide, the others' {self.width}"
+            for song in self.songs
+            if song.condition_width != self.width
+        ]
+        if is_unfinished:
+            self.problems.append(UNFINISHED)
+        self.warnings = [line.removeprefix("warning: ") for line in told.getvalue().splitlines()]
+        self.warnings += doubts_about(self.songs, None) + flags(self.learned)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "kind": "tensors",
+            "song_count": len(self.songs),
+            "minutes": sum(song.frames for song in self.songs) / FRAMES_PER_SECOND / 60,
+            "condition_width": self.width,
+            "made_by": sorted({song.family or "not recorded" for song in self.songs}),
+            "songs": [song_facts(song, learned) for song, learned in zip(self.songs, self.learned, strict=True)],
+            "warnings": self.warnings,
+            "problems": self.problems,
+            "note": EDITING_NOTE,
+        }
+
+    def tables(self) -> list[str]:
+        shapes: list[dict[str, object]] = [
+            {
+                "file": song.name,
+                "frames": song.frames,
+                "padded frames": song.masked_frames,
+                "condition rows": song.rows,
+                "padded rows": song.masked_rows,
+            }
+            for song in self.songs
+        ]
+        return [*aligned(shapes), "", *table(self.learned), ""]

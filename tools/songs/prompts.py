@@ -1,5 +1,6 @@
 """A song's description, as people write it and as generation words it for the text encoder."""
 
+import dataclasses
 import math
 import re
 import unicodedata
@@ -8,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...data import has_trigger
+from .languages import read_language
 
 INSTRUMENTAL = "[Instrumental]"
 TAG_POSITIONS = ("prepend", "append", "replace")
 NOTHING = ("", "n/a", "na", "none", "null", "nan", "unknown", "-")
-LANGUAGES = {"english": "en", "chinese": "zh", "japanese": "ja", "korean": "ko", "spanish": "es", "german": "de"}
-LANGUAGES |= {"french": "fr", "portuguese": "pt", "italian": "it", "russian": "ru", "instrumental": "unknown"}
-CAMELOT = {"a": "Ab Eb Bb F C G D A E B F# C#", "b": "B F# Db Ab Eb Bb F C G D A E"}
+# The wheel of keys that DJ software numbers from 1 to 12.
+CAMELOT = {"minor": "Ab Eb Bb F C G D A E B F# C#", "major": "B F# Db Ab Eb Bb F C G D A E"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class SongText:
     tag_position: str = "prepend"
 
     def final_caption(self) -> str:
-        caption, tag = self.caption, self.custom_tag
+        caption = self.caption
+        tag = self.custom_tag
         if tag and (not caption or self.tag_position == "replace"):
             return tag
         if not tag or has_trigger(caption, tag):
@@ -56,17 +58,24 @@ def read_bpm(text: str) -> int | None:
     return math.floor(float(match[1].replace(",", ".")) + 0.5) or None
 
 
+def numbered_key(number: int, letter: str) -> str:
+    """Camelot's 8A and 8B are Open Key's 1m and 1d."""
+    mode = "minor" if letter in "am" else "major"
+    camelot_number = number if letter in "ab" else number + 7
+    return f"{CAMELOT[mode].split()[(camelot_number - 1) % 12]} {mode}"
+
+
 def read_key(text: str) -> str:
     text = text.replace("♯", "#").replace("♭", "b")
-    if match := re.fullmatch(r"0?(1[0-2]|[1-9])([ab])", text.lower()):  # as DJ software writes keys
-        return f"{CAMELOT[match[2]].split()[int(match[1]) - 1]} {'minor' if match[2] == 'a' else 'major'}"
+    if match := re.fullmatch(r"0?(1[0-2]|[1-9])([abmd])", text.lower()):
+        return numbered_key(int(match[1]), match[2])
     match = re.fullmatch(r"([a-g])[ -]?(#|b|sharp|flat)?[ _-]*(major|minor|maj|min|m)?", text, re.IGNORECASE)
     if not match:
         raise ValueError("write it like C# major or A minor")
-    accidental = {"": "", "#": "#", "sharp": "#"}.get((match[2] or "").lower(), "b")
-    mode = match[3] or ""
-    is_minor = mode.lower().startswith("min") or mode == "m" or (mode == "M" and not match[1].isupper())
-    return f"{match[1].upper()}{accidental} {'minor' if is_minor else 'major'}"
+    note, accidental, mode = match.groups("")
+    sign = {"": "", "#": "#", "sharp": "#", "b": "b", "flat": "b"}[accidental.lower()]
+    is_minor = mode.lower().startswith("min") or mode == "m" or (mode == "M" and note.islower())
+    return f"{note.upper()}{sign} {'minor' if is_minor else 'major'}"
 
 
 def read_time_signature(text: str) -> str:
@@ -76,17 +85,29 @@ def read_time_signature(text: str) -> str:
     return match[1]
 
 
-def read_language(text: str) -> str:
-    match = re.fullmatch(r"([a-z]{2,3})(?:[-_][a-z]{2,4})?", text.lower())
-    if not match and text.lower() not in LANGUAGES:
-        raise ValueError("write a short code, such as en or ja")
-    return match[1] if match else LANGUAGES[text.lower()]
-
-
 def read_tag_position(text: str) -> str:
     if text.lower() not in TAG_POSITIONS:
         raise ValueError(f"the choices are {', '.join(TAG_POSITIONS)}")
     return text.lower()
+
+
+def read_prompt_override(text: str) -> str:
+    if text.lower() not in ("caption", "genre"):
+        raise ValueError("the choices are caption, genre")
+    return text.lower()
+
+
+def read_repeat(text: str) -> int:
+    match = re.fullmatch(r"([1-9]\d{0,3})(?:[.,]0{1,2})?", text)
+    if not match:
+        raise ValueError("write a whole number from 1 to 9999")
+    return int(match[1])
+
+
+def read_yes_or_no(text: str) -> bool:
+    if text.lower() not in ("true", "yes", "y", "1", "false", "no", "n", "0"):
+        raise ValueError("write true or false")
+    return text.lower() in ("true", "yes", "y", "1")
 
 
 READERS: dict[str, Callable[[str], Any]] = {
@@ -95,20 +116,41 @@ READERS: dict[str, Callable[[str], Any]] = {
     "timesignature": read_time_signature,
     "language": read_language,
     "tag_position": read_tag_position,
+    "prompt_override": read_prompt_override,
+    "repeat": read_repeat,
+    "is_instrumental": read_yes_or_no,
 }
+
+
+def read_value(name: str, given: object) -> Any:
+    """None where it says nothing. A ValueError says how to write a value that is not understood."""
+    text = "" if given is None else str(given).strip()
+    if name == "custom_tag":  # any word may be a trigger
+        return text or None
+    plain = " ".join(unicodedata.normalize("NFKC", text).split())
+    if plain.lower() in NOTHING:
+        return None
+    if name == "lyrics" and plain.lower().strip("[]() ") in ("instrumental", "inst"):
+        return INSTRUMENTAL
+    return READERS[name](plain) if name in READERS else text
+
+
+def read_values(fields: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The values, and a line for each that could not be understood and was left out."""
+    values = {}
+    doubts = []
+    for name, given in fields.items():
+        try:
+            value = read_value(name, given)
+        except ValueError as error:
+            doubts.append(f"{name} {str(given).strip()[:60]!r} is not understood; {error}")
+            continue
+        if value is not None:
+            values[name] = value
+    return values, doubts
 
 
 def song_text(fields: dict[str, Any]) -> tuple[SongText, list[str]]:
     """The description, and a line for each value that could not be understood and was left out."""
-    given = {name: "" if value is None else str(value).strip() for name, value in fields.items()}
-    values: dict[str, Any] = {
-        name: given[name] for name in ("caption", "lyrics", "genre", "custom_tag") if given.get(name)
-    }
-    doubts = []
-    for name, reader in READERS.items():
-        if given.get(name, "").lower() not in NOTHING:
-            try:
-                values[name] = reader(" ".join(unicodedata.normalize("NFKC", given[name]).split()))
-            except ValueError as error:
-                doubts.append(f"{name} {given[name][:60]!r} is not understood; {error}")
+    values, doubts = read_values({field.name: fields.get(field.name) for field in dataclasses.fields(SongText)})
     return SongText(**values), doubts

@@ -10,9 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...console import InputError, listing, say
-from ...data import MANIFEST_FILE, listed_name, live_tensors, load_pickle, metadata_of, plain_name, tensor_files_in
-from ...files import TensorFile, read_json, remove, same_content, whole, write_json, write_tensors
+from ...console import InputError, inline, listing, say
+from ...data import (
+    MANIFEST_FILE,
+    UNFINISHED_PREPARE,
+    live_tensors,
+    load_pickle,
+    manifest_names,
+    metadata_of,
+    plain_name,
+    tensor_files_in,
+)
+from ...files import TensorFile, is_being_read, remove, same_content, whole, write_json, write_tensors
 
 FORMAT_VERSION = 1
 
@@ -27,21 +36,42 @@ def tensor_name(song: str) -> str:
     return f"{stem}-{hashlib.sha256(song.encode()).hexdigest()[:8]}.pt"
 
 
+def refuse_if_in_use(folder: Path) -> None:
+    if is_being_read(folder):
+        raise InputError(f"a run is training on {inline(folder)}; wait for it, stop it, or give another --tensor-dir")
+
+
 class TensorFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.staging = path, path / ".unfinished"
+        self.path = path
+        self.staging = path / UNFINISHED_PREPARE
         self.present = {plain_name(file.name): file for file in tensor_files_in(path)}
         self.ours: dict[str, dict[str, Any]] = {}  # how each whole file of ours was made
         self.foreign = set()
         for name, file in self.present.items():
-            with contextlib.suppress(InputError):
+            with contextlib.suppress(InputError):  # a damaged file is made again
                 stored = load_pickle(file)
-                if isinstance(stored, dict) and isinstance(made := metadata_of(stored).get("prepared"), dict):
+                made = metadata_of(stored).get("prepared") if isinstance(stored, dict) else None
+                if isinstance(made, dict):
                     live_tensors(stored)
                     self.ours[name] = made
                 else:
                     self.foreign.add(name)
-        self.with_audio = {made.get("audio"): self.present[name] for name, made in self.ours.items()}
+        self.name_with_audio = {made.get("audio"): name for name, made in self.ours.items()}
+
+    def file(self, name: str) -> Path:
+        return self.present.get(name, self.path / name)
+
+    def begin(self) -> None:
+        """Marks the folder as unfinished, which training refuses. No run can start between the mark and the check."""
+        was_marked = self.staging.exists()
+        self.staging.mkdir(exist_ok=True)
+        try:
+            refuse_if_in_use(self.path)
+        except InputError:
+            if not was_marked:
+                self.staging.rmdir()
+            raise
 
     def claim(self, name: str, song: Path) -> dict[str, Any]:
         """How the file of this name was made, if there is one. It must not be another song's."""
@@ -72,20 +102,26 @@ class TensorFolder:
             "metadata": metadata,
         }
         live_tensors(song)  # refuses NaN and infinity
-        with whole(self.present.get(name, self.path / name)) as draft, draft.open("wb") as file:
+        with whole(self.file(name)) as draft, draft.open("wb") as file:
             torch.save(song, file)
+
+    def from_elsewhere(self, current: dict[str, str], source: Path) -> set[str]:
+        """The files that count now, and that another tool or another folder of songs gave."""
+        audio_keys = set(current.values())
+        names = set(self.foreign)
+        for name, made in self.ours.items():
+            song = Path(str(made.get("file")))
+            is_outside = song.exists() and not song.resolve().is_relative_to(source.resolve())
+            if is_outside and made.get("audio") not in audio_keys:
+                names.add(name)
+        if (self.path / MANIFEST_FILE).exists():
+            with contextlib.suppress(InputError):  # a damaged manifest is replaced, and then all count
+                names &= set(manifest_names(self.path / MANIFEST_FILE))
+        return names
 
     def finish(self, current: dict[str, str], source: Path, about: dict[str, Any]) -> None:
         """Lists the current songs, given with their audio keys, and whatever came from elsewhere. Deletes no song."""
-        others = {name: made for name, made in self.ours.items() if made.get("audio") not in current.values()}
-        songs = {name: Path(str(made.get("file"))) for name, made in others.items()}
-        elsewhere = self.foreign | {
-            name
-            for name, song in songs.items()
-            if song.exists() and not song.resolve().is_relative_to(source.resolve())
-        }
-        with contextlib.suppress(InputError, KeyError, TypeError, AttributeError):  # with no manifest, all counted
-            elsewhere &= set(map(listed_name, read_json(self.path / MANIFEST_FILE)["samples"]))
+        elsewhere = self.from_elsewhere(current, source)
         names = sorted({*current, *elsewhere})
         if names:
             write_json(self.path / MANIFEST_FILE, {"metadata": about, "samples": names, "num_samples": len(names)})

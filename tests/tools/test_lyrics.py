@@ -1,0 +1,26 @@
+"""Lyrics with time stamps."""
+
+import pytest
+
+from acestep_lora.tools.songs.lyrics import without_stamps
+
+
+@pytest.mark.parametrize(
+    ("stamped", "sung"),
+    [
+        ("[ar:Me]\n[offset:+5]\n[00:10.00][01:02.00]again\n[00:01.00] one\n[00:30.5]two", "one\nagain\ntwo\nagain"),
+        ("[Verse]\n[0:01]one\n\n[Chorus]\n[0:09]two\n[0:12]\n[Outro]", "[Verse]\none\n\n[Chorus]\ntwo\n\n[Outro]"),
+        ("[00:01.00]<00:01.00> one <00:01.50> two", "one two"),
+        ("[00:01:85]one\n[00:02:10]two", "one\ntwo"),
+        ("[00:00.000 --> 00:04.000]  one\n[01:00:04.000 --> 01:00:09.000]  two", "one\ntwo"),
+        ("[Verse]\n0:05 one\n0:09 - two", "[Verse]\none\ntwo"),
+        ("[ti:Unsynced]\n[ar:Me]\none", "one"),
+    ],
+)
+def test_stamps_go_and_lines_come_in_the_order_sung(stamped, sung):
+    assert without_stamps(stamped) == sung
+
+
+@pytest.mark.parametrize("text", ["3:00 in the morning", "9:05 train\n  is  late\n\n\n[Al: softly]\nla"])
+def test_other_lyrics_stay_as_they_are(text):
+    assert without_stamps(text) == text

@@ -1,0 +1,68 @@
+"""The languages that the model knows."""
+
+import re
+
+# Each code, with its English name, the three-letter codes of tags, and the country codes that people type for it.
+OTHER_NAMES = {
+    "ar": "arabic ara",
+    "az": "azerbaijani aze",
+    "bg": "bulgarian bul",
+    "bn": "bengali ben",
+    "ca": "catalan cat",
+    "cs": "czech ces cze cz",
+    "da": "danish dan dk",
+    "de": "german deu ger",
+    "el": "greek ell gre gr",
+    "en": "english eng",
+    "es": "spanish spa",
+    "fa": "persian farsi fas per",
+    "fi": "finnish fin",
+    "fr": "french fra fre",
+    "he": "hebrew heb iw",
+    "hi": "hindi hin",
+    "hr": "croatian hrv",
+    "ht": "haitian hat",
+    "hu": "hungarian hun",
+    "id": "indonesian ind",
+    "is": "icelandic isl ice",
+    "it": "italian ita",
+    "ja": "japanese jpn jp",
+    "ko": "korean kor kr",
+    "la": "latin lat",
+    "lt": "lithuanian lit",
+    "ms": "malay msa may",
+    "ne": "nepali nep",
+    "nl": "dutch nld dut",
+    "no": "norwegian nor nob nno nb nn",
+    "pa": "punjabi pan",
+    "pl": "polish pol",
+    "pt": "portuguese por",
+    "ro": "romanian ron rum",
+    "ru": "russian rus",
+    "sa": "sanskrit san",
+    "sk": "slovak slk slo",
+    "sr": "serbian srp",
+    "sv": "swedish swe",
+    "sw": "swahili swa",
+    "ta": "tamil tam",
+    "te": "telugu tel",
+    "th": "thai tha",
+    "tl": "tagalog filipino tgl fil",
+    "tr": "turkish tur",
+    "uk": "ukrainian ukr ua",
+    "ur": "urdu urd",
+    "vi": "vietnamese vie vn",
+    "yue": "cantonese",
+    "zh": "chinese mandarin zho chi cmn cn",
+}
+NO_LANGUAGE = ("instrumental", "und", "zxx", "xxx")
+CODE_OF = {name: code for code, others in OTHER_NAMES.items() for name in [code, *others.split()]}
+
+
+def read_language(text: str) -> str | None:
+    name = re.sub(r"([-_][a-z]{2,4})+$", "", text.lower())  # without the region of pt-BR
+    if name in NO_LANGUAGE:
+        return None
+    if name not in CODE_OF:
+        raise ValueError(f"write one of the model's codes: {' '.join(OTHER_NAMES)}")
+    return CODE_OF[name]

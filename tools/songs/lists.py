@@ -1,0 +1,210 @@
+"""Files that describe many songs: spreadsheets, and the official app's dataset JSON."""
+
+import csv
+import io
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...console import InputError, inline, listing, warn
+from ...data import plain_name
+from ...files import same_content
+from .record import FIELD_OF, FILE_HEADINGS, Entry, Fields, Notes, Origin, folded, heading, known_fields, meaning
+from .typed_text import read_typed, read_typed_json
+
+TABLE_SUFFIXES = (".csv", ".tsv")
+
+
+class SongIndex:
+    """Finds songs by a path that may come from another machine, or lack its suffix."""
+
+    def __init__(self, entries: list[Entry], folder: Path) -> None:
+        self.folder = folder
+        self.by_ending: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
+        for entry in entries:
+            *folders, file = self.parts_of(entry)
+            for start in range(len(folders) + 1):
+                self.by_ending[(*folders[start:], file)].append(entry)
+                self.by_ending[(*folders[start:], file.rpartition(".")[0])].append(entry)
+
+    def parts_of(self, entry: Entry) -> list[str]:
+        return [folded(part) for part in entry.path.relative_to(self.folder).parts]
+
+    def find(self, reference: str) -> list[Entry]:
+        """Those whose paths share the longest ending with it."""
+        parts = tuple(folded(part) for part in re.split(r"[\\/]", reference.strip()) if part not in ("", "."))
+        endings = (parts[start:] for start in range(len(parts)))
+        ending = next((ending for ending in endings if ending in self.by_ending), None)
+        if not ending:
+            return []
+        found = self.by_ending[ending]
+        if ending == parts:  # a bare name, or a path from this folder, means the song that is exactly there
+            found = [entry for entry in found if len(self.parts_of(entry)) == len(parts)] or found
+        found = [entry for entry in found if entry.path.name in reference] or found
+        if len(found) == 1 and len(ending) == 1 and len(parts) > 1 and found[0].path.parent != self.folder:
+            warn(inline(f"{reference.strip()} is taken to mean {found[0].name}, though its folder has another name"))
+        return found
+
+
+def ambiguous(where: str, reference: str, found: list[Entry]) -> str:
+    names = listing(entry.name for entry in found)
+    return f"{where} names {reference}, which could be {names}; write its folder and suffix"
+
+
+# Spreadsheets
+
+
+class Row(NamedTuple):
+    line: int
+    reference: str  # to the song
+    cells: list[tuple[str, str]]  # each with its heading
+    overflows: bool
+
+
+def find_header(lines: list[str]) -> tuple[int, str] | None:
+    """The first line that has a `file` column and a known one, and its delimiter."""
+    for number, line in enumerate(lines):
+        for delimiter in ",;\t":
+            headings = {heading(cell) for cell in line.split(delimiter)}
+            if headings.intersection(FILE_HEADINGS) and headings.intersection(FIELD_OF):
+                return number, delimiter
+    return None
+
+
+def read_rows(path: Path, code_page: str | None) -> list[Row]:
+    lines = read_typed(path, code_page).split("\n")
+    header = find_header(lines)
+    if not header:
+        warn(f"{inline(path)} is ignored: no line of it has the headings `file` and one of `caption`, `bpm` or `key`")
+        return []
+    start, delimiter = header
+    reader = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows = []
+    try:
+        headings = next(reader)
+        for values in reader:
+            if not any(value.strip() for value in values):
+                continue
+            cells = list(zip(headings, values, strict=False))
+            by_heading = {heading(name): value.strip() for name, value in cells}
+            reference = next((by_heading[name] for name in FILE_HEADINGS if by_heading.get(name)), "")
+            overflows = any(value.strip() for value in values[len(headings) :])
+            rows.append(Row(start + reader.line_num, reference, cells, overflows))
+    except csv.Error as error:
+        where = f"{inline(path)}, line {start + reader.line_num},"
+        raise InputError(f"{where} is not valid CSV ({error}); check the quotation marks") from error
+    return rows
+
+
+def read_table(path: Path, index: SongIndex, origin: Origin, code_page: str | None) -> dict[str, Fields]:
+    """By the songs' names."""
+    described: dict[str, Fields] = {}
+    for row in read_rows(path, code_page):
+        where = f"{origin.name}, line {row.line},"
+        found = index.find(row.reference)
+        if not found:
+            warn(inline(f"{where} names {row.reference or 'no file'}, which is not among the songs"))
+            continue
+        try:
+            if len(found) > 1:
+                raise InputError(ambiguous(where, row.reference, found))
+            if row.overflows:
+                raise InputError(f"{where} has more cells than headings; put text with commas in quotation marks")
+            fields = known_fields(row.cells, origin)
+            if described.setdefault(found[0].name, fields) != fields:
+                raise InputError(f"{where} describes {row.reference} again, and differently; keep one row")
+        except InputError as error:
+            for entry in found:
+                entry.problem = str(error)
+    return described
+
+
+def apply_tables(tables: list[Path], folder: Path, entries: list[Entry], notes: Notes, code_page: str | None) -> None:
+    """A table describes the songs in and below its own folder, or all of them if there are none."""
+    songs_below = defaultdict(list)
+    for entry in entries:
+        for parent in entry.path.parents:
+            songs_below[parent].append(entry)
+    names = {path: plain_name(path.relative_to(folder).as_posix()) for path in tables}
+    table_names = set(names.values())
+    for path, table in names.items():
+        scope = path.parent if path.parent in songs_below else folder
+        described = read_table(path, SongIndex(songs_below[scope], scope), Origin(table, notes), code_page)
+        for entry in songs_below[scope]:
+            fields = described.get(entry.name, {})
+            disputed = [
+                name
+                for name, text in fields.items()
+                if entry.sources.get(name) in table_names and meaning(name, text) != meaning(name, entry.fields[name])
+            ]
+            if disputed:
+                other = entry.sources[disputed[0]]
+                entry.problem = f"{other} and {table} disagree about its {disputed[0]}; correct one, or move it away"
+            else:
+                entry.take(fields, table, notes)
+
+
+# The dataset JSON
+
+
+class DatasetFile:
+    """It decides which songs count, and its values win."""
+
+    def __init__(self, path: Path, code_page: str | None) -> None:
+        self.path = path
+        content = read_typed_json(path, code_page)
+        if not isinstance(content, dict):
+            content = {"samples": content}
+        self.samples: Any = content.get("samples")
+        is_list = isinstance(self.samples, list) and all(isinstance(sample, dict) for sample in self.samples)
+        if not is_list or not self.samples:
+            raise InputError(
+                f'{inline(path)} has no list of songs under "samples"; name the dataset JSON of the official app'
+            )
+        metadata = content.get("metadata")
+        self.settings = {heading(key): value for key, value in metadata.items()} if isinstance(metadata, dict) else {}
+
+    def genre_ratio(self) -> float:
+        given = self.settings.get("genreratio") or 0
+        if not re.fullmatch(r"100(\.0+)?|\d{1,2}(\.\d+)?", str(given)):
+            raise InputError(f"{inline(self.path)}: genre_ratio {given!r} is not a number from 0 to 100; correct it")
+        return float(given)
+
+    def choose(
+        self, entries: list[Entry], folder: Path, notes: Notes, describe: Callable[[Entry], None]
+    ) -> list[Entry]:
+        """Its songs, with its values. `describe` reads what lies beside a song that is outside the folder."""
+        origin = Origin(plain_name(self.path.name), notes)
+        shared = known_fields([(key, self.settings.get(key)) for key in ("customtag", "tagposition")], origin)
+        index = SongIndex(entries, folder)
+        by_place = {os.path.realpath(entry.path): entry for entry in entries}
+        chosen: dict[str, Entry] = {}
+        for number, sample in enumerate(self.samples, 1):
+            where = f"{self.path}, song {number},"
+            by_heading = {heading(key): value for key, value in sample.items()}
+            reference = plain_name(str(by_heading.get("audiopath") or by_heading.get("filename") or ""))
+            reference = reference.replace("\0", "")
+            place = os.path.realpath(self.path.parent / reference.replace("\\", "/"))
+            found = [by_place[place]] if place in by_place else index.find(reference)
+            if os.path.isfile(place) and not any(same_content(Path(place), entry.path) for entry in found):
+                found = [Entry(Path(place), plain_name("/".join(Path(place).parts[-2:])))]
+                describe(found[0])
+
+            entry = found[0] if len(found) == 1 else Entry(Path(place), reference or f"song {number}")
+            if len(found) > 1:
+                entry.problem = ambiguous(where, reference, found)
+            elif not found:
+                entry.problem = f"{where} names {reference or 'no file'}, which is not among the songs; correct it"
+            elif entry.name in chosen:
+                entry.problem = f"{where} names {reference} a second time; keep one"
+            try:
+                entry.take(shared | known_fields(sample.items(), origin), origin.name, notes)
+            except InputError as error:
+                entry.problem = str(error)
+            chosen[entry.name] = entry
+        if others := [entry.name for entry in entries if entry.name not in chosen]:
+            warn(f"{inline(self.path)} leaves out {listing(others)}")
+        return list(chosen.values())

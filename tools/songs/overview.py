@@ -1,0 +1,113 @@
+"""What will be learned: a table with a song a line, and a warning for what spoils a run."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from dataclasses import dataclass
+
+from ...console import inline, listing
+from .prompts import INSTRUMENTAL, SongText
+
+SHOWN_FIELDS = {"caption": "caption", "lyrics": "lyrics", "bpm": "bpm", "keyscale": "key", "language": "language"}
+VOICE = r"(?:vocals?|vocalists?|voices?|singers?|singing|sings|sung|rapper|rapping|rapped|lyrics)"
+SPEAKS_OF_VOCALS = re.compile(rf"\b{VOICE}\b|人声|[男女]声|ボーカル|보컬|вокал", re.IGNORECASE)
+MEANS_NO_WORDS = re.compile(
+    rf"\b(?:no|non|not|without|wordless)[ -](?:\w+ ){{0,3}}{VOICE}\b"
+    rf"|\b{VOICE}[ -](?:free|less|like|chops?|samples?|pads?|bowls?)\b|无人声|ボーカルなし|без вокала",
+    re.IGNORECASE,
+)
+
+
+@dataclass
+class Learned:
+    """One song, as training will see it."""
+
+    name: str
+    seconds: float
+    text: SongText
+    sources: dict[str, str]
+    fingerprint: str  # of its audio
+
+    @property
+    def caption(self) -> str:
+        return " ".join(self.text.final_caption().split())
+
+    @property
+    def lyric_lines(self) -> int:
+        """Without headings such as [Chorus]."""
+        lines = [line.strip() for line in self.text.lyrics.splitlines()]
+        return sum(1 for line in lines if line and not re.fullmatch(r"\[[^\]]*\]", line))
+
+
+def columns_wide(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
+
+
+def aligned(rows: list[dict[str, object]]) -> list[str]:
+    """Under their keys as headings."""
+    if not rows:
+        return []
+    lines = [list(rows[0]), *([inline(cell) for cell in row.values()] for row in rows)]
+    widths = [max(map(columns_wide, column)) for column in zip(*lines, strict=True)]
+
+    def padded(line: list[str]) -> str:
+        return "  ".join(cell + " " * (width - columns_wide(cell)) for cell, width in zip(line, widths, strict=True))
+
+    return [padded(line).rstrip() for line in lines]
+
+
+def provenance(sources: dict[str, str]) -> str:
+    fields_of = defaultdict(list)
+    for name, label in SHOWN_FIELDS.items():
+        if name in sources:
+            fields_of[sources[name]].append(label)
+    if len(fields_of) == 1:
+        return next(iter(fields_of))
+    return ", ".join(f"{source} ({' '.join(labels)})" for source, labels in fields_of.items())
+
+
+def table(songs: list[Learned]) -> list[str]:
+    def row(song: Learned) -> dict[str, object]:
+        minutes, seconds = divmod(round(song.seconds), 60)
+        lines = f"{song.lyric_lines} line{'' if song.lyric_lines == 1 else 's'}"
+        return {
+            "song": song.name,
+            "length": f"{minutes}:{seconds:02}",
+            "lyrics": "none" if song.text.lyrics == INSTRUMENTAL else lines,
+            "bpm": song.text.bpm or "-",
+            "key": song.text.keyscale or "-",
+            "language": "-" if song.text.language == "unknown" else song.text.language,
+            "from": provenance(song.sources) or "-",
+            "caption": song.caption or "-",
+        }
+
+    return aligned([row(song) for song in songs])
+
+
+def caption_flag(song: Learned) -> str | None:
+    text = song.text
+    if text.custom_tag and text.tag_position == "replace":
+        return None
+    if text.caption in ("", text.custom_tag):
+        only_lyrics = song.lyric_lines == 1 and song.sources.get("lyrics") == "*.txt"
+        if only_lyrics:
+            return "it has no caption, and its .txt file is read as lyrics; if that is the caption, start it `caption:`"
+        return "it has no caption; write one in a .caption.txt file beside the song"
+    vocals = SPEAKS_OF_VOCALS.search(MEANS_NO_WORDS.sub("", song.caption))
+    if vocals and not song.lyric_lines:
+        return (
+            f"its caption says {vocals[0]!r}, but it has no lyrics, so singing would be learned as instrumental; "
+            "write them in a .lyrics.txt file beside the song, or draft them with `describe --lyrics`"
+        )
+    return None
+
+
+def flags(songs: list[Learned]) -> list[str]:
+    found = [f"{inline(song.name)}: {flag}" for song in songs if (flag := caption_flag(song))]
+    names_of = defaultdict(list)
+    for song in songs:
+        names_of[song.fingerprint].append(song.name)
+    for names in names_of.values():
+        if len(names) > 1:
+            found.append(f"{listing(names)} are the same audio, which is then learned more than the rest; keep one")
+    return found
