@@ -28,7 +28,9 @@ def test_surround_is_mixed_down_with_its_centre(tmp_path):
     left, right, centre, bass, left_back, right_back = hertz = [440, 660, 100, 50, 300, 900]
     audio = read_audio(write_audio(tmp_path / "a.flac", tone(1, hertz=hertz, level=0.1)))
     levels = torch.fft.rfft(audio).abs() / 24000 / 0.1
-    assert levels[0, [left, centre, left_back, right, bass]].tolist() == pytest.approx([1, 0.707, 0.707, 0, 0], abs=0.01)
+    assert levels[0, [left, centre, left_back, right, bass]].tolist() == pytest.approx(
+        [1, 0.707, 0.707, 0, 0], abs=0.01
+    )
     assert levels[1, [right, centre, right_back, left]].tolist() == pytest.approx([1, 0.707, 0.707, 0], abs=0.01)
     loud = read_audio(write_audio(tmp_path / "loud.flac", tone(0.2, hertz=[440] * 6, level=0.9)))
     assert loud.abs().max() == pytest.approx(1)

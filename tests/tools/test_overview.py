@@ -10,19 +10,25 @@ def flagged(text, sources=None):
     return "".join(flags([Learned("a.wav", 1, text, sources or {}, "")]))
 
 
-@pytest.mark.parametrize("caption", ["pop, Female Vocals", "a singer and no drums", "no drums, soft voice", "抒情,女声"])
+@pytest.mark.parametrize(
+    "caption", ["pop, Female Vocals", "a singer and no drums", "no drums, soft voice", "抒情,女声"]
+)
 def test_vocals_over_no_lyrics_are_flagged(caption):
     assert "no lyrics" in flagged(SongText(caption)) and "no lyrics" in flagged(SongText(caption, "[Intro]\n[Verse]"))
     assert not flagged(SongText(caption, "la"))
 
 
-@pytest.mark.parametrize("caption", ["piano, no vocals", "without any lead vocals", "vocal chops", "singing bowls", "trap"])
+@pytest.mark.parametrize(
+    "caption", ["piano, no vocals", "without any lead vocals", "vocal chops", "singing bowls", "trap"]
+)
 def test_captions_of_instrumentals_are_not(caption):
     assert not flagged(SongText(caption))
 
 
 def test_a_trigger_word_alone_is_no_caption_unless_it_was_asked_for():
-    assert "no caption" in flagged(SongText(custom_tag="zz")) and "no caption" in flagged(SongText("zz", custom_tag="zz"))
+    assert "no caption" in flagged(SongText(custom_tag="zz")) and "no caption" in flagged(
+        SongText("zz", custom_tag="zz")
+    )
     assert not flagged(SongText(custom_tag="zz", tag_position="replace"))
     assert "is read as lyrics" in flagged(SongText(lyrics="slow piano"), {"lyrics": "*.txt"})
 

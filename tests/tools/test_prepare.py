@@ -49,6 +49,18 @@ def write_songs(folder, *names):
         write_audio(folder / name, tone(0.2, level=0.05 * number))
 
 
+def first_samples(encoder, audio):
+    return audio[0, : audio.shape[1] // 1920 * 1920].reshape(-1, 1920)[:, :64].clone()
+
+
+@pytest.fixture
+def quickly(prepared, monkeypatch):
+    """With a stand-in for the VAE, which takes most of the time."""
+    monkeypatch.setattr(preparation, "load_half", lambda *arguments: first_samples)
+    monkeypatch.setattr(preparation, "encode", first_samples)
+    return prepared
+
+
 def test_a_prepared_file_holds_generations_conditioning_without_padding(prepared, model, tmp_path):
     write_audio(tmp_path / "audio/a.wav", tone(1.5))
     (tmp_path / "audio/a.txt").write_text("caption: calm\nbpm: 90\nsig: 4/4\nlang: en\nlyrics: la")
@@ -202,7 +214,8 @@ def write_folder_of_the_first_release(folder):
             file.setparams((min(number, 2), 2, 48000, 0, "NONE", ""))
             file.writeframes((np.arange(19200) * 37 * number % 9001 - 4500).astype("<i2").tobytes())
     texts = {
-        "keyed.txt": "caption: old, café\n  jazz\ngenre: bop\nkey: Am\nsig: 3/4\ntrigger: old\nlyrics:\n[Verse]\n la  la",
+        "keyed.txt": "caption: old, café\n  jazz\ngenre: bop\nkey: Am\nsig: 3/4\n"
+        "trigger: old\nlyrics:\n[Verse]\n la  la",
         "album/plain.txt": "Him: hello\r\n\r\n3:00 in the morning\r\n",
         "album/plain.caption.txt": "calm",
         "listed.json": {"language": "pt-BR", "genre": "fado"},
@@ -213,14 +226,18 @@ def write_folder_of_the_first_release(folder):
 
 # Written by commit 9301b96 with `stamp` replaced as below: each file's audio key and text key, and the start of the
 # digest of its decoded samples. The tensors follow from these, but their own last bits differ between processors.
-FIRST_RELEASE = {"keyed-a27e0157.pt": ["970a027acb083c1b811c5b43c4328ced", "ff4bfddd7ddd444791ad379f67ee607a", "fc295b3363bed1c1"], "listed-d5818a95.pt": ["07f213a9a6d93d6b43d15538f899504d", "eb3f45fda867c074c562ffe59b37dcd8", "f8f729a733af93e5"], "plain-605ced6f.pt": ["8eba41cd582ec8df175dca540d0401a0", "00782d6fe7fb76379557f1884e3d3ea3", "a128a44c3cbbdd9c"]}
+FIRST_RELEASE = {
+    "keyed-a27e0157.pt": ["970a027acb083c1b811c5b43c4328ced", "ff4bfddd7ddd444791ad379f67ee607a", "fc295b3363bed1c1"],
+    "listed-d5818a95.pt": ["07f213a9a6d93d6b43d15538f899504d", "eb3f45fda867c074c562ffe59b37dcd8", "f8f729a733af93e5"],
+    "plain-605ced6f.pt": ["8eba41cd582ec8df175dca540d0401a0", "00782d6fe7fb76379557f1884e3d3ea3", "a128a44c3cbbdd9c"],
+}
 
 
-def test_a_folder_of_the_first_release_is_not_encoded_again(prepared, tmp_path, monkeypatch):
+def test_a_folder_of_the_first_release_is_not_encoded_again(quickly, tmp_path, monkeypatch):
     for owner in (preparation, conditioning):
         monkeypatch.setattr(owner, "stamp", lambda files: "model")
     write_folder_of_the_first_release(tmp_path / "audio")
-    assert prepared("--trigger", "zz", "--normalize", "peak").status == 0
+    assert quickly("--trigger", "zz", "--normalize", "peak").status == 0
     found = {}
     for path in tmp_path.glob("tensors/*.pt"):
         made = torch.load(path)["metadata"]["prepared"]
@@ -229,19 +246,19 @@ def test_a_folder_of_the_first_release_is_not_encoded_again(prepared, tmp_path, 
     assert found == FIRST_RELEASE
 
 
-def test_a_new_genre_encodes_nothing_but_surround_is_encoded_again(prepared, tmp_path, monkeypatch):
+def test_a_new_genre_encodes_nothing_but_surround_is_encoded_again(quickly, tmp_path, monkeypatch):
     write_audio(tmp_path / "audio/stereo.wav", tone(0.2))
     write_audio(tmp_path / "audio/surround.wav", tone(0.2, hertz=[440] * 6))
     write_texts(tmp_path / "audio", {"stereo.caption.txt": "calm"})
     with monkeypatch.context() as patch:  # the first release left the channels out of its keys
         patch.setattr(preparation, "survey", lambda *arguments: survey(*arguments)._replace(channels=2))
-        prepared()
+        quickly()
     write_texts(tmp_path / "audio", {"stereo.json": {"genre": "folk"}})
-    out = prepared().out
+    out = quickly().out
     assert "Audio 1 of 1: surround.wav" in out and "(1 unchanged)" in out
 
 
-def test_other_tools_forms_reach_the_tensors_and_inspect(prepared, cli, tmp_path):
+def test_other_tools_forms_reach_the_tensors_and_inspect(quickly, cli, tmp_path):
     write_songs(tmp_path / "audio", "a.wav", "b.wav")
     texts = {
         "a.txt": "caption: brushes\ncustom_tag: kvx\nrepeat: 2\nlyrics:\n[Verse]\none\n\ntwo",
@@ -250,7 +267,7 @@ def test_other_tools_forms_reach_the_tensors_and_inspect(prepared, cli, tmp_path
         "b_lyrics.txt": "[instrumental]",
     }
     write_texts(tmp_path / "audio", texts)
-    result = prepared()
+    result = quickly()
     songs = {name: song["metadata"] for name, song in stored(tmp_path / "tensors").items()}
     assert {"repeat": 2, "custom_tag": "kvx", "caption": "kvx, brushes"}.items() < songs["a.wav"].items()
     assert songs["b.wav"]["is_instrumental"] and "repeat" not in songs["b.wav"]
@@ -261,7 +278,7 @@ def test_other_tools_forms_reach_the_tensors_and_inspect(prepared, cli, tmp_path
         assert "b.wav: its caption says 'vocals', but it has no lyrics" in output
 
     write_texts(tmp_path / "audio", {"a.txt": texts["a.txt"].replace("2", "3")})
-    assert "Audio" not in prepared().out and stored(tmp_path / "tensors")["a.wav"]["metadata"]["repeat"] == 3
+    assert "Audio" not in quickly().out and stored(tmp_path / "tensors")["a.wav"]["metadata"]["repeat"] == 3
 
 
 def test_a_dry_run_needs_no_model_and_writes_nothing(cli, tmp_path, monkeypatch):
@@ -285,7 +302,9 @@ def test_the_genre_as_the_caption(cli, tmp_path):
     samples[1]["prompt_override"] = "caption"
 
     def captions(ratio, *flags):
-        write_texts(tmp_path, {"set.json": {"metadata": {"custom_tag": "kvx", "genre_ratio": ratio}, "samples": samples}})
+        write_texts(
+            tmp_path, {"set.json": {"metadata": {"custom_tag": "kvx", "genre_ratio": ratio}, "samples": samples}}
+        )
         out = cli("prepare", tmp_path, "--dry-run", "--dataset-json", tmp_path / "set.json", *flags).out
         return [row[-1] for row in cells(out) if row[0].endswith(".wav")]
 
@@ -296,57 +315,57 @@ def test_the_genre_as_the_caption(cli, tmp_path):
     assert captions(100) == [genre, caption, genre, genre]
 
 
-def test_the_same_audio_in_another_file_is_flagged(prepared, cli, tmp_path):
+def test_the_same_audio_in_another_file_is_flagged(quickly, cli, tmp_path):
     write_songs(tmp_path / "audio", "a.wav", "other.wav")
     (tmp_path / "audio/b.wav").write_bytes((tmp_path / "audio/a.wav").read_bytes() + b"JUNK\0\0\0\0")
-    for output in (prepared("--dry-run").err, prepared().err, cli("inspect", tmp_path / "tensors").out):
+    for output in (quickly("--dry-run").err, quickly().err, cli("inspect", tmp_path / "tensors").out):
         assert "a.wav, b.wav are the same audio" in output and output.count("same audio") == 1
 
 
-def test_progress_tells_the_song_and_the_time_left_without_a_terminal(prepared, tmp_path, monkeypatch):
+def test_progress_tells_the_song_and_the_time_left_without_a_terminal(quickly, tmp_path, monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
 
     def slow_encode(*arguments):
         clock.now += 100
-        return vae.encode(*arguments)
+        return first_samples(*arguments)
 
     monkeypatch.setattr(preparation, "time", clock)
     monkeypatch.setattr(preparation, "encode", slow_encode)
     write_audio(tmp_path / "audio/a.wav", tone(0.21))
     write_audio(tmp_path / "audio/b.wav", tone(0.61))
-    assert "Audio 1 of 2: a.wav\nAudio 2 of 2: b.wav (about 5 min left)\n" in prepared().out
+    assert "Audio 1 of 2: a.wav\nAudio 2 of 2: b.wav (about 5 min left)\n" in quickly().out
 
 
-def test_a_folder_in_training_is_refused(prepared, tmp_path, monkeypatch):
+def test_a_folder_in_training_is_refused(quickly, tmp_path, monkeypatch):
     write_songs(tmp_path / "audio", "a.wav")
-    prepared()
+    quickly()
     before = snapshot(tmp_path / "tensors")
     with being_read(tmp_path / "tensors"):
-        results = [prepared("--trigger", "zz")]
+        results = [quickly("--trigger", "zz")]
         monkeypatch.setattr(prepare, "refuse_if_in_use", lambda folder: None)  # as if the run had started later
-        results.append(prepared("--trigger", "zz"))
+        results.append(quickly("--trigger", "zz"))
     assert all(result.status == 2 and "a run is training on" in result.err for result in results)
     assert snapshot(tmp_path / "tensors") == before and not (tmp_path / "tensors" / UNFINISHED_PREPARE).exists()
 
 
-def test_a_folder_is_marked_until_prepare_has_finished(prepared, cli, tmp_path, monkeypatch):
+def test_a_folder_is_marked_until_prepare_has_finished(quickly, cli, tmp_path, monkeypatch):
     write_songs(tmp_path / "audio", "a.wav")
-    prepared()
+    quickly()
     mark = tmp_path / "tensors" / UNFINISHED_PREPARE
     assert not mark.exists()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(preparation, "encode", lambda *arguments: 1 / 0)
-        prepared("--normalize", "peak")
+        quickly("--normalize", "peak")
     assert mark.is_dir() and "`prepare` has not finished" in cli("inspect", tmp_path / "tensors").out
-    assert "has not finished" in prepared(source="tensors", into="repaired").err
-    assert "(1 unchanged)" in prepared().out and not mark.exists()
+    assert "has not finished" in quickly(source="tensors", into="repaired").err
+    assert "(1 unchanged)" in quickly().out and not mark.exists()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows allows no such name")
-def test_a_line_break_in_a_name_stays_on_its_line(prepared, cli, tmp_path):
+def test_a_line_break_in_a_name_stays_on_its_line(quickly, cli, tmp_path):
     write_songs(tmp_path / "audio", "a\nforged.wav")
     texts = {"a\nforged.txt": "bpm: fast\nartist: me", "b\nforged.mp3": "", "c\nforged.txt": "", "d\nforged.csv": ""}
     write_texts(tmp_path / "audio", texts)
-    result = prepared()
+    result = quickly()
     output = result.out + result.err + cli("inspect", tmp_path / "tensors").out
     assert "\nforged" not in output and all(f"{name}\\nforged" in output for name in "abcd")

@@ -71,7 +71,9 @@ def test_metas_as_people_write_them(name, cases):
     assert [song_text({name: given}) for given in cases] == [(SongText(**{name: one}), []) for one in cases.values()]
 
 
-@pytest.mark.parametrize("fields", [{"bpm": "90-120"}, {"language": "xx"}, {"keyscale": "D dorian"}, {"timesignature": "04-Apr"}])
+@pytest.mark.parametrize(
+    "fields", [{"bpm": "90-120"}, {"language": "xx"}, {"keyscale": "D dorian"}, {"timesignature": "04-Apr"}]
+)
 def test_a_meta_that_is_not_understood_is_named(fields):
     text, (doubt,) = song_text(fields)
     assert text == SongText() and all(name in doubt and value in doubt for name, value in fields.items())
@@ -211,7 +213,8 @@ duration: 150\nlyrics:\n{VERSE}"""
         ({"a.txt": "# mine\ncaption: fog\n# by hand\nbpm: 60\n# end"}, SongText("fog", bpm=60)),
         ({"a.txt": "# mine\nTempo (BPM): 60\n"}, SongText(bpm=60)),
         ({"a.txt": "Him: hello\nHer: bye"}, SongText(lyrics="Him: hello\nHer: bye")),
-        ({"a.json": {"keyScale": "Am", "key": "A minor", "vocal_language": "jp"}}, SongText(keyscale="A minor", language="ja")),
+        ({"a.json": {"keyScale": "Am", "key": "A minor"}}, SongText(keyscale="A minor")),
+        ({"a.json": {"vocal_language": "jp"}}, SongText(language="ja")),
         ({"l.csv": "File Name,Tempo (BPM),Lyric,key_scale\na,90,la,Am"}, SongText("", "la", 90, "A minor")),
         ({"a.txt": "lang: en", "a.json": {"language": "unknown", "bpm": 0}}, SongText(language="en")),
     ],
@@ -248,7 +251,10 @@ def test_the_order_of_precedence(read, tmp_path, capsys):
     }
     for number, (name, text) in enumerate(weakest_first.items()):
         assert read({"a.wav": "", name: text})["a.wav"].lyrics == str(number)
-    assert read({"d.json": [{"audio_path": "a.wav", "lyrics": "8"}]}, dataset_json=tmp_path / "d.json")["a.wav"].lyrics == "8"
+    assert (
+        read({"d.json": [{"audio_path": "a.wav", "lyrics": "8"}]}, dataset_json=tmp_path / "d.json")["a.wav"].lyrics
+        == "8"
+    )
     err = capsys.readouterr().err
     assert "a.wav: d.json overrides the lyrics of l.csv" in err and "draft" not in err
 

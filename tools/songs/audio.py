@@ -83,15 +83,6 @@ def survey(path: Path, max_seconds: float | None = None) -> Survey:
         return Survey(seconds, stream.channels, fingerprint.hexdigest())
 
 
-def promised_seconds(container: Any) -> float:
-    """The length that the header states, or 0. FFmpeg's estimate from a bitrate can be far too long."""
-    kind = container.format.name
-    has_mp3_header = bool(container.streams.audio[0].start_time)  # only that header gives the encoder's delay
-    if kind == "aac" or (kind == "mp3" and not has_mp3_header):
-        return 0
-    return (container.duration or 0) / 1e6
-
-
 def lacks_its_end(path: Path) -> bool:
     """For WAV and Ogg, FFmpeg reports the length of what is there, so their own marks have to tell."""
     size = path.stat().st_size
@@ -112,16 +103,32 @@ def lacks_its_end(path: Path) -> bool:
     return False
 
 
-def decoded_frames(container: Any, damaged: list[Any]) -> Iterator[Any]:
-    """Collects the packets that cannot be decoded in `damaged`."""
-    import av
+class Decoding:
+    """A container's audio frames, and what was seen on the way."""
 
-    for packet in container.demux(container.streams.audio[0]):
-        try:
-            yield from packet.decode()
-        except av.InvalidDataError:
-            if not bytes(packet).startswith(TAG_STARTS):
-                damaged.append(packet)
+    def __init__(self, container: Any) -> None:
+        self.container = container
+        self.stream = container.streams.audio[0]
+        self.damaged_packets = 0
+        self.bytes_read = 0
+
+    def frames(self) -> Iterator[Any]:
+        import av
+
+        for packet in self.container.demux(self.stream):
+            self.bytes_read += packet.size
+            try:
+                yield from packet.decode()
+            except av.InvalidDataError:
+                if not bytes(packet).startswith(TAG_STARTS):
+                    self.damaged_packets += 1
+
+    def promised_seconds(self) -> float:
+        """The length that the header states, or 0. Ask once the frames are read."""
+        seconds = (self.container.duration or 0) / 1e6
+        # Without a header, FFmpeg divides the bytes that are there by the first bitrate, which can give far too much.
+        is_estimate = seconds * (self.stream.bit_rate or 0) / 8 < 1.02 * self.bytes_read
+        return 0 if is_estimate and self.container.format.name in ("mp3", "aac") else seconds
 
 
 def stereo_pieces(frames: Iterable[Any]) -> Iterator[np.ndarray]:
@@ -147,21 +154,21 @@ def read_audio(path: Path, max_seconds: float | None = None) -> Tensor:
     """[2, samples]. Mono is doubled, and more channels are mixed down."""
     limit = round(max_seconds * SAMPLE_RATE) if max_seconds else math.inf
     data = bytearray()  # grows in place, where joining pieces would hold the song twice
-    damaged: list[Any] = []
     with opened(path) as container:
-        promised = promised_seconds(container)
-        is_mixed_down = container.streams.audio[0].channels > 2
-        for piece in stereo_pieces(decoded_frames(container, damaged)):
+        decoding = Decoding(container)
+        is_mixed_down = decoding.stream.channels > 2
+        for piece in stereo_pieces(decoding.frames()):
             data += piece.tobytes()
             if len(data) > BYTES_A_SAMPLE * min(limit, MOST_SAMPLES):
                 break
-    if len(damaged) > MOST_DAMAGED_PACKETS:
-        raise InputError(f"{len(damaged)} stretches of it are damaged; export it again")
+        promised = decoding.promised_seconds()
+    if decoding.damaged_packets > MOST_DAMAGED_PACKETS:
+        raise InputError(f"{decoding.damaged_packets} stretches of it are damaged; export it again")
     samples = int(min(limit, len(data) // BYTES_A_SAMPLE))
     check_length(samples)
     seconds = samples / SAMPLE_RATE
     is_cut_off = samples < limit and (seconds < 0.95 * promised - 0.5 or lacks_its_end(path))
-    if damaged or is_cut_off:
+    if decoding.damaged_packets or is_cut_off:
         warn(f"{inline(path)} may be damaged or cut off: {seconds:.1f} s of it could be read")
 
     audio = torch.frombuffer(data, dtype=torch.float32).view(-1, 2)[:samples].T
