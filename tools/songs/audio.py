@@ -32,11 +32,11 @@ UNKNOWN_WAV_SIZE = 0x7FFF_0000  # programs that write to a pipe put this or more
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def opened(path: Path, **options: str) -> Iterator[Any]:
     """A PyAV container that has an audio stream. Whatever goes wrong in reading it becomes an InputError."""
     import av
 
-    options = {"format_whitelist": CONTAINERS, "export_all": "1"}  # without the second, MP4's tempo is not passed on
+    options["format_whitelist"] = CONTAINERS
     try:
         if not path.stat().st_size:
             raise InputError("it cannot be decoded as audio (the file is empty); copy or export it again")

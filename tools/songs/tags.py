@@ -19,7 +19,8 @@ FIELD_OF_TAG = {tag: name for name, tags in TAG_NAMES.items() for tag in tags}
 
 def stored_tags(path: Path) -> dict[str, str]:
     try:
-        with opened(path) as container:
+        # MP4's tempo is passed on only with the first. The second spares a look at the audio, slow for WAV.
+        with opened(path, export_all="1", probesize="32") as container:
             # Only Ogg keeps tags with the stream. The language of an MP4 stream is just its encoder's default.
             holder = container.streams.audio[0] if container.format.name == "ogg" else container
             return dict(holder.metadata)
