@@ -20,7 +20,18 @@ from typing import Any, Literal, NoReturn
 
 from .console import InputError, RunError, inline, launch, say, write_line
 from .files import read_json, read_text
-from .options import DEFAULT_LR, DERIVED, FORMER_LOKR_LR, OPTIONS, TrainConfig, checked, flag, import_tool, kind_of
+from .options import (
+    DEFAULT_LR,
+    DERIVED,
+    FORMER_LOKR_LR,
+    OPTIONS,
+    TrainConfig,
+    checked,
+    flag,
+    has_tools,
+    import_tool,
+    kind_of,
+)
 from .run_folder import CONFIG_FILE, INFO_FILE
 
 Settings = dict[str, Any]
@@ -400,14 +411,27 @@ def run_training(arguments: list[str], train: Callable[..., Any], signals: Signa
     return signals.status
 
 
+def run_lines(arguments: list[str], train: Callable[..., Any], signals: Signals) -> int:
+    lines = [arguments]
+    if has_tools():
+        # A line written for another trainer may mean two of ours: one that prepares and one that trains.
+        lines = import_tool("switching", "another trainer's command line").command_lines(arguments)
+    for line in lines:
+        if line and not line[0].startswith("-"):
+            status = run_tool(line[0], line[1:])
+        else:
+            status = run_training(line, train, signals)
+        if status:
+            return status
+    return 0
+
+
 def run_command(arguments: list[str], train: Callable[..., Any]) -> int:
     """Returns the exit status: 0 done, 1 a failed run, 2 wrong input, or 128 plus the signal that stopped the run."""
     signals = Signals()
     try:
         with signals.installed():
-            if arguments and not arguments[0].startswith("-"):
-                return run_tool(arguments[0], arguments[1:])
-            return run_training(arguments, train, signals)
+            return run_lines(arguments, train, signals)
     except (InputError, RunError, OSError) as error:
         notes = getattr(error, "__notes__", [])
         write_line("\n".join([f"error: {error}", *notes]), sys.stderr)

@@ -71,7 +71,7 @@ def test_any_way_of_saving_a_config_equals_the_settings(tmp_path, seed):
         ("--device cuda:99", "cuda:99"),
         ("--early-stop-patience 2", "--val-split"),
         ("--loss-fn huber", "--loss-fn huber would change the result"),
-        ("--lokr-use-scalar", "--lokr-use-scalar"),
+        ("--adapter-type lokr --lokr-use-scalar", "--lokr-use-scalar"),
     ],
 )
 def test_a_wrong_flag_is_named(cli, flags, words, message):

@@ -1,0 +1,180 @@
+import json
+import shlex
+
+import pytest
+import torch
+
+from acestep_lora import InputError, TrainConfig
+from acestep_lora.cli import parse_flags
+from acestep_lora.tools.songs.audio import SAMPLE_RATE
+from acestep_lora.tools.sound.wav import write_wav
+from acestep_lora.tools.switching import command_lines
+
+
+def lines_of(text):
+    return command_lines(shlex.split(text))
+
+
+def config_of(text):
+    (line,) = lines_of(text)
+    return parse_flags(line)
+
+
+@pytest.fixture
+def preset(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda **settings: (tmp_path / "preset.json").write_text(json.dumps(settings))
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (
+            "fixed --checkpoint-dir c --model-variant sft --dataset-dir x --output-dir o --learning-rate 2e-4 -r 8",
+            {"checkpoint_dir": "c", "model": "sft", "output_dir": "o", "lr": 2e-4, "rank": 8},
+        ),
+        ("--plain --yes vanilla --dataset-dir x --num-workers 0 --no-pin-memory --bias none", {}),
+        ("fixed --dataset-dir x --shift 1.0 --num-inference-steps 50 --sample-every-n-epochs 0", {}),
+        ("fixed --dataset-dir x --scheduler-type constant_with_warmup", {"scheduler_type": "constant"}),
+        (
+            "train -M base -d x -o 'my run' -c c -e 5 -b 2 -g 3 -l 3e-4 -s 1 -R 2 --adapter dora --no-target-mlp -y",
+            {"model": "base", "output_dir": "my run", "checkpoint_dir": "c", "epochs": 5, "batch_size": 2}
+            | {"gradient_accumulation": 3, "lr": 3e-4, "seed": 1, "dataset_repeats": 2, "adapter_type": "dora"},
+        ),
+        ("train -d x --target-modules q_proj v_proj --lokr-factor -1", {"target_modules": ["q_proj", "v_proj"]}),
+        ("train -d x --epochs 3 -e 4 --max-steps 0 --early-stop-patience 0 --save-best-after 200", {"epochs": 4}),
+        ("train -d x --loss-weighting min_snr --snr-gamma 3", {"loss_weighting": "min_snr", "snr_gamma": 3}),
+        (
+            "train -d x --timestep-mode discrete --shift 2 --num-inference-steps 8",
+            {"timestep_mode": "discrete", "shift": 2},
+        ),
+        ("train -d x --crop-mode full --chunk-duration 60", {}),
+        (
+            "train -d x --target-modules o_proj up_proj --self-target-modules q_proj v_proj",
+            {"target_modules": ["self_attn.q_proj", "self_attn.v_proj", "cross_attn.o_proj", "up_proj"]},
+        ),
+        ("--dataset-dir x --adapter lokr", {"adapter_type": "lokr"}),
+        ("-d x --audio-dir a --no-preprocess", {}),
+    ],
+)
+def test_their_lines_give_our_settings(theirs, ours):
+    assert config_of(theirs) == TrainConfig(tensor_dir="x", **ours)
+
+
+@pytest.mark.parametrize(
+    "ours", ["", "inspect x", "dance -d x", "--tensor-dir x -y --max-steps 0 --pin-memory --rnak 4"]
+)
+def test_our_lines_stay_as_they_are(ours):
+    assert lines_of(ours) == [ours.split()]
+
+
+def test_a_preset_loads_without_its_labels_zeros_and_inactive_settings(preset, capsys):
+    preset(
+        name="mine", description="a test", rank=8, alpha=16, target_modules_str="q_proj v_proj", learning_rate=2e-4,
+        self_target_modules_str="", max_steps=0, early_stop_patience=0, sample_every_n_epochs=0, save_best_after=0,
+        target_loss=0.0, target_loss_floor=0.01, loss_weighting="none", snr_gamma=0, chunk_duration=None, bias="none",
+        gradient_checkpointing=True, gradient_checkpointing_ratio=0.5, save_best=True, lokr_use_scalar=True,
+        oft_block_size=64, chunk_decay_every=10, ema_decay=0, ema_start_step=2000, warmup_start_factor=0.1,
+    )  # fmt: skip
+    expected = {"alpha": 16, "target_modules": ["q_proj", "v_proj"], "lr": 2e-4, "gradient_checkpointing": True}
+    assert config_of("--config preset.json --tensor-dir x") == TrainConfig(tensor_dir="x", rank=8, **expected)
+    assert capsys.readouterr().out.endswith("no meaning here: --gradient-checkpointing-ratio, --save-best\n")
+    assert config_of("train --config preset.json -d x -r 2") == TrainConfig(tensor_dir="x", rank=2, **expected)
+
+
+def test_zero_means_off_without_labels_and_in_a_flag(preset):
+    preset(max_steps=0)
+    assert config_of("--config preset.json --tensor-dir x").max_steps is None
+    preset(max_steps=9, optimizer_type="prodigy")
+    assert config_of("train --config preset.json -d x -m 0 --optimizer-type adamw") == TrainConfig(tensor_dir="x")
+
+
+def test_all_that_is_lacked_is_named_at_once_and_before_preparing(preset):
+    preset(optimizer_type="prodigy", target_loss=0.3, early_stop_patience=5, colour="red", adapter_type="lokr")
+    with pytest.raises(InputError) as refusal:
+        lines_of("train --config preset.json -i a --loss-fn huber --huber-delta 1 --lokr-use-scalar --epocs 3")
+    assert {line.split(" would change")[0] for line in str(refusal.value).splitlines()} == {
+        "--epocs is not a flag (the nearest valid one is --epochs)",
+        "preset.json: colour is not a setting",
+        "--optimizer-type prodigy",
+        "--target-loss 0.3",
+        "--early-stop-patience 5",
+        "--loss-fn huber",
+        "--lokr-use-scalar",
+    }
+
+
+@pytest.mark.parametrize(
+    ("settings", "words", "message"),
+    [
+        ({"name": "a", "rank": 0}, "-d x", "preset.json: --rank cannot be 0"),
+        ({"name": "a", "dataset_dir": "D:\tensors"}, "", "preset.json: tensor_dir has a backslash"),
+        ({"target_modules": ["q_proj"], "target_modules_str": "k_proj"}, "-d x", "target_modules is set twice"),
+        ({}, "--preprocess -d x", "--audio-dir"),
+        ({}, "--audio-dir my songs", "spaces in quotes"),
+        ({}, "--audio-dir a --val-every 2", "held-out songs"),
+    ],
+)
+def test_a_wrong_value_is_named(preset, settings, words, message):
+    preset(**settings)
+    with pytest.raises(InputError, match=message):
+        lines_of(f"train --config preset.json {words}")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "used", "meant"),
+    [
+        ("fixed", "--timestep-mode=discrete --cfg-ratio=0", "--timestep-mode=continuous --cfg-ratio=0.15"),
+        ("fixed --model-variant xl_base", None, None),
+        ("fixed --model-variant {xl_model}", None, None),
+        ("vanilla", None, None),
+        ("train --model sft", "--lr=0.0001 --no-target-mlp", "--lr=0.0003 --target-mlp"),
+        ("train -l 1 --target-mlp --timestep-mode discrete --cfg-ratio 0", "--model=turbo", "--model=base"),
+    ],
+)
+def test_one_line_says_where_the_defaults_differ(capsys, xl_model, theirs, used, meant):
+    lines_of(theirs.format(xl_model=xl_model.as_posix()) + " --dataset-dir x")
+    out = capsys.readouterr().out
+    if used:
+        assert out.startswith(f"Note: this run uses {used}; ") and out.endswith(f", add {meant}\n")
+    assert out.count("\n") == bool(used)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "flags", "trains_on"),
+    [
+        ("preprocess -i a -o t --normalize lufs --target-lufs -14", "--tensor-dir=t --normalize=loudness", None),
+        ("preprocess a --tensor-output t --custom-tag zq --max-duration 0", "--tensor-dir=t --trigger=zq", None),
+        ("train --preprocess-only --audio-dir a -d t -M sft", "--tensor-dir=t --model=sft", None),
+        ("fixed --preprocess --audio-dir a --tensor-output t --output-dir o", "--tensor-dir=t", "t"),
+        ("fixed --preprocess --dataset-json a/d.json --dataset-dir t", "--tensor-dir=t --dataset-json=a/d.json", "t"),
+        ("--audio-dir a --tensor-dir t --max-duration 240", "--tensor-dir=t --max-duration=240", "t"),
+    ],
+)
+def test_preparing_comes_first(tmp_path, monkeypatch, theirs, flags, trains_on):
+    monkeypatch.chdir(tmp_path)
+    prepare, *training = lines_of(theirs)
+    assert prepare == ["prepare", str(tmp_path / "a"), *flags.split()]
+    assert [parse_flags(line).tensor_dir for line in training] == ([trains_on] if trains_on else [])
+
+
+def test_torchrun_does_not_prepare(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    with pytest.raises(InputError, match="run `prepare` once"):
+        lines_of("train --audio-dir a")
+
+
+def test_one_line_goes_from_songs_to_an_adapter(cli, audio_install, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = ["train", "--audio-dir", "album", "-c", audio_install, "--device", "cpu", "-e", 1, "-r", 2, "-o", "run"]
+    words += ["--self-target-modules", "q_proj", "--cross-target-modules", "v_proj"]
+    assert cli(*words).status == 2 and not (tmp_path / "run").exists()
+    write_wav(tmp_path / "album/song.wav", torch.randn(2, SAMPLE_RATE) / 10)
+    status, _, err = cli(*words)
+    assert status == 0, err
+    stored = json.loads((tmp_path / "run/run_config.json").read_text())
+    assert stored["tensor_dir"] == str(tmp_path / "preprocessed_tensors/album") and (tmp_path / "run/final").is_dir()
+    assert json.loads((tmp_path / "run/run_info.json").read_text())["adapted_layers"] == 4
+    (tmp_path / "run").rename(tmp_path / "moved")
+    assert config_of("train --config moved/run_config.json -e 2").output_dir == str(tmp_path / "moved")

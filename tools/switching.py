@@ -1,0 +1,393 @@
+"""Turns the command lines and presets of the official trainer and of Side-Step into command lines of ours."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import cli
+from ..base_model import VARIANTS, find_model
+from ..cli import Settings
+from ..console import InputError, inline, launch, say
+from ..options import DEFAULT_LR, OPTIONS, checked, flag
+from ..run_folder import CONFIG_FILE
+
+
+class Defaults(NamedTuple):
+    """What a command of theirs means where its line is silent."""
+
+    owner: str
+    settings: Settings
+
+
+CONTINUOUS = {"timestep_mode": "continuous", "cfg_ratio": 0.15}
+DISCRETE = {"timestep_mode": "discrete", "cfg_ratio": 0}
+TRAINING_COMMANDS = {
+    "fixed": Defaults("the official `fixed`", {"lr": 1e-4} | CONTINUOUS),
+    "vanilla": Defaults("the official `vanilla`", {"lr": 1e-4} | DISCRETE),
+    "train": Defaults("Side-Step", {"model": "base", "lr": 3e-4, "target_mlp": True} | CONTINUOUS),
+}
+THEIR_COMMANDS = [*TRAINING_COMMANDS, "preprocess"]
+BEFORE_THE_COMMAND = ["--plain", "--yes", "-y"]
+
+SHORT_FLAGS = {
+    "-a": "adapter_type", "-b": "batch_size", "-c": "checkpoint_dir", "-d": "tensor_dir", "-e": "epochs",
+    "-g": "gradient_accumulation", "-i": "audio_dir", "-l": "lr", "-m": "max_steps", "-M": "model",
+    "-o": "output_dir", "-R": "dataset_repeats", "-s": "seed",
+}  # fmt: skip
+RENAMED = {
+    "adapter": "adapter_type",
+    "optimizer": "optimizer_type",
+    "scheduler": "scheduler_type",
+    "gradient_accumulation_steps": "gradient_accumulation",
+    "max_epochs": "epochs",
+    "save_every_n_epochs": "save_every",
+    "output": "output_dir",
+    "input": "audio_dir",
+    "custom_tag": "trigger",
+    "target_modules_str": "target_modules",
+    "self_target_modules_str": "self_target_modules",
+    "cross_target_modules_str": "cross_target_modules",
+}
+RENAMED_VALUES = {
+    "scheduler_type": {"constant_with_warmup": "constant"},
+    "optimizer_type": {"auto": "adamw"},
+    "normalize": {"lufs": "loudness"},
+}
+LABELS = ["name", "description"]
+ZERO_IS_OFF = [
+    "max_steps", "early_stop_patience", "sample_every", "save_best_after", "target_loss", "chunk_duration",
+    "max_latent_length", "max_duration", "genre_ratio",
+]  # fmt: skip
+
+# These say whether to prepare, from where and to where.
+PREPARE_ORDERS = ["preprocess", "preprocess_only", "dry_run", "audio_dir", "tensor_output"]
+PREPARE_FLAGS = ["dataset_json", "trigger", "tag_position", "genre_ratio", "max_duration", "normalize", "encoding"]
+SHARED_WITH_PREPARE = ["model", "checkpoint_dir", "device"]
+
+NO_MEANING = [
+    *cli.NO_MEANING, "gradient_checkpointing_ratio", "save_best_after", "save_best_every_n_steps", "strict_resume",
+]  # fmt: skip
+# Each with the values that mean what this trainer does anyway.
+LACKED: dict[str, list[str]] = {
+    **{name: cli.LACKED[name] for name in ("bias", "loss_fn", "num_inference_steps", "num_devices", "strategy")},
+    **{name: ["false"] for name in ("lokr_use_scalar", "lokr_rs_lora", "weight_quantize")},
+    **{name: ["false"] for name in ("channel_balance", "dynamic_channel_balance", "vae_channel_prior")},
+    **{name: ["0"] for name in ("adaptive_timestep_ratio", "chunk_decay_every", "ema_start_step", "latent_noise")},
+    "t_bias": ["0"],
+    "target_loss": [],
+    "max_latent_length": [],
+    "warmup_start_factor": ["0.1"],
+    "cosine_eta_min_ratio": ["0.01"],
+    "timestep_mu": ["-0.4"],
+    "timestep_sigma": ["1"],
+    "data_proportion": ["0.5"],
+    "target_db": ["-1"],
+    "target_lufs": ["-14"],
+    "legacy_loss": ["true"],
+    "crop_mode": ["full", "seconds"],
+}
+LACKED_CHOICES = {
+    "adapter_type": ["loha", "oft"],
+    "optimizer_type": ["adafactor", "prodigy"],
+    "scheduler_type": ["cosine_restarts", "custom"],
+    "loss_weighting": ["flow_snr"],
+}
+# These only tune something that is lacked. If that is on, it is named in their place.
+DETAILS_OF_THE_LACKED = [
+    "huber_delta", "cosine_restarts_count", "scheduler_formula", "weight_qtype",
+    "target_loss_floor", "target_loss_warmup", "target_loss_smoothing",
+    "loha_linear_dim", "loha_linear_alpha", "loha_factor", "loha_use_tucker", "loha_use_scalar",
+    "oft_block_size", "oft_coft", "oft_eps",
+]  # fmt: skip
+INSTEAD = {
+    "num_devices": "torchrun starts several processes",
+    "strategy": "torchrun starts several processes",
+    "weight_quantize": "--quantize int8 stores the frozen weights in 8 bits",
+    "max_latent_length": "--chunk-duration takes seconds, of 25 frames each",
+    "optimizer_type": "there are adamw and adamw8bit; Prodigy's --lr would be far too high for them",
+    "scheduler_type": "there are cosine, linear and constant",
+    "adapter_type": "there are lora, dora and lokr",
+    "loss_weighting": "there are none and min_snr",
+    "early_stop_patience": "with --val-split 0.1 it stops by the held-out loss",
+}
+BLOCK_TARGETS = {"self_attn": "self_target_modules", "cross_attn": "cross_target_modules"}
+
+NAMES_OF_CLI = [*OPTIONS, *cli.NO_MEANING, *cli.LACKED]
+THEIR_NAMES = [*PREPARE_ORDERS, *PREPARE_FLAGS, *NO_MEANING, *LACKED, *DETAILS_OF_THE_LACKED, *BLOCK_TARGETS.values()]
+
+
+# Reading their line and their preset
+
+
+def their_parser() -> cli.Parser:
+    parser = cli.training_parser()
+    for name in dict.fromkeys(THEIR_NAMES):
+        if name not in NAMES_OF_CLI:
+            parser.add_argument(flag(name), nargs="*", help=argparse.SUPPRESS)
+            parser.add_argument(flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
+    for spelling, name in ({flag(theirs): ours for theirs, ours in RENAMED.items()} | SHORT_FLAGS).items():
+        parser.add_argument(spelling, dest=name, help=argparse.SUPPRESS)
+    return parser
+
+
+def flag_value(value: Any) -> Any:
+    """argparse gives a list for each flag of theirs, and an empty one for a switch."""
+    if value == []:
+        return True
+    if isinstance(value, list) and len(value) == 1:
+        return value[0]
+    return value
+
+
+def our_name(key: str) -> str:
+    name = cli.setting_name(key)
+    return RENAMED.get(name, name)
+
+
+def text_of(value: Any) -> str:
+    """One spelling for 1, 1.0 and "1"."""
+    text = cli.as_text(value).strip()
+    try:
+        return f"{float(text):g}"
+    except ValueError:
+        return text
+
+
+def is_off(name: str, value: Any) -> bool:
+    return name in ZERO_IS_OFF and text_of(value) == "0"
+
+
+def needs_translating(flags: Settings, words: list[str], preset: Settings) -> bool:
+    """Whether a line without a command of theirs holds anything that only they would write."""
+    spellings = {word.partition("=")[0] for word in words}
+    if spellings & {*SHORT_FLAGS, *map(flag, RENAMED)}:
+        return True
+    if any(is_off(our_name(key), value) for key, value in preset.items()):
+        return True
+    for key, value in [*flags.items(), *preset.items()]:
+        name = cli.setting_name(key)
+        if name not in cli.NO_MEANING and name in [*THEIR_NAMES, *RENAMED, *LABELS]:
+            return True
+        if text_of(value) in [*LACKED_CHOICES.get(name, []), *RENAMED_VALUES.get(name, {})]:
+            return True
+    return False
+
+
+def preset_settings(path: Path, preset: Settings) -> Settings:
+    """Under our names, without the labels and the fields that were left empty."""
+    settings: Settings = {}
+    for key, value in preset.items():
+        name = our_name(key)
+        if name in LABELS or value in (None, "", []):
+            continue
+        if name in settings and text_of(settings[name]) != text_of(value):
+            raise InputError(f"{path}: {name} is set twice, once as {inline(key)}; keep one")
+        settings[name] = value
+    return settings
+
+
+# What counts, and what is lacked
+
+
+def inactive(settings: Settings) -> list[str]:
+    """The settings that have no effect, given the others."""
+
+    def value(name: str) -> str:
+        return text_of(settings.get(name, ""))
+
+    names = [*DETAILS_OF_THE_LACKED, *(name for name in settings if is_off(name, settings[name]))]
+    names += ["bias"] if value("adapter_type") == "lokr" else ["lokr_use_scalar", "lokr_rs_lora"]
+    if value("loss_weighting") != "min_snr" and value("snr_gamma") == "0":
+        names.append("snr_gamma")
+    if value("ema_decay") in ("", "0"):
+        names.append("ema_start_step")
+    if value("chunk_duration") in ("", "0"):
+        names.append("chunk_decay_every")
+    if value("crop_mode") == "full":
+        names += ["chunk_duration", "chunk_decay_every", "max_latent_length"]
+    if value("scheduler_type") not in ("", "cosine"):
+        names.append("cosine_eta_min_ratio")
+    if value("normalize") != "peak":
+        names.append("target_db")
+    if value("normalize") != "loudness":
+        names.append("target_lufs")
+    if value("timestep_mode") == "discrete":
+        names += ["timestep_mu", "timestep_sigma", "adaptive_timestep_ratio", "t_bias"]
+    return names
+
+
+def meaningless(settings: Settings) -> list[str]:
+    names = [name for name in settings if name in NO_MEANING]
+    if "num_inference_steps" in settings and text_of(settings.get("timestep_mode")) != "discrete":
+        # Together these describe how to sample later, and do not reach their training.
+        names += only(settings, ["num_inference_steps", "shift"])
+    return names
+
+
+def lacked(settings: Settings) -> list[str]:
+    """A line for each setting that would change the result in a way that this trainer cannot."""
+    names = [name for name in settings if name in LACKED and text_of(settings[name]) not in LACKED[name]]
+    names += [name for name, choices in LACKED_CHOICES.items() if text_of(settings.get(name)) in choices]
+    holds_out = "config" in settings or text_of(settings.get("val_split", 0)) != "0"
+    if "early_stop_patience" in settings and not holds_out:
+        names.append("early_stop_patience")
+    lines = []
+    for name in names:
+        wish = flag(name) if settings[name] is True else f"{flag(name)} {inline(cli.as_text(settings[name]))}"
+        hint = f" ({INSTEAD[name]})" if name in INSTEAD else ""
+        lines.append(f"{wish} would change the result, and this trainer lacks it; leave it out{hint}")
+    return lines
+
+
+def targets_by_block(settings: Settings) -> list[str]:
+    """They can list the layers of self- and of cross-attention apart. Here a target names its block."""
+    shared = settings.get("target_modules", OPTIONS["target_modules"].default)
+    targets = []
+    for block, name in BLOCK_TARGETS.items():
+        for layer in checked("target_modules", settings.get(name, shared)):
+            in_attention = layer in OPTIONS["target_modules"].default
+            targets.append(f"{block}.{layer}" if in_attention else layer)
+    return list(dict.fromkeys(targets))
+
+
+# Writing our lines
+
+
+def as_flags(settings: Settings) -> list[str]:
+    words = []
+    for name, value in settings.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        else:
+            text = ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+            words.append(f"{flag(name)}={text}")
+    return words
+
+
+def only(settings: Settings, names: list[str]) -> Settings:
+    return {name: settings[name] for name in names if name in settings}
+
+
+def is_on(settings: Settings, name: str) -> bool:
+    return text_of(settings.get(name)) == "true"
+
+
+def wants_preparing(settings: Settings) -> bool:
+    if is_on(settings, "preprocess") or is_on(settings, "preprocess_only"):
+        return True
+    return "audio_dir" in settings and "preprocess" not in settings
+
+
+def song_folder(settings: Settings) -> str:
+    for name in ("audio_dir", "dataset_json", "tensor_output"):
+        if not isinstance(settings.get(name, ""), str):
+            raise InputError(f"{flag(name)} needs one path; put a path with spaces in quotes")
+    if "audio_dir" in settings:
+        return settings["audio_dir"]
+    if "dataset_json" in settings:
+        return str(Path(settings["dataset_json"]).parent)
+    raise InputError("preparing needs the songs; name their folder with --audio-dir, or give --dataset-json")
+
+
+def prepare_line(settings: Settings, songs: str, tensors: str) -> list[str]:
+    if launch().processes > 1:
+        raise InputError("every process of torchrun would prepare the songs; run `prepare` once, and then train")
+    flags = {"tensor_dir": tensors} | only(settings, [*SHARED_WITH_PREPARE, *PREPARE_FLAGS])
+    if is_on(settings, "dry_run"):
+        flags["dry_run"] = True
+    return ["prepare", os.path.abspath(os.path.expanduser(songs)), *as_flags(flags)]
+
+
+def is_turbo(model: str, checkpoint_dir: str | None) -> bool:
+    variant = model.lower().replace("_", "-").removeprefix("acestep-v15-")
+    if variant in VARIANTS:
+        return "turbo" in variant  # without asking the Hub
+    return find_model(model, checkpoint_dir).config.is_turbo
+
+
+def announce_defaults(theirs: Defaults, given: Settings) -> None:
+    ours: Settings = {name: OPTIONS[name].default for name in ("model", "target_mlp")}
+    ours["lr"] = DEFAULT_LR[given.get("adapter_type", "lora")]
+    ours |= DISCRETE if is_turbo(given.get("model", ours["model"]), given.get("checkpoint_dir")) else CONTINUOUS
+    differing = [name for name, value in theirs.settings.items() if name not in given and value != ours[name]]
+    if differing:
+        used = " ".join(as_flags(only(ours, differing)))
+        meant = " ".join(as_flags(only(theirs.settings, differing)))
+        say(f"Note: this run uses {used}; for the defaults of {theirs.owner}, add {meant}")
+
+
+def translated(command: str | None, settings: Settings, ignored: list[str]) -> list[list[str]]:
+    """The settings are under our names and active. The ignored ones were taken out, and share a note with any here."""
+    lines = []
+    only_prepare = command == "preprocess" or is_on(settings, "preprocess_only") or is_on(settings, "dry_run")
+    training = only(settings, list(OPTIONS))
+    if only_prepare or wants_preparing(settings):
+        songs = song_folder(settings)
+        tensors = settings.get("tensor_output") or settings.get("tensor_dir")
+        if command == "preprocess":
+            tensors = tensors or settings.get("output_dir")
+        tensors = tensors or str(Path("preprocessed_tensors", Path(songs).resolve().name))
+        lines.append(prepare_line(settings, songs, tensors))
+        training.setdefault("tensor_dir", tensors)
+    else:
+        ignored += only(settings, ["audio_dir", "tensor_output", *PREPARE_FLAGS])
+    if only_prepare:
+        ignored += [name for name in training if name not in [*SHARED_WITH_PREPARE, "tensor_dir", "output_dir"]]
+    if ignored:
+        say(f"Note: ignoring what has no meaning here: {', '.join(map(flag, ignored))}")
+    if only_prepare:
+        return lines
+
+    if any(name in settings for name in BLOCK_TARGETS.values()):
+        training["target_modules"] = targets_by_block(settings)
+    training = cli.our_settings(training)
+    training_line = as_flags(only(settings, ["config"]) | training)
+    if lines:
+        cli.parse_flags(training_line)  # a wrong setting should not wait for the songs to be encoded
+    if command and "config" not in settings:
+        announce_defaults(TRAINING_COMMANDS[command], training)
+    return [*lines, training_line]
+
+
+def command_lines(arguments: list[str]) -> list[list[str]]:
+    """The lines to run, in order. A line of ours comes back as it is."""
+    words = [word for word in arguments if word not in BEFORE_THE_COMMAND]
+    command = words.pop(0) if words and not words[0].startswith("-") else None
+    if command not in [None, *THEIR_COMMANDS]:
+        return [arguments]
+    if command == "preprocess":
+        if {"-h", "--help"} & set(words):
+            return [["prepare", "--help"]]
+        if words and not words[0].startswith("-"):
+            words.insert(0, "--audio-dir")
+
+    namespace, left_over = their_parser().parse_known_args(words)
+    flags = {name: flag_value(value) for name, value in vars(namespace).items()}
+    preset_path = Path(flags.get("config", "")).expanduser()
+    preset = {}
+    # A run's own file stays behind --config, where it also means that run's folder.
+    if "config" in flags and preset_path.name != CONFIG_FILE:
+        preset = cli.read_config_file(preset_path)
+        del flags["config"]
+    if not command and not needs_translating(flags, words, preset):
+        return [arguments]
+
+    preset = preset_settings(preset_path, preset)
+    settings = preset | flags
+    for name, values in RENAMED_VALUES.items():
+        if text_of(settings.get(name)) in values:
+            settings[name] = values[text_of(settings[name])]
+    settings = cli.without(settings, inactive(settings))
+    ignored = meaningless(settings)
+    settings = cli.without(settings, ignored)
+
+    known = [*OPTIONS, *THEIR_NAMES]
+    problems = cli.unknown_flags(left_over, [*known, "config"])
+    problems += [f"{preset_path}: {cli.unknown_name(key, 'setting', known)}" for key in preset if key not in known]
+    problems += lacked(settings)
+    if problems:
+        raise InputError("\n".join(problems))
+    from_preset = [name for name in preset if name in OPTIONS and name not in flags]
+    cli.file_settings(preset_path, only(settings, from_preset))  # so that a wrong value names its file
+    return translated(command, settings, ignored)
