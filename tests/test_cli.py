@@ -122,9 +122,7 @@ def test_a_runs_config_repeats_the_run(cli, flags, tmp_path):
     assert same_adapter(tmp_path / "run", tmp_path / "again")
 
 
-@pytest.mark.parametrize(
-    "command", [[], *([name] for name in COMMANDS if name not in ("compare", "describe"))], ids=str
-)
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS if name != "compare")], ids=str)
 def test_help(cli, capsys, command):
     with pytest.raises(SystemExit, match="0"):
         cli(*command, "--help")
@@ -139,7 +137,8 @@ def test_a_wrong_command(cli):
 @pytest.mark.parametrize(
     ("words", "extra"),
     [("--tensorboard", "tensorboard"), ("--optimizer-type adamw8bit", "8bit"), ("--sample-every 1", "audio")]
-    + [("prepare a --tensor-dir b", "audio"), ("sample --caption a --output b.wav", "audio")],
+    + [("prepare a --tensor-dir b", "audio"), ("sample --caption a --output b.wav", "audio")]
+    + [("describe a", "describe")],
 )
 def test_a_missing_extra_says_how_to_install_it(cli, flags, monkeypatch, words, extra):
     monkeypatch.setattr("importlib.util.find_spec", lambda name, package=None: None)

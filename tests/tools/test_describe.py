@@ -1,0 +1,152 @@
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+
+from acestep_lora.tools.songs.audio import SAMPLE_RATE, read_audio
+from acestep_lora.tools.sound.wav import write_wav
+
+librosa = pytest.importorskip("librosa")
+numba = pytest.importorskip("numba")
+pytest.importorskip("av")
+
+from acestep_lora.tools.describe import drafts, music  # noqa: E402
+from benchmarks import describe as made_up  # noqa: E402
+
+VERSE = ["The river runs beside the old stone wall.", "I walk alone and watch the morning light."]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compile_only_what_is_called():
+    """Importing librosa in a fresh environment compiles its helpers for every dtype, which takes half a minute."""
+    vectorize, guvectorize = numba.vectorize, numba.guvectorize
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(numba, "vectorize", lambda dtypes, **options: vectorize(nopython=True))
+        patch.setattr(numba, "guvectorize", lambda dtypes, layout, **options: guvectorize(layout, nopython=True))
+        yield
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def save(path, audio):
+    write_wav(path, torch.from_numpy(librosa.resample(audio, orig_sr=music.RATE, target_sr=SAMPLE_RATE)).expand(2, -1))
+
+
+@pytest.fixture
+def album(tmp_path, rng):
+    save(tmp_path / "album/a.1.wav", made_up.play(made_up.Piece(104, 2, "major"), 10, rng))
+    return tmp_path / "album"
+
+
+def values_in(path):
+    return [line for line in path.read_text(encoding="utf-8").splitlines() if not line.startswith("#")]
+
+
+@pytest.mark.parametrize(
+    ("piece", "key"),
+    [(made_up.Piece(92, 9, "minor", cents=-32), "A minor"), (made_up.Piece(128, 3, "major", "khkhkhkh"), "Eb major")],
+)
+def test_a_made_up_piece_gets_its_tempo_and_key(piece, key):
+    audio = made_up.play(piece, 16, np.random.default_rng(4))  # this seed draws chords that dwell on the tonic
+    assert (music.tempo_of(audio), music.key_of(audio)) == (piece.bpm, key)
+    assert music.tempo_of(audio[: 5 * music.RATE]) is None and music.key_of(0 * audio) is None
+
+
+@pytest.mark.parametrize("make", made_up.WITHOUT_TEMPO)
+def test_no_steady_beat_gives_no_tempo(rng, make):
+    assert music.tempo_of(make(45 if make is made_up.changing_tempo else 20, rng)) is None
+
+
+@pytest.mark.parametrize("make", made_up.WITHOUT_KEY)
+def test_no_clear_key_gives_none(rng, make):
+    assert music.key_of(make(15, rng)) is None
+
+
+def test_only_what_is_lacking_and_clear_is_drafted(cli, album, rng):
+    shutil.copy(album / "a.1.wav", album / "given.wav")
+    (album / "given.txt").write_text("caption: mine\ntempo: 52")
+    save(album / "noise.wav", made_up.noise(10, rng))
+    (album / "broken.mp3").write_text("no audio")
+    status, out, err = cli("describe", album)
+    assert status == 2 and "broken.mp3 could not be described" in err
+    assert "noise.wav: no clear bpm, no clear key" in out and "These are drafts" in out
+    assert {path.name: values_in(path) for path in album.glob("*.draft.txt")} == {
+        "a.1.draft.txt": ["bpm: 104", "key: D major"],
+        "given.draft.txt": ["key: D major"],
+    }
+    assert (album / "a.1.draft.txt").read_text().startswith("# This is a draft")
+    assert (album / "given.txt").read_text() == "caption: mine\ntempo: 52"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text.replace("bpm: 104", "bpm: 52"),
+        lambda text: text.replace("key: D major\n", ""),
+        lambda text: "caption: all mine",
+        lambda text: "",
+    ],
+)
+def test_an_edited_draft_stays(cli, album, edit):
+    path = album / "a.1.draft.txt"
+    path.write_text(edit(drafts.extended(drafts.HEADER, {"bpm": "104", "key": "D major"})), "utf-16", newline="\r\n")
+    before = path.read_bytes()
+    assert cli("describe", album).status == 0 and path.read_bytes() == before
+
+
+def test_a_draft_grows_around_an_edit_made_meanwhile(cli, album, monkeypatch):
+    def edit_while_listening(audio):
+        (album / "a.1.draft.txt").write_text(drafts.HEADER + "BPM : 52\nLyrics:\nmy ówn words", encoding="utf-8")
+        return 104
+
+    monkeypatch.setattr(music, "tempo_of", edit_while_listening)
+    assert cli("describe", album).status == 0
+    assert values_in(album / "a.1.draft.txt") == ["BPM : 52", "key: D major", "Lyrics:", "my ówn words"]
+
+
+def test_wrong_input_is_named(cli, album, tmp_path):
+    (tmp_path / "empty").mkdir()
+    assert "is not a folder" in cli("describe", album / "a.1.wav").err
+    assert "holds no songs" in cli("describe", tmp_path / "empty").err
+    status, _, err = cli("describe", album, "--whisper-model", tmp_path / "empty")
+    assert status == 2 and "empty cannot be loaded" in err and not list(album.glob("*.txt"))
+
+
+@pytest.mark.parametrize("text", ["lyrics: [Instrumental]", "is_instrumental: true", "language: en\nlyrics: la la"])
+def test_whisper_is_not_loaded_for_songs_that_need_none(cli, album, text):
+    (album / "a.1.txt").write_text(f"caption: mine\nbpm: 90\nkey: Am\n{text}")
+    status, out, _ = cli("describe", album, "--whisper-model", "nowhere")
+    assert status == 0 and out == "1/1 a.1.wav: lacks nothing\n"
+
+
+def test_remarks_and_credits_are_no_lyrics():
+    from acestep_lora.tools.describe.lyrics import cleaned
+
+    invented = ["[Music]", " (upbeat music)", "♪♪", "Thanks for watching!", " Thank you.", "字幕by someone", "..."]
+    assert not any(map(cleaned, invented))
+    assert cleaned(" ♪ Thank you for the\nrain ♪") == "Thank you for the rain"
+
+
+def test_words_are_drafted_after_a_long_intro_and_none_over_music(cli, album, rng, tmp_path):
+    whisper = os.environ.get("ACESTEP_WHISPER_DIR")
+    if not (whisper and shutil.which("espeak-ng")):
+        pytest.skip("needs espeak-ng, and ACESTEP_WHISPER_DIR naming a folder with openai/whisper-tiny")
+    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "130", "-w", tmp_path / "voice.wav", " ".join(VERSE)], check=True)
+    voice = music.mono(read_audio(tmp_path / "voice.wav").numpy(), SAMPLE_RATE)
+    song = 0.1 * made_up.play(made_up.Piece(104, 2, "major"), 40, rng)
+    song[31 * music.RATE :][: len(voice)] += voice
+    save(album / "sung.wav", song)
+    (album / "sung.draft.txt").write_text(drafts.extended(drafts.HEADER, {"bpm": "52", "key": "B minor"}))
+    status, out, _ = cli("describe", album, "--lyrics", "--whisper-model", whisper, "--device", "cpu")
+    assert status == 0 and "a.1.wav: bpm 104, key D major, no clear language, no clear lyrics" in out
+    lines = values_in(album / "sung.draft.txt")
+    assert lines[:4] == ["bpm: 52", "key: B minor", "language: en", "lyrics:"]
+    heard = " ".join(lines[4:]).lower().split()
+    spoken = " ".join(VERSE).lower().split()
+    assert sum(word in heard for word in spoken) >= len(spoken) - 3 and len(heard) <= len(spoken) + 3

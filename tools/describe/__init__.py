@@ -1,0 +1,1 @@
+"""Drafting what songs lack: their tempo, key, language and lyrics."""
