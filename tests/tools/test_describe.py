@@ -94,10 +94,11 @@ def test_only_what_is_lacking_and_clear_is_drafted(cli, album, rng):
     ],
 )
 def test_an_edited_draft_stays(cli, album, edit):
-    path = album / "a.1.draft.txt"
+    path = album / "a.1.draft.TXT"
     path.write_text(edit(drafts.extended(drafts.HEADER, {"bpm": "104", "key": "D major"})), "utf-16", newline="\r\n")
     before = path.read_bytes()
     assert cli("describe", album).status == 0 and path.read_bytes() == before
+    assert len(os.listdir(album)) == 2
 
 
 def test_a_draft_grows_around_an_edit_made_meanwhile(cli, album, monkeypatch):

@@ -1,6 +1,7 @@
 """Drafts the tempo, key and lyrics that songs lack, in NAME.draft.txt beside each song. `prepare` reads these files."""
 
 import argparse
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ from ..songs.sidecars import Entry, read_song_folder
 if TYPE_CHECKING:
     from .lyrics import Whisper
 
+DRAFT_SUFFIX = ".draft.txt"
 DEFAULT_WHISPER = "openai/whisper-large-v3-turbo"
 # The keys of a draft in their order, each with its name in a song's record.
 FIELD_OF = {"bpm": "bpm", "key": "keyscale", "language": "language", "lyrics": "lyrics"}
@@ -43,7 +45,11 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def draft_path(song: Path) -> Path:
-    return song.with_name(f"{song.stem}.draft.txt")
+    """`prepare` reads a draft whose suffix is in capitals too, so no second one may appear beside it."""
+    for name in os.listdir(song.parent):
+        if name.startswith(song.stem) and name.removeprefix(song.stem).lower() == DRAFT_SUFFIX:
+            return song.with_name(name)
+    return song.with_name(song.stem + DRAFT_SUFFIX)
 
 
 def read_draft(song: Path) -> str:
@@ -148,7 +154,7 @@ def main(arguments: list[str]) -> int:
             failed.append(entry.name)
         else:
             say(f"{number}/{len(entries)} {inline(entry.name)}: {outcome}")
-    if any(draft_path(entry.path).exists() for entry in entries):
+    if any(draft_path(entry.path).exists() for entry in entries if not entry.problem):
         say("These are drafts. Check NAME.draft.txt beside each song, and then run `prepare`.")
     if failed:
         raise InputError(f"{listing(failed)} could not be described, for the reasons above")
