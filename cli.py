@@ -90,7 +90,7 @@ def add_option(parser: Parser, name: str) -> None:
     spellings = [flag(name), *(flag(alias) for alias, meant in ALIASES.items() if meant == name)]
     kind, _ = kind_of(name)
     meaning = OPTIONS[name].metadata["help"]
-    default = OPTIONS[name].default
+    default: Any = OPTIONS[name].default
     if kind is bool:
         parser.add_argument(*spellings, help=meaning, action=argparse.BooleanOptionalAction)
         return

@@ -99,7 +99,7 @@ def held_chord(seconds: float, rng: np.random.Generator) -> np.ndarray:
 
 
 def random_notes(seconds: float, rng: np.random.Generator) -> np.ndarray:
-    notes = [tone(rng.integers(48, 84), rng.uniform(0.1, 0.9)) for _ in range(int(4 * seconds))]
+    notes = [tone(int(rng.integers(48, 84)), rng.uniform(0.1, 0.9)) for _ in range(int(4 * seconds))]
     return np.concatenate(notes)[: int(seconds * RATE)] / 2
 
 

@@ -111,6 +111,7 @@ INSTEAD = {
     "loss_weighting": "there are none and min_snr",
     "early_stop_patience": "with --val-split 0.1 it stops by the held-out loss",
 }
+ATTENTION_LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj"]
 BLOCK_TARGETS = {"self_attn": "self_target_modules", "cross_attn": "cross_target_modules"}
 
 NAMES_OF_CLI = [*OPTIONS, *cli.NO_MEANING, *cli.LACKED]
@@ -242,12 +243,11 @@ def lacked(settings: Settings) -> list[str]:
 
 def targets_by_block(settings: Settings) -> list[str]:
     """They can list the layers of self- and of cross-attention apart. Here a target names its block."""
-    shared = settings.get("target_modules", OPTIONS["target_modules"].default)
+    shared = settings.get("target_modules", ATTENTION_LAYERS)
     targets = []
     for block, name in BLOCK_TARGETS.items():
         for layer in checked("target_modules", settings.get(name, shared)):
-            in_attention = layer in OPTIONS["target_modules"].default
-            targets.append(f"{block}.{layer}" if in_attention else layer)
+            targets.append(f"{block}.{layer}" if layer in ATTENTION_LAYERS else layer)
     return list(dict.fromkeys(targets))
 
 
@@ -309,7 +309,8 @@ def is_turbo(model: str, checkpoint_dir: str | None) -> bool:
 def announce_defaults(theirs: Defaults, given: Settings) -> None:
     ours: Settings = {name: OPTIONS[name].default for name in ("model", "target_mlp")}
     ours["lr"] = DEFAULT_LR[given.get("adapter_type", "lora")]
-    ours |= DISCRETE if is_turbo(given.get("model", ours["model"]), given.get("checkpoint_dir")) else CONTINUOUS
+    model = str(given.get("model", ours["model"]))
+    ours |= DISCRETE if is_turbo(model, given.get("checkpoint_dir")) else CONTINUOUS
     differing = [name for name, value in theirs.settings.items() if name not in given and value != ours[name]]
     if differing:
         used = " ".join(as_flags(only(ours, differing)))
@@ -317,37 +318,43 @@ def announce_defaults(theirs: Defaults, given: Settings) -> None:
         say(f"Note: this run uses {used}; for the defaults of {theirs.owner}, add {meant}")
 
 
-def translated(command: str | None, settings: Settings, ignored: list[str]) -> list[list[str]]:
-    """The settings are under our names and active. The ignored ones were taken out, and share a note with any here."""
-    lines = []
-    only_prepare = command == "preprocess" or is_on(settings, "preprocess_only") or is_on(settings, "dry_run")
+def training_line(command: str | None, settings: Settings) -> list[str]:
     training = only(settings, list(OPTIONS))
-    if only_prepare or wants_preparing(settings):
-        songs = song_folder(settings)
-        tensors = settings.get("tensor_output") or settings.get("tensor_dir")
-        if command == "preprocess":
-            tensors = tensors or settings.get("output_dir")
-        tensors = tensors or str(Path("preprocessed_tensors", Path(songs).resolve().name))
-        lines.append(prepare_line(settings, songs, tensors))
-        training.setdefault("tensor_dir", tensors)
-    else:
-        ignored += only(settings, ["audio_dir", "tensor_output", *PREPARE_FLAGS])
-    if only_prepare:
-        ignored += [name for name in training if name not in [*SHARED_WITH_PREPARE, "tensor_dir", "output_dir"]]
-    if ignored:
-        say(f"Note: ignoring what has no meaning here: {', '.join(map(flag, ignored))}")
-    if only_prepare:
-        return lines
-
     if any(name in settings for name in BLOCK_TARGETS.values()):
         training["target_modules"] = targets_by_block(settings)
     training = cli.our_settings(training)
-    training_line = as_flags(only(settings, ["config"]) | training)
-    if lines:
-        cli.parse_flags(training_line)  # a wrong setting should not wait for the songs to be encoded
     if command and "config" not in settings:
         announce_defaults(TRAINING_COMMANDS[command], training)
-    return [*lines, training_line]
+    return as_flags(only(settings, ["config"]) | training)
+
+
+def note_ignored(names: list[str]) -> None:
+    if names:
+        say(f"Note: ignoring what has no meaning here: {', '.join(map(flag, names))}")
+
+
+def our_lines(command: str | None, settings: Settings, ignored: list[str]) -> list[list[str]]:
+    only_prepare = command == "preprocess" or is_on(settings, "preprocess_only") or is_on(settings, "dry_run")
+    if not only_prepare and not wants_preparing(settings):
+        note_ignored([*ignored, *only(settings, ["audio_dir", "tensor_output", *PREPARE_FLAGS])])
+        return [training_line(command, settings)]
+
+    songs = song_folder(settings)
+    tensors = settings.get("tensor_output") or settings.get("tensor_dir")
+    if not tensors and command == "preprocess":
+        tensors = settings.get("output_dir")
+    if not tensors:
+        tensors = str(Path("preprocessed_tensors", Path(songs).resolve().name))
+    prepare = prepare_line(settings, songs, tensors)
+    if only_prepare:
+        used = [*SHARED_WITH_PREPARE, "tensor_dir", "output_dir"]
+        note_ignored([*ignored, *(name for name in settings if name in OPTIONS and name not in used)])
+        return [prepare]
+
+    note_ignored(ignored)
+    training = training_line(command, {"tensor_dir": tensors} | settings)
+    cli.parse_flags(training)  # a wrong setting should not wait for the songs to be encoded
+    return [prepare, training]
 
 
 def command_lines(arguments: list[str]) -> list[list[str]]:
@@ -390,4 +397,4 @@ def command_lines(arguments: list[str]) -> list[list[str]]:
         raise InputError("\n".join(problems))
     from_preset = [name for name in preset if name in OPTIONS and name not in flags]
     cli.file_settings(preset_path, only(settings, from_preset))  # so that a wrong value names its file
-    return translated(command, settings, ignored)
+    return our_lines(command, settings, ignored)
