@@ -169,6 +169,13 @@ def test_a_copied_run_resumes_in_the_copy(cli, configure, tmp_path):
     assert (copy / "final").is_dir() and snapshot(tmp_path / "run") == before
 
 
+def test_a_runs_config_serves_another_model_and_adapter(configure, xl_model, tmp_path):
+    train(configure(lr=None, max_steps=1, val_split=0.2))
+    words = ["--config", tmp_path / "run/run_config.json", "--model", xl_model, "--adapter-type", "lokr"]
+    config = parse_flags([*map(str, words), "--val-split", "0"])
+    assert (config.lr, config.timestep_mode, config.cfg_ratio, config.val_every) == (None, None, None, None)
+
+
 def test_only_a_file_that_lies_in_a_run_means_its_folder(tmp_path):
     words = stored_run(tmp_path / "copy", {}, output_dir="original")
     assert parse_flags([*words, "--overwrite"]).output_dir == str(tmp_path / "copy")
