@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from acestep_lora.tools.songs.audio import SAMPLE_RATE, read_audio
+from acestep_lora.tools.songs.prompts import SongText, song_text
+from acestep_lora.tools.songs.sidecars import read_song_folder
 from acestep_lora.tools.sound.wav import write_wav
 
 librosa = pytest.importorskip("librosa")
@@ -151,3 +153,13 @@ def test_words_are_drafted_after_a_long_intro_and_none_over_music(cli, album, rn
     heard = " ".join(lines[4:]).lower().split()
     spoken = " ".join(VERSE).lower().split()
     assert sum(word in heard for word in spoken) >= len(spoken) - 3 and len(heard) <= len(spoken) + 3
+
+
+def test_prepare_reads_a_draft_below_what_a_person_gave(cli, album):
+    cli("describe", album)
+    path = album / "a.1.draft.txt"
+    path.write_text(drafts.extended(path.read_text(), {"language": "de", "lyrics": "Key: to my heart\nla la"}))
+    (album / "a.1.txt").write_text("caption: mine\nbpm: 52")
+    (entry,) = read_song_folder(album)
+    expected = SongText(caption="mine", lyrics="Key: to my heart\nla la", bpm=52, keyscale="D major", language="de")
+    assert song_text(entry.fields) == (expected, [])

@@ -12,13 +12,13 @@ from ...files import read_text, write_text
 from ...options import require_extra
 from ..arguments import add_device_flag, add_encoding_flag, command_parser, user_path
 from ..songs.audio import SAMPLE_RATE, read_audio
-from ..songs.prompts import INSTRUMENTAL, song_text
-from ..songs.sidecars import Entry, read_song_folder
+from ..songs.prompts import song_text
+from ..songs.record import Entry
+from ..songs.sidecars import DRAFT_SUFFIX, read_song_folder
 
 if TYPE_CHECKING:
     from .lyrics import Whisper
 
-DRAFT_SUFFIX = ".draft.txt"
 DEFAULT_WHISPER = "openai/whisper-large-v3-turbo"
 # The keys of a draft in their order, each with its name in a song's record.
 FIELD_OF = {"bpm": "bpm", "key": "keyscale", "language": "language", "lyrics": "lyrics"}
@@ -77,9 +77,7 @@ def extended(draft: str, values: dict[str, str]) -> str:
 
 
 def is_instrumental(entry: Entry) -> bool:
-    if entry.fields.get("lyrics"):
-        return entry.fields["lyrics"].lower() == INSTRUMENTAL.lower()
-    return entry.fields.get("is_instrumental", "").lower() in ("true", "yes", "y", "1")
+    return not entry.has_lyrics and (entry.is_marked_instrumental or "lyrics" in entry.fields)
 
 
 def lacking_keys(entry: Entry, with_lyrics: bool) -> list[str]:
