@@ -1,4 +1,4 @@
-"""Train LoRA and LoKr adapters for ACE-Step 1.5."""
+"""Train LoRA, DoRA and LoKr adapters for ACE-Step 1.5."""
 
 from .acestep_lora import InputError, RunError, TrainConfig, TrainResult, load_adapter, load_decoder, train
 

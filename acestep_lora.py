@@ -418,25 +418,26 @@ def rehearse(config: TrainConfig, model: BaseModel, state: TrainingState, data: 
     adapter = state.adapter
     graphs = runner.graphs
 
-    def results(window: Window) -> list[Tensor]:
-        draws = accumulate(window, model, adapter, state.scaler, graphs, flow_loss, config)
-        return [torch.tensor([draw.loss for draw in draws]), adapter.gradient.to("cpu", copy=True)]
+    def gradient_of(window: Window) -> list[Draw]:
+        return accumulate(window, model, adapter, state.scaler, graphs, flow_loss, config)
 
     def results_of_every_pass() -> list[Tensor]:
-        of_training = results(data.rehearsal_window(thorough=True))
-        draws = held_out_draws(itertools.islice(data.validation_batches(), 2), model, adapter, graphs, adapted=True)
-        return [*of_training, torch.tensor([draw.loss for draw in draws])]
+        draws = gradient_of(data.rehearsal_window(thorough=True))
+        two_batches = itertools.islice(data.validation_batches(), 2)
+        draws += held_out_draws(two_batches, model, adapter, graphs, adapted=True)
+        return [torch.tensor([draw.loss for draw in draws]), adapter.gradient.to("cpu", copy=True)]
 
-    # On a CPU a rehearsal takes minutes, and is of no use if the first update holds every song.
-    if model.device.type != "cpu" or data.windows_an_epoch > 1 or config.compile:
-        window = data.rehearsal_window(thorough=False)
-        with explained(config, model.device, InputError, f"on the longest song, {window.batches[0][0].song}"):
-            future_bytes = 0 if state.optimizer.state else optimizer_bytes(adapter.gradient.numel(), config)
-            optimizer_stand_in = torch.empty(future_bytes, dtype=torch.uint8, device=model.device)
-            runner.retrying(lambda: accumulate(window, model, adapter, state.scaler, graphs, flow_loss, config))
-            del optimizer_stand_in
-    if runner.plan.graphs and not runner.plan.offloaded:
-        graphs.start(results_of_every_pass)
+    window = data.rehearsal_window(thorough=False)
+    with explained(config, model.device, InputError, f"on the longest song, {window.batches[0][0].song}"):
+        # The optimizer makes its state at the first update, so a stand-in takes that memory until then.
+        future_bytes = 0 if state.optimizer.state else optimizer_bytes(adapter.gradient.numel(), config)
+        stand_in = torch.empty(future_bytes, dtype=torch.uint8, device=model.device)
+        # On a CPU a rehearsal takes minutes, and is of no use if the first update holds every song.
+        if model.device.type != "cpu" or data.windows_an_epoch > 1 or config.compile:
+            runner.retrying(lambda: gradient_of(window))
+        if runner.plan.graphs and not runner.plan.offloaded:
+            graphs.start(results_of_every_pass)
+        del stand_in
     say(f"Speed: {', '.join(runner.paths)}, {'with' if graphs.recorder else 'without'} CUDA graphs")
 
 

@@ -236,8 +236,9 @@ def settings_of_run(folder: Path, stored: Settings, flags: Settings) -> Settings
     if (folder / INFO_FILE).is_file():
         info = read_json(folder / INFO_FILE, f"delete it, and name {folder} with --output-dir")
         stored = stored | moved_paths(folder, stored, flags)
-    if isinstance(info.get("derived"), list):
-        return without(stored, [name for name in DERIVED if name in info["derived"] and not is_edited(name, stored)])
+    if isinstance(info.get("derived"), dict):
+        # A value that differs from the recorded one was typed into the file afterwards, and stays.
+        return without(stored, [name for name, value in info["derived"].items() if stored.get(name) == value])
     outdated = outdated_defaults(stored, flags)
     if outdated:
         values = ", ".join(f"{flag(name)} {stored[name]}" for name in outdated)
@@ -273,15 +274,6 @@ def has_default_rate(stored: Settings) -> bool:
     if adapter_type == "lokr" and stored.get("lr") == FORMER_LOKR_LR:
         return True
     return stored.get("lr") == DEFAULT_LR[adapter_type]
-
-
-def is_edited(name: str, stored: Settings) -> bool:
-    """A value that no run would have worked out was typed into the file afterwards."""
-    if name == "lr":
-        return not has_default_rate(stored)
-    if name == "cfg_ratio":
-        return stored.get(name) not in (0, 0.15)
-    return False
 
 
 def outdated_defaults(stored: Settings, flags: Settings) -> list[str]:

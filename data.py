@@ -274,6 +274,11 @@ def doubts_about(songs: list[Song], model: ModelConfig | None) -> list[str]:
     return doubts
 
 
+def twins_among(songs: list[Song]) -> list[Song]:
+    copies = Counter(song.audio_checksum for song in songs)
+    return [song for song in songs if copies[song.audio_checksum] > 1]
+
+
 def trainable_songs(paths: list[Path], model: ModelConfig | None, skip_invalid: bool) -> list[Song]:
     songs, problems = check_songs(paths, model.condition_width if model else None)
     if problems:
@@ -285,6 +290,8 @@ def trainable_songs(paths: list[Path], model: ModelConfig | None, skip_invalid: 
         warn(f"{report}\nThey are skipped.")
     for doubt in doubts_about(songs, model):
         warn(doubt)
+    if twins := twins_among(songs):
+        warn(f"{listing(song.title for song in twins)} hold the same audio more than once; keep one of each")
     return songs
 
 
@@ -458,8 +465,8 @@ def choose_held_out(songs: list[Song], config: TrainConfig, minding_twins: bool 
     count = max(1, round(len(songs) * config.val_split))
     held_out = shuffled[:count]
     if minding_twins:
-        copies = Counter(song.audio_checksum for song in songs)
-        twins_last = sorted(shuffled, key=lambda song: copies[song.audio_checksum] > 1)
+        twins = set(twins_among(songs))
+        twins_last = sorted(shuffled, key=lambda song: song in twins)
         held_audio = {song.audio_checksum for song in twins_last[:count]}
         held_out = [song for song in songs if song.audio_checksum in held_audio]
     if len(held_out) >= len(songs):

@@ -1,6 +1,7 @@
 """The same numbers in less time: kernels, compiling and CUDA graphs. Each is tested against the plain decoder."""
 
 import contextlib
+import gc
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -279,6 +280,9 @@ class CudaRecorder:
 
     def warm_up(self, work: Callable[[], Any]) -> Any:
         """Libraries set themselves up at their first use on a stream, which they cannot do during a capture."""
+        # What earlier passes left belongs to another stream. This one could neither use it nor wait for it.
+        gc.collect()
+        torch.cuda.empty_cache()
         self.stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(self.stream):

@@ -34,7 +34,7 @@ from .files import (
 )
 from .memory import optimizer_bytes
 from .options import TrainConfig
-from .training_state import Checkpoint, RunFacts, TrainingState, changed_songs, differences, weights_checksum
+from .training_state import Checkpoint, RunFacts, TrainingState, changed_songs, weights_checksum
 
 FORMAT_VERSION = 1
 SAFETY_SECONDS = 9 * 60  # so that, with the step in progress, a kill loses about ten minutes at most
@@ -372,21 +372,28 @@ class RunFolder:
 
     def go_back_to(self, resumed: Checkpoint, facts: RunFacts) -> bool:
         later = [path for path in checkpoints_in(self.path) if step_of(path) > resumed.step]
-        changed = changed_songs(resumed, facts.identity)
-        same_draws = all(
-            resumed.settings[name] == facts.settings[name] for name in ("chunk_duration", "timestep_mode", "shift")
-        )
-        same_validation = same_draws and not set(changed) & set(facts.identity["held_out"])
-        best_step = self.adapter_step("best")
-        # After a kill, best/ may be ahead of the checkpoint. The same run is about to get there again.
-        is_replay = best_step >= resumed.step and not (
-            later or changed or differences(resumed.settings, facts.settings)
-        )
-        best_counts = is_replay or (same_validation and best_step == resumed.record["progress"]["best_step"])
-        loses_best = self.has_adapter("best") and not best_counts and bool(facts.identity["held_out"])
-        if later or loses_best or self.adapter_step("final") > resumed.step:
+        best_counts = self.best_still_counts(resumed, facts, is_rewound=bool(later))
+        outdated = []
+        if self.has_adapter("best") and facts.identity["held_out"] and not best_counts:
+            outdated.append("best")
+        if self.adapter_step("final") > resumed.step:
+            outdated.append("final")
+        if later or outdated:
             self.set_aside(later)
+        for name in outdated:
+            remove_files(self.path, [file for file in self.own_files() if file.parent == self.path / name])
         return best_counts
+
+    def best_still_counts(self, resumed: Checkpoint, facts: RunFacts, is_rewound: bool) -> bool:
+        """It does while best/ holds its adapter and the held-out draws are the same."""
+        best_step = self.adapter_step("best")
+        songs = changed_songs(resumed, facts.identity)
+        settings = [name for name, value in resumed.settings.items() if facts.settings.get(name) != value]
+        if best_step >= resumed.step and not (is_rewound or songs or settings):
+            return True  # after a kill, best/ may be ahead of the checkpoint, and the same run is about to get there
+        if {"chunk_duration", "timestep_mode", "shift"} & set(settings) or set(songs) & set(facts.identity["held_out"]):
+            return False
+        return best_step == resumed.record["progress"]["best_step"]
 
     def set_aside(self, later_checkpoints: list[Path]) -> None:
         """Keeps what the run is about to replace."""

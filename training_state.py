@@ -273,7 +273,7 @@ class RunFacts:
     identity: dict[str, Any]
     settings: dict[str, Any]
     total_steps: int
-    derived: list[str]  # the settings that the run worked out by itself
+    derived: dict[str, Any]  # the settings that the run worked out by itself
     about: dict[str, Any]  # what its adapters record
     start: dict[str, Any]  # the `start` event
 
@@ -310,7 +310,8 @@ def describe_run(
         "trigger": trigger,
         "songs": songs,
     }
-    return RunFacts(identity | {"base_model": base_model}, settings, total_steps, derived, about, start)
+    derived_values = {name: getattr(config, name) for name in derived}
+    return RunFacts(identity | {"base_model": base_model}, settings, total_steps, derived_values, about, start)
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -11,7 +11,7 @@ import pytest
 
 from acestep_lora import InputError, TrainConfig, train
 from acestep_lora.cli import COMMANDS, Signals, parse_flags, resume_advice, shell_lines
-from acestep_lora.options import FORMER_LOKR_LR
+from acestep_lora.options import DEFAULT_LR, FORMER_LOKR_LR
 from helpers import ROOT, posix_only, same_adapter, snapshot, stop_after
 
 VALUES = {
@@ -204,13 +204,24 @@ def test_an_input_that_is_still_there_is_kept(tmp_path):
 
 
 def test_what_a_run_records_as_derived_is_derived_again(tmp_path):
-    info = {"derived": ["lr", "timestep_mode", "val_every", "precision"]}
-    words = stored_run(tmp_path / "run", info)
+    stored_run(tmp_path / "run", {})
+    stored = json.loads((tmp_path / "run/run_config.json").read_text())
+    info = {"derived": {name: stored[name] for name in ("lr", "timestep_mode", "val_every", "precision")}}
+    words = stored_run(tmp_path / "derived", info)
     config = parse_flags(words)
     assert (config.lr, config.timestep_mode, config.val_every, config.precision) == (None, None, None, "auto")
     assert config.cfg_ratio == 0
     assert parse_flags([*words, "--lr", "0.5"]).lr == 0.5
     assert parse_flags(stored_run(tmp_path / "edited", info, lr=3e-4)).lr == 3e-4
+    assert parse_flags(stored_run(tmp_path / "also_edited", info, precision="fp16")).precision == "fp16"
+
+
+def test_a_real_runs_config_serves_another_model_and_adapter_type(cli, flags, xl_model, tmp_path):
+    cli(*flags, "--val-split", 0.2, "--max-steps", 1)
+    changes = ["--model", xl_model, "--adapter-type", "lokr", "--val-split", 0, "--output-dir", tmp_path / "other"]
+    assert cli("--config", tmp_path / "run/run_config.json", *changes).status == 0
+    used = json.loads((tmp_path / "other/run_config.json").read_text())
+    assert (used["timestep_mode"], used["cfg_ratio"], used["lr"]) == ("continuous", 0.15, DEFAULT_LR["lokr"])
 
 
 @pytest.mark.parametrize("info", [{}, None])

@@ -276,10 +276,11 @@ def test_turbo_shift1_trains_on_its_own_times(dataset, model, tmp_path):
     assert dataset(model=shifted).times.for_validation() == [eighth / 8 for eighth in range(1, 9)]
 
 
-def test_the_same_audio_is_never_on_both_sides_of_a_split(dataset, songs):
+def test_the_same_audio_is_never_on_both_sides_of_a_split(dataset, songs, capsys):
     for name in NAMES[:3]:
         edit_song(shutil.copy(songs / name, songs / f"copy of {name}"), encoder_hidden_states=lambda old: old + 1)
     data = dataset()
+    assert "the same audio more than once" in capsys.readouterr().err
     for seed in range(20):
         for share in (0.1, 0.4):
             held_out = choose_held_out(data.songs, dataclasses.replace(data.config, seed=seed, val_split=share))

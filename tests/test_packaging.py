@@ -92,6 +92,9 @@ sys.path.insert(0, {str(ROOT)!r})
 from acestep_lora import TrainConfig, load_adapter, load_decoder, train
 assert state() == before
 assert not {{"data", "checkpoint", "tools", "diffusers", "transformers", "accelerate"}} & set(sys.modules)
+# What a plain training command and the speed benchmark load must not need any extra either.
+import acestep_lora.tools.listeners, acestep_lora.tools.switching, acestep_lora.tools.demo, benchmarks.speed
+assert not {{"av", "bitsandbytes", "charset_normalizer", "diffusers", "librosa"}} & set(sys.modules)
 """
     assert python("-c", code, "--not-a-flag", cwd=tmp_path) == (0, "", "") and not os.listdir(tmp_path)
 
@@ -117,3 +120,14 @@ def test_the_docs_name_every_flag_and_their_links_hold():
     assert not [name for name in OPTIONS if not re.search(flag(name) + r"(?![\w-])", "".join(pages.values()))]
     links = [page.parent / link for page, text in pages.items() for link in re.findall(r"\]\((?!http)([^)#]+)", text)]
     assert links and not [link for link in links if not link.exists()]
+
+
+def test_imports_point_only_down_the_list_in_the_docs():
+    paragraph = re.search(
+        r"Imports point only down this list: (.*?)\.\n", (ROOT / "docs/debugging.md").read_text("utf-8"), re.DOTALL
+    )
+    order = re.findall(r"`(\w+)`", paragraph[1])
+    assert set(order) == {file.stem for file in ROOT.glob("*.py")} - {"__init__"}
+    for place, name in enumerate(order):
+        imported = re.findall(r"(?m)^\s*from \.(\w+) import", (ROOT / f"{name}.py").read_text("utf-8"))
+        assert set(imported) <= set(order[place + 1 :]), name

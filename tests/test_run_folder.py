@@ -292,12 +292,15 @@ def test_starting_afresh_sets_a_best_adapter_aside(fit, tmp_path, starts_from_it
     assert snapshot(run / "superseded/1/best") == best != snapshot(run / "best")
 
 
-def test_adapters_that_a_changed_run_would_replace_are_set_aside(fit, tmp_path):
+def test_adapters_that_a_changed_run_would_replace_are_set_aside_once(configure, fit, tmp_path):
     run = tmp_path / "run"
     fit(val_split=0.2, save_every=1)
     before = {name: snapshot(run / name) for name in ("best", "final")}
     shutil.rmtree(run / "checkpoints/step_000004")
-    fit(val_split=0.2, resume_from="latest", chunk_duration=0.5)
+    changed = {"val_split": 0.2, "resume_from": "latest", "chunk_duration": 0.5}
+    train(configure(**changed), listeners=[stop_after(3)])
+    fit(**changed)
+    assert os.listdir(run / "superseded") == ["1"]
     assert {name: snapshot(run / "superseded/1" / name) for name in before} == before
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..console import InputError, inline, say
+from ..foreign_adapters import PEFT_PICKLE
 from ..run_folder import INFO_FILE
 from .adapters.facts import describe_adapter
 from .arguments import command_parser, user_path
@@ -15,7 +16,8 @@ from .songs.facts import TensorFacts
 
 
 def holds_an_adapter(path: Path) -> bool:
-    return path.is_file() or any(any(path.glob(f"{inner}*.safetensors")) for inner in ("", "adapter/", "final/"))
+    patterns = [inner + name for inner in ("", "adapter/", "final/") for name in ("*.safetensors", PEFT_PICKLE)]
+    return path.is_file() or any(any(path.glob(pattern)) for pattern in patterns)
 
 
 def describe(path: Path) -> tuple[dict[str, Any], list[str]]:
