@@ -295,6 +295,14 @@ def held_out_draws(
     return draws
 
 
+def validate(
+    data: Dataset, model: BaseModel, adapter: Adapter, runner: Runner, peers: Peers, adapted: bool
+) -> list[Draw]:
+    """The loss of every held-out song at eight times, always with the same noise."""
+    draws = runner.retrying(lambda: held_out_draws(data.validation_batches(), model, adapter, runner.graphs, adapted))
+    return sorted(peers.gather(draws))
+
+
 # 6. The loop
 
 
@@ -329,21 +337,13 @@ def fit(
         say("best/ starts again from the next validation")
     saver = Saver(folder, state, facts, resumed, events)
 
-    def score_held_out(adapted: bool) -> list[Draw]:
-        draws = runner.retrying(
-            lambda: held_out_draws(data.validation_batches(), model, adapter, runner.graphs, adapted)
-        )
-        return sorted(peers.gather(draws))
-
-    score_base = cache(lambda: score_held_out(adapted=False))
+    base_scores = cache(lambda: validate(data, model, adapter, runner, peers, adapted=False))
 
     def validate_if_due() -> None:
-        if not config.val_every or progress.validated_step == progress.step:
+        if not progress.is_validation_due(config):
             return
-        if progress.step % config.val_every and not progress.is_complete(config):
-            return
-        base_draws = score_base()
-        draws = score_held_out(adapted=True)
+        base_draws = base_scores()
+        draws = validate(data, model, adapter, runner, peers, adapted=True)
         if not all(math.isfinite(draw.loss) for draw in draws + base_draws):
             progress.validated_step = progress.step
             warn(f"the validation at step {progress.step} is not finite. {watchdog.advice()}")

@@ -90,6 +90,11 @@ class Progress:
         self.epoch_songs = 0
         return EpochEnd(self.epoch, mean_loss)
 
+    def is_validation_due(self, config: TrainConfig) -> bool:
+        if not config.val_every or self.validated_step == self.step:
+            return False
+        return self.step % config.val_every == 0 or self.is_complete(config)
+
     def is_best(self, held_out_loss: float) -> bool:
         return self.best_loss is None or held_out_loss < self.best_loss
 
