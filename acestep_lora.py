@@ -15,8 +15,8 @@ import os
 import sys
 
 if not __package__:
-    # Run as a script or imported bare, this module stands in for the package. Its neighbours then load beneath it
-    # and never take names such as `data` from a host repository.
+    # This block is no part of training. It lets the relative imports below work without an installed package,
+    # so that our `data` and `checkpoint` never shadow a host repository's modules of those names.
     __path__ = [os.path.dirname(os.path.abspath(__file__))]
     __package__ = __name__
     if __spec__ is not None:
@@ -46,12 +46,12 @@ from .base_model import BaseModel, borrowed, config_of_lent, empty_decoder, find
 from .checkpoint import load_adapter
 from .cli import run_command
 from .console import Console, Events, InputError, Listener, RunError, Watchdog, say, warn
-from .data import Batch, Dataset, Draw, Example, Window, in_use, prefetched, to_batch, trainable_songs
+from .data import Batch, Dataset, Example, SongLoss, Window, prefetched, song_files_in_use, to_batch, trainable_songs
 from .device import DTYPES, Peers, check_kernels, choose_device, choose_precision, claimed, peak_memory, seeded
 from .fast import Graphs, graphs_apply
 from .files import locked
 from .injection import Adapter, injected
-from .memory import Runner, explained, load_decoder, load_model, optimizer_bytes, plan_training, transformed
+from .memory import Runner, errors_explained, load_decoder, load_model, optimizer_bytes, plan_training, transformed
 from .options import DERIVED, TrainConfig, check_extras, has_tools, import_tool, with_absolute_paths
 from .run_folder import RunFolder, Saver, step_line, validation_line
 from .training_state import (
@@ -63,9 +63,9 @@ from .training_state import (
     check_peers,
     check_same_run,
     describe_run,
-    first_adapter,
     held_out_names,
     identity_of,
+    initial_adapter,
     targets_of,
     with_defaults,
 )
@@ -111,7 +111,7 @@ def make_schedule(optimizer: Optimizer, config: TrainConfig, total_steps: int, s
     if warmup_steps:
         warmup = LinearLR(optimizer, start_factor=0.1, total_iters=warmup_steps)
         scheduler = SequentialLR(optimizer, [warmup, scheduler], milestones=[warmup_steps])
-    # A resumed schedule is replayed, because a loaded cosine climbs back up when the run is made longer.
+    # On resuming, the steps are replayed. A loaded schedule would keep its old length, and rise again beyond it.
     with warnings.catch_warnings(action="ignore"):  # torch warns of steps that come before the optimizer's
         for _ in range(steps_done):
             scheduler.step()
@@ -188,7 +188,8 @@ def training_pass(
         raise RunError(f"the loss function returned the shape {list(losses.shape)}; return one value for each song")
     if config.loss_weighting == "min_snr":
         losses = losses * min_snr_weight(batch.t, config.snr_gamma)
-    scaler.scale((losses * batch.share).sum()).backward()
+    part_of_window_loss = (losses * batch.share).sum()  # a share is 1 / the number of examples in the window
+    scaler.scale(part_of_window_loss).backward()
     return losses.detach()
 
 
@@ -197,7 +198,8 @@ def preservation_pass(batch: Batch, model: BaseModel, scaler: GradScaler, adapte
     with torch.no_grad(), adapter.disabled():
         target = predict(batch, model)
     losses = flow_loss(predict(batch, model), target, batch.t)
-    scaler.scale((losses * batch.share).sum()).backward()
+    part_of_window_loss = (losses * batch.share).sum()  # these shares include --preserve-weight
+    scaler.scale(part_of_window_loss).backward()
     return losses.detach()
 
 
@@ -209,9 +211,9 @@ def accumulate(
     graphs: Graphs,
     loss: LossFunction,
     config: TrainConfig,
-) -> list[Draw]:
+) -> list[SongLoss]:
     """Leaves the gradient of the window in the adapter. Without graphs, `graphs.run(f, *args)` is just `f(*args)`."""
-    adapter.gradient.zero_()
+    adapter.gradient.zero_()  # every weight's .grad is a view of this tensor
     losses = []
     for examples in window.batches:
         batch = to_batch(examples, model.null_condition, model.device)
@@ -222,16 +224,16 @@ def accumulate(
                 losses.append(graphs.run(preservation_pass, batch, model, scaler, adapter))
             else:
                 losses.append(graphs.run(training_pass, batch, model, scaler, loss, config))
-    return draws_of(window.batches, losses)
+    return read_losses(window.batches, losses)
 
 
-def draws_of(batches: list[list[Example]], losses: list[Tensor]) -> list[Draw]:
+def read_losses(batches: list[list[Example]], losses: list[Tensor]) -> list[SongLoss]:
     """Reading the losses waits for the device, so it is done once all passes are on their way."""
-    draws = []
+    song_losses = []
     for examples, batch_losses in zip(batches, losses, strict=True):
         for example, loss in zip(examples, batch_losses.tolist(), strict=True):
-            draws.append(Draw(example.place, example.song, example.t, example.is_preserved, loss))
-    return draws
+            song_losses.append(SongLoss(example.place, example.song, example.t, example.is_preserved, loss))
+    return song_losses
 
 
 # 4. The update
@@ -282,25 +284,27 @@ def validation_pass(batch: Batch, model: BaseModel) -> Tensor:
     return flow_loss(predict(batch, model), batch.noise - batch.clean, batch.t)
 
 
-def held_out_draws(
+def held_out_losses(
     batches: Iterable[list[Example]], model: BaseModel, adapter: Adapter, graphs: Graphs, adapted: bool
-) -> list[Draw]:
-    draws = []
+) -> list[SongLoss]:
+    song_losses = []
     with evaluating(model, adapter, adapted):
         for examples in batches:
             batch = to_batch(examples, model.null_condition, model.device)
             # The base model is scored only once, which is not worth a graph.
             losses = graphs.run(validation_pass, batch, model) if adapted else validation_pass(batch, model)
-            draws += draws_of([examples], [losses])
-    return draws
+            song_losses += read_losses([examples], [losses])
+    return song_losses
 
 
 def validate(
     data: Dataset, model: BaseModel, adapter: Adapter, runner: Runner, peers: Peers, adapted: bool
-) -> list[Draw]:
-    """The loss of every held-out song at eight times, always with the same noise."""
-    draws = runner.retrying(lambda: held_out_draws(data.validation_batches(), model, adapter, runner.graphs, adapted))
-    return sorted(peers.gather(draws))
+) -> list[SongLoss]:
+    """The loss of every held-out song at eight noise levels, always with the same noise."""
+    song_losses = runner.retry_if_out_of_memory(
+        lambda: held_out_losses(data.validation_batches(), model, adapter, runner.graphs, adapted)
+    )
+    return sorted(peers.gather(song_losses))
 
 
 # 6. The loop
@@ -331,24 +335,24 @@ def fit(
 
     # Until here, any failure has left an earlier run in the folder as it was.
     folder = RunFolder(config)
-    best_still_counts = peers.from_first(lambda: folder.begin(resumed, facts))
+    best_still_counts = peers.on_rank_zero(lambda: folder.begin(resumed, facts))
     if progress.best_step and not best_still_counts:
         progress.forget_best()
         say("best/ starts again from the next validation")
     saver = Saver(folder, state, facts, resumed, events)
 
-    base_scores = cache(lambda: validate(data, model, adapter, runner, peers, adapted=False))
+    validate_base = cache(lambda: validate(data, model, adapter, runner, peers, adapted=False))
 
     def validate_if_due() -> None:
         if not progress.is_validation_due(config):
             return
-        base_draws = base_scores()
-        draws = validate(data, model, adapter, runner, peers, adapted=True)
-        if not all(math.isfinite(draw.loss) for draw in draws + base_draws):
+        base_losses = validate_base()
+        song_losses = validate(data, model, adapter, runner, peers, adapted=True)
+        if not all(math.isfinite(one.loss) for one in song_losses + base_losses):
             progress.validated_step = progress.step
             warn(f"the validation at step {progress.step} is not finite. {watchdog.advice()}")
             return
-        line = validation_line(draws, base_draws)
+        line = validation_line(song_losses, base_losses)
         if progress.is_best(line["val_loss"]):
             saver.save_adapter("best")
         with state.changing():
@@ -357,7 +361,7 @@ def fit(
         events.emit("validation", progress.step, **line)
 
     upcoming = prefetched(windows(data, progress.epoch, progress.position))
-    with closing(upcoming), saver.guarding(), explained(config, model.device, RunError, "during training"):
+    with closing(upcoming), saver.guarding(), errors_explained(config, model.device, RunError, "during training"):
         events.emit("start", progress.step, **facts.start)
         validate_if_due()  # an interrupt may have come between a step and its validation
         while not progress.is_complete(config):
@@ -366,24 +370,27 @@ def fit(
             epoch = progress.epoch + 1
             lr = scheduler.get_last_lr()[0]
 
-            draws = runner.retrying(partial(accumulate, window, model, adapter, scaler, runner.graphs, loss, config))
-            draws = sorted(peers.gather(draws))
+            accumulate_window = partial(accumulate, window, model, adapter, scaler, runner.graphs, loss, config)
+            song_losses = runner.retry_if_out_of_memory(accumulate_window)
+
+            # Under torchrun, each process has computed only its share of the window.
+            song_losses = sorted(peers.gather(song_losses))
             peers.sum_in_place(adapter.gradient)
-            bad_songs = [draw.song for draw in draws if not math.isfinite(draw.loss)]
+            bad_songs = [one.song for one in song_losses if not math.isfinite(one.loss)]
 
             with state.changing():  # Ctrl-C waits for the end of this block, so that what is saved is a whole step
                 grad_norm = update(weights, optimizer, scheduler, scaler, config.max_grad_norm, not bad_songs)
                 if grad_norm is None:
                     progress.skipped += 1
                 else:
-                    line = step_line(epoch, draws, lr, grad_norm, seconds=time.perf_counter() - started)
+                    line = step_line(epoch, song_losses, lr, grad_norm, seconds=time.perf_counter() - started)
                     progress.count_step(window.song_count, line["loss"])
                     adapter.update_average(progress.step)
                     folder.log(progress.step, line)
                 epoch_end = progress.advance(window.song_count, epoch_length=len(data.turns))
 
             if grad_norm is None:
-                watchdog.skipped(progress.step, [draw.song for draw in draws], bad_songs)
+                watchdog.skipped(progress.step, [one.song for one in song_losses], bad_songs)
             else:
                 watchdog.updated(progress.step)
                 events.emit("step", progress.step, **line)
@@ -409,7 +416,7 @@ def fit(
         saver.save_checkpoint()
         if finished:
             saver.save_adapter("final")
-        path = peers.from_first(lambda: saver.finish(finished))
+        path = peers.on_rank_zero(lambda: saver.finish(finished))
     return TrainResult(progress.step, path, finished)
 
 
@@ -418,23 +425,23 @@ def rehearse(config: TrainConfig, model: BaseModel, state: TrainingState, data: 
     adapter = state.adapter
     graphs = runner.graphs
 
-    def gradient_of(window: Window) -> list[Draw]:
+    def gradient_of(window: Window) -> list[SongLoss]:
         return accumulate(window, model, adapter, state.scaler, graphs, flow_loss, config)
 
     def results_of_every_pass() -> list[Tensor]:
-        draws = gradient_of(data.rehearsal_window(thorough=True))
+        song_losses = gradient_of(data.rehearsal_window(thorough=True))
         two_batches = itertools.islice(data.validation_batches(), 2)
-        draws += held_out_draws(two_batches, model, adapter, graphs, adapted=True)
-        return [torch.tensor([draw.loss for draw in draws]), adapter.gradient.to("cpu", copy=True)]
+        song_losses += held_out_losses(two_batches, model, adapter, graphs, adapted=True)
+        return [torch.tensor([one.loss for one in song_losses]), adapter.gradient.to("cpu", copy=True)]
 
     window = data.rehearsal_window(thorough=False)
-    with explained(config, model.device, InputError, f"on the longest song, {window.batches[0][0].song}"):
+    with errors_explained(config, model.device, InputError, f"on the longest song, {window.batches[0][0].song}"):
         # The optimizer makes its state at the first update, so a stand-in takes that memory until then.
         future_bytes = 0 if state.optimizer.state else optimizer_bytes(adapter.gradient.numel(), config)
         stand_in = torch.empty(future_bytes, dtype=torch.uint8, device=model.device)
         # On a CPU a rehearsal takes minutes, and is of no use if the first update holds every song.
         if model.device.type != "cpu" or data.windows_an_epoch > 1 or config.compile:
-            runner.retrying(lambda: gradient_of(window))
+            runner.retry_if_out_of_memory(lambda: gradient_of(window))
         if runner.plan.graphs and not runner.plan.offloaded:
             graphs.start(results_of_every_pass)
         del stand_in
@@ -466,8 +473,8 @@ def train(
         derived = [name for name in DERIVED if getattr(config, name) in (None, "auto")]
         config = with_absolute_paths(config if decoder is None else settings_for_lent(decoder, config))
         check_extras(config)
-        song_files = undo.enter_context(in_use(config.tensor_dir))
-        preserved_files = undo.enter_context(in_use(config.preserve_dir)) if config.preserve_dir else []
+        song_files = undo.enter_context(song_files_in_use(config.tensor_dir))
+        preserved_files = undo.enter_context(song_files_in_use(config.preserve_dir)) if config.preserve_dir else []
         source = None
         if decoder is None:
             source = find_model(config.model, config.checkpoint_dir)
@@ -484,13 +491,13 @@ def train(
         peers = Peers.join(device)
 
         # What the run starts from.
-        peers.from_first(lambda: undo.enter_context(locked(Path(config.output_dir))))
-        resumed = peers.from_first(RunFolder(config).starting_point)
-        first = first_adapter(config, resumed)
-        config = with_defaults(config, source, sizes, first, resumed)
+        peers.on_rank_zero(lambda: undo.enter_context(locked(Path(config.output_dir))))
+        resumed = peers.on_rank_zero(RunFolder(config).starting_point)
+        initial = initial_adapter(config, resumed)
+        config = with_defaults(config, source, sizes, initial, resumed)
         data = Dataset(songs, held_out_names(songs, config, resumed), preserved, sizes, config)
         config.val_every = data.validation_interval()
-        targets = targets_of(decoder, config, first, resumed)
+        targets = targets_of(decoder, config, initial, resumed)
         identity = identity_of(config, data, targets)
         if resumed:
             check_same_run(resumed, identity, config.allow_changed_songs)
@@ -503,7 +510,7 @@ def train(
         plan = plan_training(decoder, targets, data, config, device, with_graphs)
         if plan.graphs:
             data.songs_a_batch = 1  # the update is the same, and there are fewer shapes to capture
-        with explained(config, device, InputError, "while loading the model"):
+        with errors_explained(config, device, InputError, "while loading the model"):
             if source:
                 model = load_model(source, device, DTYPES[config.precision], config.quantize == "int8", plan.offloaded)
             else:
@@ -511,8 +518,8 @@ def train(
             undo.enter_context(borrowed(model.decoder, config.gradient_checkpointing))
             tokens = data.heaviest_load(config.batch_size).tokens(sizes)
             adapter = undo.enter_context(injected(model.decoder, targets, config, device, model.dtype, tokens))
-            if first:
-                adapter.start_from(first.modules)
+            if initial:
+                adapter.start_from(initial.modules)
             runner = undo.enter_context(transformed(model, plan, config.compile))
         model.decoder.train()
 

@@ -1,6 +1,7 @@
 """Adapters to and from safetensors: saving one, loading one, and applying it to a decoder.
 
 LoRA and DoRA are stored in PEFT's form, and LoKr in LyCORIS's. foreign_adapters.py knows other programs' forms.
+The rest of a run's checkpoint, such as the optimizer's state, is in run_folder.py.
 """
 
 import base64
@@ -186,7 +187,7 @@ def read_adapter(location: str | os.PathLike[str]) -> AdapterWeights:
             adapter = lokr_from(modules, about, lokr_config)
         restore_trained_lengths(adapter, file)
         for name, factors in adapter.modules.items():
-            check_shapes(name, factors)
+            conform_row_lengths(name, factors)
     except InputError:
         raise
     except (ValueError, TypeError, RuntimeError, LookupError, AttributeError, ArithmeticError, re.error) as error:
@@ -215,9 +216,9 @@ def lora_from(stored_modules: dict[str, StoredModule], about: dict[str, Any]) ->
         down = torch.cat([down, down.new_zeros(spare, *down.shape[1:])])
         up = torch.cat([up, up.new_zeros(len(up), spare, *up.shape[2:])], dim=1)
         adapter.modules[name] = stored.factors | {"lora_A": down, "lora_B": up}
-    # Alpha matters only for training on: it says how much of lora_B is scale.
-    last_scale = abs(list(stored_modules.values())[-1].scale)
-    alpha = float(about.get("settings", {}).get("alpha", last_scale * rank)) or float(rank)
+    # Alpha is needed only to go on training from the adapter. Ours record it, and for others it follows from the scale.
+    last_scale = abs(list(stored_modules.values())[-1].scale) or 1.0
+    alpha = float(about.get("settings", {}).get("alpha", last_scale * rank))
     adapter.shape = {"adapter_type": "dora" if adapter.is_decomposed else "lora", "rank": rank, "alpha": alpha}
     return adapter
 
@@ -247,8 +248,8 @@ def restore_trained_lengths(adapter: AdapterWeights, file: AdapterFile) -> None:
             factors["dora_scale"] = trained[name]
 
 
-def check_shapes(name: str, factors: Factors) -> None:
-    """Also gives dora_scale the shape that LyCORIS and ComfyUI expect."""
+def conform_row_lengths(name: str, factors: Factors) -> None:
+    """Gives dora_scale the shape that LyCORIS and ComfyUI expect, or refuses one that is not a value a row."""
     rows, _ = changed_shape(factors)
     if "dora_scale" not in factors:
         return
@@ -359,7 +360,7 @@ def add_change(loaded: LoadedFactors, layer: Any, inputs: tuple[Tensor, ...], ou
 def load_adapter(decoder: AnyModule, path: str | os.PathLike[str], strength: float = 1.0) -> AnyModule:
     """Applies any LoRA, DoRA or LoKr to the decoder, for inference, and returns the decoder.
 
-    Each call adds strength x (W' - W) to the layers' outputs. Added to a bf16 weight, much would be rounded away.
+    Each call adds strength x (W' - W) through hooks, because merging into bf16 weights would round small changes away.
     """
     if not math.isfinite(strength):
         raise InputError(f"the strength cannot be {strength}; give a number such as 1.0")
@@ -401,7 +402,7 @@ def loader_warnings(shape: dict[str, Any], modules: list[str]) -> list[str]:
 
 
 def lokr_structure(base: nn.Linear | nn.Conv1d, shape: dict[str, Any]) -> Any:
-    """LyCORIS's module of fresh factors for a layer. Built directly, since its presets outlive a network."""
+    """LyCORIS's module of fresh factors for a layer. It is built directly, because LyCORIS's presets are global."""
     from lycoris.logging import logger
     from lycoris.modules.lokr import LokrModule
 
@@ -468,7 +469,8 @@ def rebuildable(adapter: AdapterWeights) -> AdapterWeights:
         raise InputError("only some of the adapter's modules have weight decomposition; use `merge` instead")
     if not adapter.is_lokr:
         return adapter
-    # LyCORIS's `factor` is an upper limit for the first factor's size, so it may lie between two of the sizes.
+    # Settings are tried until LyCORIS builds factors of these sizes. Its `factor` is an upper limit for the first
+    # factor's size, so it may lie just above one of the sizes, and -1 is no limit.
     sizes = factor_sizes(adapter)
     limits = [adapter.shape["lokr_factor"], -1, *sizes, *(size + 1 for size in sizes)]
     for layout, limit, unbalanced in itertools.product((adapter, with_whole_factors(adapter)), limits, (False, True)):

@@ -296,7 +296,7 @@ def trainable_songs(paths: list[Path], model: ModelConfig | None, skip_invalid: 
 
 
 @contextlib.contextmanager
-def in_use(tensor_dir: str) -> Iterator[list[Path]]:
+def song_files_in_use(tensor_dir: str) -> Iterator[list[Path]]:
     """Yields the folder's song files, which `prepare` leaves alone until the block ends."""
     folder = Path(tensor_dir)
     with being_read(folder):
@@ -384,8 +384,8 @@ class Example:
     is_preserved: bool = False  # whether it is from --preserve-dir
 
 
-class Draw(NamedTuple):
-    """What became of an example. Sorted, the draws of all processes are in the order of their window."""
+class SongLoss(NamedTuple):
+    """What became of an example. Sorted, those of all processes are in the order of their window."""
 
     place: int
     song: str

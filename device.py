@@ -282,7 +282,7 @@ class Peers:
     def any(self, flag: bool) -> bool:
         return any(self.gather([flag]))
 
-    def from_first(self, action: Callable[[], Result]) -> Result:
+    def on_rank_zero(self, action: Callable[[], Result]) -> Result:
         """Runs on the first process and gives all its result or its InputError, so they need no shared disk."""
         if self.count == 1:
             return action()

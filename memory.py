@@ -419,7 +419,7 @@ class Runner:
         # No layer draws random numbers, and a capture would refuse to save their state.
         return checkpoint(frugal_forward, *inputs, use_reentrant=False, preserve_rng_state=False)
 
-    def retrying(self, compute: Callable[[], Result]) -> Result:
+    def retry_if_out_of_memory(self, compute: Callable[[], Result]) -> Result:
         """If the estimate was too low, or another program took the memory, computes again with a leaner plan."""
         while True:
             try:
@@ -489,7 +489,7 @@ def remedies(config: TrainConfig, device: torch.device) -> str:
 
 
 @contextlib.contextmanager
-def explained(config: TrainConfig, device: torch.device, kind: type[Exception], doing: str) -> Iterator[None]:
+def errors_explained(config: TrainConfig, device: torch.device, kind: type[Exception], doing: str) -> Iterator[None]:
     """Turns a lack of memory, or a failure of the compiler, into an error of this kind with its remedy."""
     try:
         yield

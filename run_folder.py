@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from .checkpoint import ADAPTER_FILES, AdapterWeights, find_adapter, read_adapter, write_adapter
 from .console import Events, InputError, RunError, launch, listing, say, size_text, warn
-from .data import Draw
+from .data import SongLoss
 from .files import (
     UNFINISHED,
     TensorFile,
@@ -61,36 +61,36 @@ RUN_FILES = [
 # The history
 
 
-def mean_loss(draws: Iterable[Draw]) -> float:
-    return fmean(draw.loss for draw in draws)
+def mean_loss(losses: Iterable[SongLoss]) -> float:
+    return fmean(one.loss for one in losses)
 
 
-def step_line(epoch: int, draws: list[Draw], lr: float, grad_norm: float, seconds: float) -> dict[str, Any]:
-    learned = [draw for draw in draws if not draw.is_preserved]
-    preserved = [draw for draw in draws if draw.is_preserved]
+def step_line(epoch: int, losses: list[SongLoss], lr: float, grad_norm: float, seconds: float) -> dict[str, Any]:
+    learned = [one for one in losses if not one.is_preserved]
+    preserved = [one for one in losses if one.is_preserved]
     line: dict[str, Any] = {"epoch": epoch, "loss": mean_loss(learned), "lr": lr, "grad_norm": grad_norm}
-    line["draws"] = [[draw.song, round(draw.t, 4), round(draw.loss, 5)] for draw in learned]
+    line["draws"] = [[one.song, round(one.t, 4), round(one.loss, 5)] for one in learned]
     if preserved:
         line["preserve_loss"] = mean_loss(preserved)
     line["seconds"] = seconds
     return line
 
 
-def validation_line(draws: list[Draw], base_draws: list[Draw]) -> dict[str, Any]:
+def validation_line(losses: list[SongLoss], base_losses: list[SongLoss]) -> dict[str, Any]:
     """Both lists hold the same songs, noise and times, so their differences are paired."""
 
     def compared_by(field: str) -> list[list]:
         rows = []
-        for value in dict.fromkeys(getattr(draw, field) for draw in draws):
-            ours = mean_loss(draw for draw in draws if getattr(draw, field) == value)
-            base = mean_loss(draw for draw in base_draws if getattr(draw, field) == value)
+        for value in dict.fromkeys(getattr(one, field) for one in losses):
+            ours = mean_loss(one for one in losses if getattr(one, field) == value)
+            base = mean_loss(one for one in base_losses if getattr(one, field) == value)
             rows.append([value, ours, base])
         return rows
 
-    gains = [base.loss - ours.loss for ours, base in zip(draws, base_draws, strict=True)]
+    gains = [base.loss - ours.loss for ours, base in zip(losses, base_losses, strict=True)]
     return {
-        "val_loss": mean_loss(draws),
-        "base_val_loss": mean_loss(base_draws),
+        "val_loss": mean_loss(losses),
+        "base_val_loss": mean_loss(base_losses),
         "by_time": compared_by("t"),
         "by_song": compared_by("song"),
         "gain_error": stdev(gains) / math.sqrt(len(gains)),
@@ -272,7 +272,7 @@ class RunFolder:
         except InputError:
             return 0
 
-    def holds_first_adapter(self) -> bool:
+    def holds_initial_adapter(self) -> bool:
         if not self.config.init_from:
             return False
         first = find_adapter(Path(self.config.init_from)).resolve()
@@ -291,7 +291,7 @@ class RunFolder:
             if self.holds(resumed):
                 return resumed
         if self.config.overwrite:
-            if not resumed and self.holds_first_adapter():
+            if not resumed and self.holds_initial_adapter():
                 first = self.config.init_from
                 raise InputError(f"--overwrite would delete {first}, which --init-from names; choose another folder")
         elif wanted == "latest" and not self.has_adapter("final"):
@@ -364,7 +364,7 @@ class RunFolder:
         files = self.own_files()
         if not self.config.overwrite and self.has_adapter("best"):
             self.set_aside([])
-            if self.holds_first_adapter():  # the same command must find it again after a kill
+            if self.holds_initial_adapter():  # the same command must find it again after a kill
                 files = [file for file in files if file.parent.name != "best"]
         for path in checkpoints_in(self.path):
             remove_checkpoint(path)

@@ -194,26 +194,26 @@ class TrainingState:
 # What a run starts from
 
 
-def first_adapter(config: TrainConfig, resumed: Checkpoint | None) -> AdapterWeights | None:
+def initial_adapter(config: TrainConfig, resumed: Checkpoint | None) -> AdapterWeights | None:
     """That of --init-from. A resumed run no longer needs it, so the file may be gone."""
     if not config.init_from or resumed:
         return None
-    first = rebuildable(read_adapter(config.init_from))
+    initial = rebuildable(read_adapter(config.init_from))
     say(f"Starting from {config.init_from}, in its shape and with its targets")
-    return first
+    return initial
 
 
 def with_defaults(
     config: TrainConfig,
     source: Source | None,
     sizes: ModelConfig,
-    first: AdapterWeights | None,
+    initial: AdapterWeights | None,
     resumed: Checkpoint | None,
 ) -> TrainConfig:
     """A copy with the settings that follow from the model, and from what the run starts from."""
     config = dataclasses.replace(config)
-    if first:
-        config = dataclasses.replace(config, **first.shape)
+    if initial:
+        config = dataclasses.replace(config, **initial.shape)
     elif resumed and config.init_from:
         config = dataclasses.replace(config, **resumed.record["identity"]["shape"])
     if source and not source.repository:
@@ -233,13 +233,13 @@ def with_defaults(
 
 
 def targets_of(
-    decoder: nn.Module, config: TrainConfig, first: AdapterWeights | None, resumed: Checkpoint | None
+    decoder: nn.Module, config: TrainConfig, initial: AdapterWeights | None, resumed: Checkpoint | None
 ) -> list[str]:
-    """Also gives the modules of the first adapter the decoder's names."""
-    if first:
-        names = match_modules(first, linear_shapes(decoder), config.init_from)
-        first.modules = {names[module]: factors for module, factors in first.modules.items()}
-        return [name for name in linear_shapes(decoder) if name in first.modules]
+    """Also gives the modules of the initial adapter the decoder's names."""
+    if initial:
+        names = match_modules(initial, linear_shapes(decoder), config.init_from)
+        initial.modules = {names[module]: factors for module, factors in initial.modules.items()}
+        return [name for name in linear_shapes(decoder) if name in initial.modules]
     if resumed and config.init_from:
         return resumed.record["identity"]["targets"]
     return choose_targets(decoder, config)

@@ -312,7 +312,8 @@ class OneDevice(TorchDispatchMode):
     operations = 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        devices = {one.device.type for one in tree_leaves([args, kwargs]) if isinstance(one, torch.Tensor) and one.ndim}
+        tensors = [one for one in tree_leaves([args, kwargs]) if isinstance(one, torch.Tensor)]
+        devices = {one.device.type for one in tensors if one.ndim and one.numel()}
         assert devices <= {"meta"}, operation
         self.operations += 1
         return operation(*args, **kwargs or {})

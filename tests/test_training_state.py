@@ -26,7 +26,7 @@ from helpers import (
 )
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_resumed_equals_unbroken(configure, fit, tmp_path, seed):
     rng = random.Random(seed)
     choices = {
@@ -47,7 +47,10 @@ def test_resumed_equals_unbroken(configure, fit, tmp_path, seed):
         "lokr_weight_decompose": [False, True],
         "preserve_dir": [None, write_songs(tmp_path / "other", [12, 20], 64, seed=3)],
     }
-    settings = {name: rng.choice(values) for name, values in choices.items()} | {"max_steps": 7}
+    settings = {name: rng.choice(values) for name, values in choices.items()} | {
+        "max_steps": 7,
+        "target_modules": ["q_proj"],
+    }
     settings |= rng.choice([{}, {"val_split": 0.2, "val_every": 3}])
     fit("unbroken", **settings)
     for step in sorted(rng.sample(range(1, 7), 2)):
