@@ -40,6 +40,11 @@ lint: .venv/dev
 	$(RUN) $(INSTALL) -c constraints.txt -e ".[dev]"
 	touch $@
 
+# For the test of drafted lyrics, which also needs espeak-ng.
+.venv/whisper-tiny: .venv/core
+	$(RUN) -c "from huggingface_hub import snapshot_download as get; \
+		get('openai/whisper-tiny', local_dir='$@', allow_patterns=['*.json', '*.txt', '*.safetensors'])"
+
 .venv-official/ready: constraints.txt
 	$(PYTHON) -m venv .venv-official
 	$(OFFICIAL) $(INSTALL) $(TORCH)

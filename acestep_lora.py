@@ -368,7 +368,7 @@ def fit(
             started = time.perf_counter()
             window = next(upcoming)
             epoch = progress.epoch + 1
-            lr = scheduler.get_last_lr()[0]
+            lr = float(scheduler.get_last_lr()[0])
 
             accumulate_window = partial(accumulate, window, model, adapter, scaler, runner.graphs, loss, config)
             song_losses = runner.retry_if_out_of_memory(accumulate_window)
