@@ -62,6 +62,7 @@ from .training_state import (
     accept_resume,
     check_peers,
     check_same_run,
+    ctrl_c_held_back,
     describe_run,
     held_out_names,
     identity_of,
@@ -355,14 +356,16 @@ def fit(
         line = validation_line(song_losses, base_losses)
         if progress.is_best(line["val_loss"]):
             saver.save_adapter("best")
-        with state.changing():
-            progress.count_validation(line["val_loss"])
+        with ctrl_c_held_back():
             folder.log(progress.step, line)
+            progress.count_validation(line["val_loss"])
         events.emit("validation", progress.step, **line)
 
     upcoming = prefetched(windows(data, progress.epoch, progress.position))
     with closing(upcoming), saver.guarding(), errors_explained(config, model.device, RunError, "during training"):
         events.emit("start", progress.step, **facts.start)
+        if resumed and not folder.holds(resumed):  # from now on, this folder must be enough to go on
+            saver.save_checkpoint(temporary=True)
         validate_if_due()  # an interrupt may have come between a step and its validation
         while not progress.is_complete(config):
             started = time.perf_counter()
@@ -378,16 +381,18 @@ def fit(
             peers.sum_in_place(adapter.gradient)
             bad_songs = [one.song for one in song_losses if not math.isfinite(one.loss)]
 
-            with state.changing():  # Ctrl-C waits for the end of this block, so that what is saved is a whole step
-                grad_norm = update(weights, optimizer, scheduler, scaler, config.max_grad_norm, not bad_songs)
-                if grad_norm is None:
-                    progress.skipped += 1
-                else:
-                    line = step_line(epoch, song_losses, lr, grad_norm, seconds=time.perf_counter() - started)
-                    progress.count_step(window.song_count, line["loss"])
-                    adapter.update_average(progress.step)
+            with ctrl_c_held_back():  # so that what an interrupt saves is a whole step, with its line of history
+                with state.changing():
+                    grad_norm = update(weights, optimizer, scheduler, scaler, config.max_grad_norm, not bad_songs)
+                    if grad_norm is None:
+                        progress.skipped += 1
+                    else:
+                        line = step_line(epoch, song_losses, lr, grad_norm, seconds=time.perf_counter() - started)
+                        progress.count_step(window.song_count, line["loss"])
+                        adapter.update_average(progress.step)
+                    epoch_end = progress.advance(window.song_count, epoch_length=len(data.turns))
+                if grad_norm is not None:
                     folder.log(progress.step, line)
-                epoch_end = progress.advance(window.song_count, epoch_length=len(data.turns))
 
             if grad_norm is None:
                 watchdog.skipped(progress.step, [one.song for one in song_losses], bad_songs)
@@ -507,16 +512,16 @@ def train(
 
         # The frozen model, the adapter on it, and the paths that make them fast and lean.
         with_graphs = graphs_apply(config, device, decoder, has_own_loss=loss is not flow_loss)
-        plan = plan_training(decoder, targets, data, config, device, with_graphs)
-        if plan.graphs:
+        if with_graphs:
             data.songs_a_batch = 1  # the update is the same, and there are fewer shapes to capture
+        plan = plan_training(decoder, targets, data, config, device, with_graphs)
         with errors_explained(config, device, InputError, "while loading the model"):
             if source:
                 model = load_model(source, device, DTYPES[config.precision], config.quantize == "int8", plan.offloaded)
             else:
                 model = lent_model(decoder, null_condition, config, device)
             undo.enter_context(borrowed(model.decoder, config.gradient_checkpointing))
-            tokens = data.heaviest_load(config.batch_size).tokens(sizes)
+            tokens = data.most_tokens(sizes)
             adapter = undo.enter_context(injected(model.decoder, targets, config, device, model.dtype, tokens))
             if initial:
                 adapter.start_from(initial.modules)

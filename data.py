@@ -414,9 +414,12 @@ class Batch(NamedTuple):
 
 def to_batch(examples: list[Example], null_condition: Tensor | None, device: torch.device) -> Batch:
     def sent(tensor: Any) -> Tensor:
-        if device.type == "cuda":  # from pinned memory, the copy does not wait for the passes before it
-            return tensor.pin_memory().to(device, non_blocking=True)
-        return tensor.to(device)
+        if device.type != "cuda":
+            return tensor.to(device)
+        # From pinned memory the copy does not wait for earlier passes. Offloaded layers may have used all there is.
+        with contextlib.suppress(RuntimeError):
+            tensor = tensor.pin_memory()
+        return tensor.to(device, non_blocking=True)
 
     return Batch(
         clean=sent(torch.stack([one.clean for one in examples])),
@@ -581,16 +584,21 @@ class Dataset:
                 example.place = slot * len(times) + draw
             yield from self.in_batches(examples)
 
-    def loads(self, batch_size: int) -> dict[Song, Load]:
+    def loads(self) -> dict[Song, Load]:
         """For each song, the largest batch that it can be in."""
+        batch_size = self.songs_a_batch
         songs = [self.song_of(turn) for turn in self.turns]
         alike = Counter(map(self.frames_used, songs))
         counts = {song: min(batch_size, alike[self.frames_used(song)] * self.config.noise_draws) for song in songs}
         counts.update(dict.fromkeys(self.preserved, batch_size))
         return {song: Load(count, self.frames_used(song) * count, song.rows * count) for song, count in counts.items()}
 
-    def heaviest_load(self, batch_size: int) -> Load:
-        return max(self.loads(batch_size).values(), key=lambda load: (load.frames, load.rows))
+    def heaviest_load(self) -> Load:
+        return max(self.loads().values(), key=lambda load: (load.frames, load.rows))
+
+    def most_tokens(self, sizes: ModelConfig) -> int:
+        """That any layer sees in one pass. A short song may have more condition rows than tokens."""
+        return max(max(load.tokens(sizes), load.rows) for load in self.loads().values())
 
     def count_shapes(self) -> int:
         """How many graphs it would take to replay every pass of the run."""
@@ -606,8 +614,8 @@ class Dataset:
 
     def rehearsal_window(self, thorough: bool) -> Window:
         """The heaviest batch. A thorough one adds a second draw, and each other kind of pass that the run has."""
-        heaviest = self.heaviest_load(self.songs_a_batch)
-        song = next(song for song, load in self.loads(self.songs_a_batch).items() if load == heaviest)
+        heaviest = self.heaviest_load()
+        song = next(song for song, load in self.loads().items() if load == heaviest)
         first, second = self.examples(song, 2, Stream.VALIDATE, 0, 0)
         window = Window(heaviest.songs, [[first] * heaviest.songs])
         if thorough:

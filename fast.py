@@ -292,6 +292,13 @@ class CudaRecorder:
 
     def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         """Runs nothing. Returns the function that replays the work, and the tensor in which each replay ends."""
+        try:
+            return self.capture(work)
+        except RuntimeError:
+            self.clean_up()
+            raise
+
+    def capture(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         graph = torch.cuda.CUDAGraph()
         # thread_local leaves the threads that read songs and write checkpoints free to go on.
         capture = torch.cuda.graph(graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local")
@@ -299,6 +306,16 @@ class CudaRecorder:
         with torch.cuda.stream(torch.cuda.current_stream()), capture:
             result = work()
         return graph.replay, result
+
+    def clean_up(self) -> None:
+        """A broken capture can leave the allocator and the random generator believing that it goes on."""
+        with contextlib.suppress(RuntimeError, AttributeError):
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self.pool)
+            torch._C._cuda_releasePool(torch.cuda.current_device(), self.pool)
+        # Only a capture that succeeds resets the generator.
+        self.pool = torch.cuda.graph_pool_handle()
+        with contextlib.suppress(RuntimeError):
+            self.capture(lambda: torch.zeros(1, device="cuda"))
 
 
 def can_record(device: torch.device) -> bool:

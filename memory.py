@@ -368,13 +368,9 @@ def plan_training(
     offloaded = config.offload_layers
     if offloaded is None and not (has_own_memory(device) and decoder.norm_out.weight.is_meta):
         offloaded = 0
-    # Under graphs a batch goes a song at a time, so they are planned for one song.
-    for batch_size, with_graphs in [(1, graphs), (config.batch_size, False)]:
-        load = data.heaviest_load(batch_size)
-        needs = training_needs(decoder, targets, load, data.count_shapes(), config, device)
-        plan = choose_plan(needs, free, config.gradient_checkpointing, offloaded, with_graphs)
-        if plan.graphs:
-            break
+    load = data.heaviest_load()
+    needs = training_needs(decoder, targets, load, data.count_shapes(), config, device)
+    plan = choose_plan(needs, free, config.gradient_checkpointing, offloaded, graphs)
 
     needed = needs.frozen(plan) + needs.working(plan)
     seconds = load.frames / FRAMES_PER_SECOND

@@ -210,11 +210,16 @@ def remove_files(folder: Path, files: list[Path]) -> None:
 
 
 def remove_state(checkpoint: Path) -> None:
+    if checkpoint.is_symlink():  # its files are another run's
+        return
     (checkpoint / RECORD_FILE).unlink(missing_ok=True)
     remove_for_good(checkpoint / STATE_FILE)
 
 
 def remove_checkpoint(path: Path) -> None:
+    if path.is_symlink():
+        path.unlink()
+        return
     ours = [name for name in (*CHECKPOINT_FILES, TEMPORARY_MARK) if (path / name).exists()]
     holds_users_files = len(ours) < sum(file.is_file() for file in path.rglob("*"))
     if holds_users_files:
@@ -297,7 +302,7 @@ class RunFolder:
         elif wanted == "latest" and not self.has_adapter("final"):
             say(f"{self.path} has no checkpoint yet; starting afresh")
         elif self.own_files() or checkpoints_in(self.path):
-            resume = "" if wanted else "add --resume-from latest to go on with it, "
+            resume = "" if wanted == "latest" else "give --resume-from latest to go on with it, "
             raise InputError(
                 f"{self.path} already holds a run; {resume}add --overwrite, or choose another --output-dir"
             )
@@ -452,6 +457,7 @@ class Saver:
         self.writer = ThreadPoolExecutor(1, "save")
         self.pending: deque[Save] = deque()
         self.saved_at = time.monotonic()
+        self.has_ended = False
         # These two say what is on the disk, and so change only once a write has ended.
         self.last_checkpoint = resumed.path if resumed and folder.holds(resumed) else None
         self.best_step = folder.adapter_step("best") if self.writes and state.progress.best_step else 0
@@ -552,6 +558,9 @@ class Saver:
         return path
 
     def announce_end(self, outcome: str, path: Path | None) -> None:
+        if self.has_ended:
+            return
+        self.has_ended = True
         progress = self.state.progress
         values = {"path": path and str(path), "skipped": progress.skipped, "best_step": self.best_step}
         self.events.emit("end", progress.step, outcome=outcome, **values)

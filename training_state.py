@@ -148,10 +148,9 @@ class TrainingState:
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
-        with ctrl_c_held_back():
-            self.is_whole = False
-            yield
-            self.is_whole = True
+        self.is_whole = False
+        yield
+        self.is_whole = True
 
     def snapshot(self, path: Path) -> Checkpoint:
         """A copy on the CPU, which another thread can write while training goes on."""

@@ -153,7 +153,8 @@ def test_the_sliding_flash_call_fits_its_operator_in_both_directions():
 
 
 @pytest.mark.parametrize("kind", [{"dropout": 0.3, "gradient_checkpointing": True}, {"adapter_type": "lokr"}], ids=str)
-def test_compile_serves_every_length_and_learns_the_same(configure, fit, monkeypatch, kind):
+def test_compile_serves_every_length_and_learns_the_same(configure, fit, songs, monkeypatch, kind):
+    edit_song(songs / "song_0000.pt", encoder_attention_mask=torch.arange(769) < 45)  # more rows than any has tokens
     torch._dynamo.reset()
     counts = []
     stats = torch._dynamo.utils.counters["stats"]

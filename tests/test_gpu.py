@@ -109,6 +109,8 @@ def test_a_capture_that_fails_leaves_a_working_device(fit, real_heads, monkeypat
     noised = acestep_lora.noised
     monkeypatch.setattr(acestep_lora, "noised", lambda clean, noise, t: noised(clean, noise, t + 0 * t.item()))
     assert fit(**real_heads).finished and "a capture failed" in capsys.readouterr().err
+    torch.cuda.empty_cache()
+    assert torch.randn(4, device="cuda").isfinite().all()
 
 
 @cuda_only

@@ -347,3 +347,40 @@ def test_a_pruned_state_is_emptied_first_unless_it_has_another_name(configure, f
     monkeypatch.setattr(Path, "unlink", noting_size)
     fit(resume_from="latest", **{limit: 1})
     assert sorted(deleted_sizes) == [0, size] and linked.stat().st_size == size
+
+
+def test_a_history_that_cannot_be_written_does_not_cost_the_save(configure, tmp_path, monkeypatch):
+    log = run_folder.RunFolder.log
+
+    def held_open(folder, step, line):
+        if step == 4:
+            raise PermissionError(errno.EACCES, "The file is in use")
+        log(folder, step, line)
+
+    monkeypatch.setattr(run_folder.RunFolder, "log", held_open)
+    with pytest.raises(RunError, match="in use.*last checkpoint is .*step_000004"):
+        train(configure())
+
+
+@posix_only
+@pytest.mark.parametrize("limit", ["keep_states", "keep_last"])
+def test_pruning_leaves_another_runs_checkpoints_that_are_linked_in(configure, fit, tmp_path, limit):
+    train(configure("original", save_every_steps=1), listeners=[stop_after(2)])
+    before = snapshot(tmp_path / "original")
+    (tmp_path / "run/checkpoints").mkdir(parents=True)
+    for path in tmp_path.glob("original/checkpoints/*"):
+        (tmp_path / "run/checkpoints" / path.name).symlink_to(path)
+    fit(resume_from="latest", **{limit: 1})
+    assert snapshot(tmp_path / "original") == before
+
+
+def test_a_run_resumed_into_a_new_folder_can_go_on_from_there_at_once(configure, tmp_path):
+    source = train(configure("source"), listeners=[stop_after(2)]).adapter_path
+
+    def end_in_the_first_pass(*arguments):
+        raise SystemExit
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(run_folder.Saver, "rescue", lambda saver, interrupted: None)  # as after a kill
+        train(configure(resume_from=source), loss=end_in_the_first_pass)
+    assert run_folder.newest_whole(tmp_path / "run").step == 2

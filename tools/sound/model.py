@@ -8,7 +8,7 @@ import torch
 from ...base_model import BaseModel, Source, empty_decoder
 from ...console import say
 from ...data import Load
-from ...device import free_memory, has_own_memory
+from ...device import claimed, free_memory, has_own_memory
 from ...memory import check_host_memory, choose_plan, inference_needs, load_model, transformed
 
 
@@ -25,6 +25,7 @@ def sampling_model(
     check_host_memory(needs, plan, device)
     if plan.offloaded:
         say(f"Memory: offloading {plan.offloaded} of {needs.layers} layers")
-    model = load_model(source, device, dtype, int8, plan.offloaded)
-    with transformed(model, plan):
-        yield model
+    with claimed(device):
+        model = load_model(source, device, dtype, int8, plan.offloaded)
+        with transformed(model, plan):
+            yield model
