@@ -10,6 +10,7 @@ import json
 import math
 import os
 import re
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -364,17 +365,25 @@ def load_adapter(decoder: AnyModule, path: str | os.PathLike[str], strength: flo
     """
     if not math.isfinite(strength):
         raise InputError(f"the strength cannot be {strength}; give a number such as 1.0")
-    adapter = read_adapter(path)
+    attach(decoder, read_adapter(path), strength, path)
+    return decoder.eval()
+
+
+def attach(decoder: nn.Module, adapter: AdapterWeights, strength: float, origin: object) -> ExitStack:
+    """Closing the result takes the adapter off again. origin: what an error calls the adapter."""
     layers = {name: layer for name, layer in decoder.named_modules() if isinstance(layer, nn.Linear | nn.Conv1d)}
     shapes = {name: tuple(layer.weight.shape) for name, layer in layers.items()}
-    for module, name in match_modules(adapter, shapes, path).items():
+    undo = ExitStack()
+    for module, name in match_modules(adapter, shapes, origin).items():
         layer = layers[name]
         loaded = LoadedFactors(adapter.modules[module], adapter.scale(module), strength)
         if not layer.weight.is_meta:
             loaded.to(layer.weight.device)
-        layer.add_module(f"loaded_adapter_{len(list(layer.children()))}", loaded)
-        layer.register_forward_hook(partial(add_change, loaded))
-    return decoder.eval()
+        child = f"loaded_adapter_{len(list(layer.children()))}"
+        layer.add_module(child, loaded)
+        undo.callback(delattr, layer, child)
+        undo.enter_context(layer.register_forward_hook(partial(add_change, loaded)))
+    return undo
 
 
 def has_loaded_adapter(decoder: nn.Module) -> bool:

@@ -37,8 +37,8 @@ def main(arguments: list[str]) -> int:
         val_every=16,
     )
     train(config)
-    history = History.read(folder)
-    loss, base = (history.validations[-1][key] for key in ("val_loss", "base_val_loss"))
+    last = History.read(folder).validations[-1]
     say(f"The report is {folder / REPORT_FILE}")
-    say(f"Held-out loss: {loss:.4f} with the adapter, {base:.4f} for the base model ({1 - loss / base:.0%} lower)")
+    losses = f"{last.loss:.4f} with the adapter, {last.base_loss:.4f} for the base model"
+    say(f"Held-out loss: {losses} ({last.gain:.0%} lower)")
     return 0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ..console import Event, Listener, launch, warn
+from ..console import Event, InputError, Listener, launch, warn
 from ..options import TrainConfig
 from .report.history import History
 from .report.page import write_report
@@ -45,7 +45,11 @@ class LiveReport:
     def write(self) -> None:
         started = time.monotonic()
         history = History.read(self.folder)
-        write_report(history, history.read_newest_adapter())
+        try:
+            adapter = history.read_newest_adapter()
+        except (InputError, OSError):  # the run may have just pruned it
+            adapter = None
+        write_report(history, adapter)
         seconds = time.monotonic() - started
         if seconds > REPORT_SECONDS * REPORT_TIME_SHARE:
             self.due = started + seconds / REPORT_TIME_SHARE

@@ -1,22 +1,50 @@
 """The listeners that a run gets when tools/ is there."""
 
 import re
+import threading
 
 import pytest
 
 from acestep_lora import train
 from acestep_lora.tools import listeners
+from acestep_lora.tools.report.page import write_report
 from helpers import Page, metrics, stop_after
 
 
 def test_the_report_is_refreshed_during_the_run(configure, tmp_path, monkeypatch):
     monkeypatch.setattr(listeners, "REPORT_SECONDS", 0)
     monkeypatch.setattr(listeners, "REPORT_TIME_SHARE", 1e9)
-    shown = []
-    train(
-        configure(), listeners=[lambda event: shown.append(re.search(r"Step (\d) of", Page(tmp_path / "run").text)[1])]
-    )
-    assert sorted(set(shown)) == list("0123456")
+    report = listeners.LiveReport(configure())
+    monkeypatch.setattr(listeners, "LiveReport", lambda config: report)
+    shown = set()
+
+    def look(event):
+        if report.writing:
+            report.writing.result()
+        shown.add(re.search(r"Step (\d) of", Page(tmp_path / "run").text)[1])
+
+    train(configure(), listeners=[look])
+    assert sorted(shown) == list("0123456")
+
+
+def test_a_slow_report_holds_up_no_step(configure, tmp_path, monkeypatch):
+    monkeypatch.setattr(listeners, "REPORT_SECONDS", 0)
+    last_step_done = threading.Event()
+    waits = []
+
+    def write_late(history, adapter):
+        waits.append(last_step_done.wait(60))  # in the loop's own thread, this would wait in vain
+        write_report(history, adapter)
+
+    def count(event):
+        if (event["event"], event["step"]) == ("step", 6):
+            last_step_done.set()
+
+    monkeypatch.setattr(listeners, "write_report", write_late)
+    train(configure(), listeners=[count])
+    assert all(waits) and len(waits) > 1
+    assert "Step 6 of 6" in Page(tmp_path / "run").text
+    assert not any(thread.name.startswith("report") for thread in threading.enumerate())
 
 
 def test_a_failing_report_ends_no_run(fit, monkeypatch, capsys):

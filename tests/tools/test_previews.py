@@ -1,12 +1,25 @@
 """Audio previews during training."""
 
-import pytest
+import gc
+from urllib.parse import unquote
 
-from acestep_lora import train
-from acestep_lora.tools.report.page import previews
-from helpers import Page, same_adapter, stop_after
+import pytest
+import torch
+
+from acestep_lora import InputError, train
+from acestep_lora.tools.encoders.encoder import ConditionEncoder
+from acestep_lora.tools.sound import previews
+from helpers import Page, same_adapter, snapshot, stop_after
 
 pytestmark = pytest.mark.usefixtures("audio_install")
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    path = tmp_path / "prompts.txt"
+    text = "caption: café #1\nseed: 7\nduration: 1\nlyrics: la\ncaption: drums\nduration: 1"
+    path.write_text(text, encoding="utf-8")
+    return path
 
 
 def test_previews_play_in_the_report_and_change_no_weight(configure, fit, tmp_path):
@@ -16,9 +29,8 @@ def test_previews_play_in_the_report_and_change_no_weight(configure, fit, tmp_pa
     result = fit(sample_every=2, resume_from="latest", **settings)
     assert same_adapter(result.adapter_path, fit("plain", **settings).adapter_path)
     names = [f"samples/{name}_song_{song}.wav" for name in ("base", "step_000012", "step_000006") for song in (0, 1)]
-    assert (
-        Page(tmp_path / "run").links == names and len({(tmp_path / "run" / name).read_bytes() for name in names}) == 6
-    )
+    assert Page(tmp_path / "run").links == names
+    assert len({(tmp_path / "run" / name).read_bytes() for name in names}) == 6
     assert (tmp_path / "run" / names[0]).stat().st_mtime_ns == base
 
 
@@ -26,3 +38,50 @@ def test_a_failed_preview_ends_no_run(fit, monkeypatch, capsys):
     monkeypatch.setattr(previews, "generate", lambda *arguments: 1 / 0)
     assert same_adapter(fit(sample_every=1, ema_decay=0.9).adapter_path, fit("plain", ema_decay=0.9).adapter_path)
     assert "a preview failed, and training goes on" in capsys.readouterr().err
+
+
+def test_own_prompts_sound_as_in_sample_and_follow_their_file(fit, cli, model, prompts, tmp_path):
+    samples = tmp_path / "run/samples"
+    fit(sample_prompts=prompts, save_every=1, epochs=1)
+    first = snapshot(samples)
+    (tmp_path / "lyrics.txt").write_text("la")
+    words = ["--caption", "café #1", "--seed", 7, "--duration", 1, "--lyrics-file", tmp_path / "lyrics.txt"]
+    cli("sample", *words, "--model", model, "--precision", "fp32", "--output", tmp_path / "a.wav")
+    [base] = samples.glob("base_prompt_1_*.wav")
+    assert len(set(first.values())) == 4 and base.read_bytes() == (tmp_path / "a.wav").read_bytes()
+
+    prompts.write_bytes(prompts.read_bytes().replace(b"seed: 7", b"seed: 8"))
+    fit(sample_prompts=prompts, save_every=1, epochs=2, resume_from="latest")
+    added = {name: digest for name, digest in snapshot(samples).items() if name not in first}
+    assert sorted(name.partition("_prompt_")[0] for name in added) == ["base", "step_000006", "step_000006"]
+    assert not set(added.values()) & set(first.values())
+    page = Page(tmp_path / "run")
+    assert {tmp_path / "run" / unquote(link) for link in page.links} == set(samples.iterdir())
+    assert "1. café 1" in page.text and "2. drums" in page.text
+
+    fit(max_steps=1, overwrite=True)
+    assert not samples.exists()
+
+
+def test_encoding_prompts_leaves_no_encoder_and_draws_no_random_number(configure, prompts):
+    from transformers import Qwen3Model
+
+    state = torch.get_rng_state()
+    made = previews.Previews(configure(sample_prompts=prompts), torch.device("cpu"))
+    assert len(made.inputs) == 2 and torch.equal(state, torch.get_rng_state())
+    assert not any(type(thing) in (Qwen3Model, ConditionEncoder) for thing in gc.get_objects())
+
+
+def test_a_bad_prompts_file_is_told_before_the_run_begins(fit, tmp_path):
+    with pytest.raises(InputError, match="absent.txt cannot be read"):
+        fit(sample_prompts=tmp_path / "absent.txt")
+    assert not snapshot(tmp_path / "run")
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_offloading_changes_no_preview(fit, prompts, quantize, tmp_path):
+    prompts.write_text("caption: a\nduration: 1")
+    for layers in (0, 2):
+        fit(str(layers), sample_prompts=prompts, sample_every=1, epochs=1, quantize=quantize, offload_layers=layers)
+    kept = snapshot(tmp_path / "0/samples")
+    assert len(set(kept.values())) == 2 and kept == snapshot(tmp_path / "2/samples")

@@ -1,13 +1,14 @@
-"""The report, TensorBoard, `inspect` and the demo."""
+"""The report's page."""
 
-import random
 import re
+import shutil
 
 import pytest
 
-from acestep_lora.tools.report.history import Draw, History, held_out_verdict, training_verdict
+from acestep_lora.tools.report.history import History
 from acestep_lora.tools.report.plots import Series, plot
-from helpers import Page, edit_song
+from acestep_lora.tools.report.verdict import advice
+from helpers import ROOT, Page, edit_song
 
 
 def test_the_report_has_every_plot_and_keeps_text_as_text(fit, cli, songs, tmp_path):
@@ -24,30 +25,36 @@ def test_the_report_has_every_plot_and_keeps_text_as_text(fit, cli, songs, tmp_p
     assert cli("report", songs).status == 2
 
 
-@pytest.mark.parametrize(
-    ("losses", "verdict"),
-    [
-        ([0.9, 0.8, 0.7, 0.6, 0.5, 0.4], "Still improving"),
-        ([0.9], "Still improving"),
-        ([0.9, 0.7, 0.6, 0.65, 0.7, 1.2], "Overfitting since step 30"),
-        ([0.9, 0.601, 0.6, 0.602, 0.599, 0.6], "Levelled off since step 20"),
-        ([1.0, 0.9999, 1.01, 1.0], "Not learning"),
-    ],
-)
-def test_the_verdict_on_held_out_loss(losses, verdict):
-    lines = [{"step": 10 * i, "val_loss": loss, "base_val_loss": 1.0} for i, loss in enumerate(losses, 1)]
-    assert held_out_verdict(lines).startswith(verdict)
+def test_songs_go_by_the_users_names_and_older_runs_still_get_a_report(fit, cli, songs, tmp_path):
+    for number, song in enumerate(sorted(songs.glob("*.pt"))):
+        edit_song(song, metadata={"caption": "a", "filename": f"Waltz {number}.mp3"})
+    fit(val_split=0.2, max_steps=2)
+    text = Page(tmp_path / "run").text
+    assert all(f"Waltz {number}" in text for number in range(5)) and "song_000" not in text
+
+    old = shutil.copytree(ROOT / "tests/format_1/run_without_dropout", tmp_path / "old")
+    assert cli("report", old).status == 0
+    page = Page(old)
+    assert page.tags.count("svg") == 6 and "polygon" in page.tags and "song_0001.pt" in page.text
 
 
-@pytest.mark.parametrize(
-    ("trend", "verdict"),
-    [(lambda x: 0, "Not learning"), (lambda x: -0.1 * x, "Still improving"), (lambda x: -min(x, 0.2), "Levelled off")],
-)
-def test_the_verdict_on_training_loss_sees_through_the_times(trend, verdict):
-    rng = random.Random(0)
-    times = [rng.choice([0.3, 0.5, 0.9]) for _ in range(800)]
-    draws = [Draw("a", t, 3 * t + trend(i / 800) + rng.gauss(0, 0.03)) for i, t in enumerate(times)]
-    assert training_verdict(draws).startswith(verdict) and training_verdict(draws[:9]).startswith("Too early")
+def test_the_folder_to_load_is_on_the_disk(fit, tmp_path):
+    run = tmp_path / "run"
+    fit(max_steps=4, save_every_steps=1, ema_decay=0.5)
+
+    def advised():
+        return advice(History.read(run))
+
+    assert advised() == "Load final/ (step 4)."
+    shutil.rmtree(run / "final")
+    assert advised() == "Load checkpoints/step_000004/ema/ (step 4)."
+    (run / "checkpoints/step_000004/temporary").touch()
+    assert advised() == "Load checkpoints/step_000003/ema/ (step 3)."
+    for step in (1, 2, 3):
+        shutil.rmtree(run / f"checkpoints/step_{step:06d}")
+    assert advised() == "Load checkpoints/step_000004/ema/ (step 4)."
+    shutil.rmtree(run / "checkpoints")
+    assert advised() == "There is no saved adapter to load."
 
 
 def test_the_odd_song_is_ranked_first(fit, songs, tmp_path):

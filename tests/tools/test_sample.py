@@ -5,8 +5,9 @@ import wave
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
-from helpers import snapshot, write_audio
+from helpers import edit_song, snapshot, write_audio
 
 pytestmark = pytest.mark.usefixtures("audio_install")
 
@@ -51,6 +52,63 @@ def test_from_four_formats_through_prepare_train_and_sample(prepared, cli, insta
     with wave.open(str(tmp_path / "a.wav")) as file:
         assert (file.getnchannels(), file.getframerate(), file.getnframes()) == (2, 48000, 57600)
         assert np.abs(np.frombuffer(file.readframes(57600), "<i2")).max() == round(32767 * 10 ** (-1 / 20))
+
+
+@pytest.fixture
+def sample(cli, install, tmp_path):
+    def run(*words):
+        prompt = ["--caption", "piano", "--duration", 1, "--steps", 2, "--checkpoint-dir", install]
+        result = cli("sample", *prompt, "--precision", "fp32", "--output", tmp_path / "a.wav", *words)
+        assert result.status == 0, result.err
+        with wave.open(str(tmp_path / "a.wav")) as file:
+            return np.frombuffer(file.readframes(file.getnframes()), "<i2").astype(float), result
+
+    return run
+
+
+def apart(audio, expected):
+    return np.linalg.norm(audio - expected) / np.linalg.norm(expected)
+
+
+def test_several_adapters_sound_as_when_merged(fit, cli, sample, tmp_path):
+    adapters = ["--adapter", fit("a").adapter_path, fit("b", adapter_type="lokr").adapter_path]
+    together, _ = sample(*adapters, "--strength", 0.5, 2)
+    assert cli("merge", *adapters, "--strength", 0.5, 2, "--output-dir", tmp_path / "merged").status == 0
+    merged, _ = sample("--model", tmp_path / "merged")
+    swapped, _ = sample(*adapters, "--strength", 2, 0.5)
+    assert apart(together, merged) < apart(swapped, merged) / 10
+
+
+def test_a_missing_trigger_and_a_replaced_file_are_mentioned(fit, songs, sample, tmp_path):
+    for song in songs.glob("*.pt"):
+        edit_song(song, metadata={"caption": "piano", "custom_tag": "zz"})
+    adapter = ["--adapter", fit(max_steps=1).adapter_path]
+    _, first = sample(*adapter)
+    assert 'lacks the trigger word "zz"' in first.err and f"Wrote {tmp_path / 'a.wav'}" in first.out
+    _, second = sample(*adapter, "--caption", "zz, piano")
+    assert second.err == "" and f"Replaced {tmp_path / 'a.wav'}" in second.out
+
+
+def test_offloading_changes_no_sample(fit, sample):
+    adapter = ["--adapter", fit(max_steps=2).adapter_path]
+    kept = {}
+    for quantize in ("none", "int8"):
+        kept[quantize], _ = sample(*adapter, "--quantize", quantize)
+        offloaded, result = sample(*adapter, "--quantize", quantize, "--offload-layers", 2)
+        assert "offloading 2 of 2" in result.out and np.array_equal(offloaded, kept[quantize])
+    assert 0 < apart(kept["int8"], kept["none"]) < 0.1
+
+
+def test_fp16_survives_a_large_channel(model, sample, tmp_path):
+    loud = shutil.copytree(model, tmp_path / "loud", ignore=shutil.ignore_patterns("model.safetensors"))
+    weights = load_file(model / "model.safetensors")
+    # The first layer's MLP then writes values beyond fp16's range into one channel of the stream.
+    weights["decoder.layers.0.mlp.down_proj.weight"][3] *= 1000
+    weights["decoder.layers.0.scale_shift_table"][0, 5, 3] = 500
+    save_file(weights, loud / "model.safetensors")
+    exact, _ = sample("--model", loud)
+    half, _ = sample("--model", loud, "--precision", "fp16")
+    assert 0 < apart(half, exact) < 0.05
 
 
 def test_the_published_layout_goes_from_tensors_to_sound(reference, cli, tmp_path):

@@ -17,7 +17,8 @@ from ..songs.prompts import SongText
 from .encoder import ConditionEncoder
 from .parts import TEXT_ENCODER_FOLDER, find_part, read_silence, silence_file, stamp
 
-CAPTION_TOKENS, LYRIC_TOKENS = 256, 2048
+CAPTION_TOKENS = 256
+LYRIC_TOKENS = 2048
 
 
 def release(device: torch.device) -> None:
@@ -53,14 +54,16 @@ class Conditioner:
     def __init__(self, model: Source, checkpoint_dir: str | None, device: torch.device) -> None:
         from transformers import PreTrainedTokenizerFast
 
-        self.model, self.device = model, device
+        self.model = model
+        self.device = device
         try:
             self.fields = encoder_fields(model)
             shapes = {f"encoder.{name}": tuple(one.shape) for name, one in self.empty_encoder().named_parameters()}
         except KeyError as error:
             raise InputError(f"{model} has no condition encoder (it lacks {error}); use a whole model") from error
         self.text_source = find_part(TEXT_ENCODER_FOLDER, checkpoint_dir, model)
-        vocabulary, silence = self.text_source.file("tokenizer.json"), silence_file(model, checkpoint_dir)
+        vocabulary = self.text_source.file("tokenizer.json")
+        silence = silence_file(model, checkpoint_dir)
         try:
             self.tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(vocabulary))
         except Exception as error:  # the tokenizers library raises nothing more specific
@@ -126,9 +129,18 @@ class Conditioner:
         fill(encoder, self.model, "encoder.", self.device, torch.float32)
         return encoder, encoder.timbre(self.silence)
 
-    def condition(self, text: SongText, seconds: int) -> Tensor:
-        """For one description: [rows, condition width]."""
-        states = self.text_states(self.load_text_encoder(), text, seconds)
+    @torch.no_grad()
+    def conditions(self, texts: list[tuple[SongText, int]]) -> list[Tensor]:
+        """texts: each description with its seconds. Each result is [rows, condition width]."""
+        qwen = self.load_text_encoder()
+        all_states = [self.text_states(qwen, text, seconds) for text, seconds in texts]
+        del qwen
         release(self.device)
         encoder, timbre = self.load_encoder()
-        return encoder(states["caption"], states["lyrics"], timbre).cpu()
+        conditions = [encoder(states["caption"], states["lyrics"], timbre).cpu() for states in all_states]
+        del encoder
+        release(self.device)
+        return conditions
+
+    def condition(self, text: SongText, seconds: int) -> Tensor:
+        return self.conditions([(text, seconds)])[0]

@@ -1,6 +1,7 @@
 """The condition encoder, built from the decoder's own blocks: caption, lyrics and timbre in, condition rows out."""
 
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -50,7 +51,8 @@ class ConditionEncoder(nn.Module):
         """fields: the whole config.json. XL gives its encoders sizes of their own, and its timbre a leading token."""
         super().__init__()
         own_sizes = {name: fields[f"encoder_{name}"] for name in ENCODER_SIZES if fields.get(f"encoder_{name}")}
-        sizes, text_width = dataclasses.replace(config, **own_sizes), fields["text_hidden_dim"]
+        sizes = dataclasses.replace(config, **own_sizes)
+        text_width = fields["text_hidden_dim"]
         self.timbre_frames = fields.get("timbre_fix_frame", 750)
         self.text_projector = nn.Linear(text_width, sizes.hidden_size, bias=False)
         self.lyric_encoder = Encoder(sizes, text_width, fields["num_lyric_encoder_hidden_layers"])
@@ -70,5 +72,5 @@ class ConditionEncoder(nn.Module):
 
 def context_for(silence: Tensor, frames: int) -> Tensor:
     """[frames, 128]: silence as the source audio, and ones, which ask for every frame to be generated."""
-    source = silence.repeat(-(-frames // len(silence)), 1)[:frames]
+    source = silence.repeat(math.ceil(frames / len(silence)), 1)[:frames]
     return torch.cat([source, torch.ones_like(source)], 1)

@@ -13,7 +13,8 @@ from ...data import load_pickle
 from ...decoder import LATENT_CHANNELS
 from ...options import require_extra
 
-VAE_FOLDER, TEXT_ENCODER_FOLDER = "vae", "Qwen3-Embedding-0.6B"
+VAE_FOLDER = "vae"
+TEXT_ENCODER_FOLDER = "Qwen3-Embedding-0.6B"
 
 
 def require_audio_extra(command: str) -> None:
@@ -22,7 +23,9 @@ def require_audio_extra(command: str) -> None:
 
 def find_part(name: str, checkpoint_dir: str | None, model: Source | None) -> Source:
     """In an official install, else beside the model, else on the Hub."""
-    places = [install_folder(checkpoint_dir), *([model.path.parent] if model and not model.repository else [])]
+    places = [install_folder(checkpoint_dir)]
+    if model and not model.repository:
+        places.append(model.path.parent)
     for place in places:
         if (place / name / "config.json").is_file():
             return Source(name, place / name)
@@ -50,7 +53,8 @@ def read_silence(path: Path) -> Tensor:
 
 def stamp(files: Iterable[Path]) -> str:
     """Tells one model from another by 256 samples of each file, without reading gigabytes."""
-    digest, sample_bytes = hashlib.sha256(), 16_384
+    digest = hashlib.sha256()
+    sample_bytes = 16_384
     for path in files:
         with path.open("rb") as file:
             size = path.stat().st_size

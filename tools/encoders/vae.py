@@ -37,9 +37,11 @@ def load_half(source: Source, half: str, device: torch.device) -> Any:
 @torch.no_grad()
 def in_windows(network: Callable[[Tensor], Tensor], x: Tensor, steps_in: int, steps_out: int) -> Tensor:
     """x: [channels, time]. A frame is `steps_in` of its time steps, and `steps_out` of the result's."""
-    frames, parts = x.shape[1] // steps_in, []
+    frames = x.shape[1] // steps_in
+    parts = []
     for start in range(0, frames, WINDOW_FRAMES):
-        first, end = max(0, start - MARGIN_FRAMES), min(frames, start + WINDOW_FRAMES)
+        first = max(0, start - MARGIN_FRAMES)
+        end = min(frames, start + WINDOW_FRAMES)
         result = network(x[None, :, first * steps_in : (end + MARGIN_FRAMES) * steps_in])
         parts.append(result[0, :, (start - first) * steps_out : (end - first) * steps_out].cpu())
     return torch.cat(parts, 1)

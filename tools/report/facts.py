@@ -9,15 +9,17 @@ from ...checkpoint import read_adapter
 from ...console import InputError
 from ...run_folder import checkpoints_in, read_checkpoint, step_of
 from .history import History
+from .verdict import advice, verdict
 
 
 def describe_run(folder: Path) -> dict[str, Any]:
-    history, resumable = History.read(folder), []
+    history = History.read(folder)
+    resumable = []
     for path in checkpoints_in(folder):
         with contextlib.suppress(InputError):
             resumable.append(step_of(read_checkpoint(path).path))
     final_step = read_adapter(folder / "final").about.get("step") if (folder / "final").is_dir() else None
-    best = min(history.validations, key=lambda line: line["val_loss"], default=None)
+    best = min(history.validations, key=lambda validation: validation.loss, default=None)
     recent = history.steps[-20:]
     return {
         "kind": "run",
@@ -29,9 +31,10 @@ def describe_run(folder: Path) -> dict[str, Any]:
         "song_count": len(history.info["songs"]),
         "recent_loss": fmean(line["loss"] for line in recent) if recent else None,
         "seconds_a_step": fmean(line["seconds"] for line in recent) if recent else None,
-        "best": best and {key: best[key] for key in ("step", "val_loss", "base_val_loss")},
+        "best": {"step": best.step, "val_loss": best.loss, "base_val_loss": best.base_loss} if best else None,
         "checkpoints": [step_of(path) for path in checkpoints_in(folder)],
         "resumable": resumable,
         "final_adapter_step": final_step,
-        "verdict": history.verdict(),
+        "verdict": verdict(history),
+        "advice": advice(history),
     }

@@ -1,27 +1,76 @@
-"""What a run's folder says: where the run stands, what its curves mean, and which songs are hard."""
+"""What a run's folder holds: its losses, its validations, and the adapters that are on the disk."""
 
+import json
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from statistics import fmean, variance
+from statistics import fmean
 from typing import Any, NamedTuple
 
-from ...checkpoint import ADAPTER_FILES, AdapterWeights, read_adapter
-from ...console import InputError
-from ...files import read_json
-from ...run_folder import CONFIG_FILE, INFO_FILE, checkpoints_in, read_history
+from ...checkpoint import ABOUT_KEY, AdapterWeights, find_adapter, read_adapter
+from ...console import InputError, inline
+from ...files import TensorFile, read_json
+from ...run_folder import CONFIG_FILE, INFO_FILE, checkpoints_in, is_temporary, read_history, step_of
 
-LEAST_GAIN = 0.002  # of the base model's held-out loss; less counts as none
-NOTABLE_SHARE = 0.05  # of the best gain
-FEWEST_DRAWS = 40
 TIME_BINS = 16  # fine enough to keep turbo's eight times apart, but for the two highest
 
 
 class Draw(NamedTuple):
+    step: int
     song: str
     t: float
     loss: float
+
+
+class Score(NamedTuple):
+    """The adapter's loss and the base model's, on the same draws."""
+
+    loss: float
+    base_loss: float
+
+    @property
+    def gain(self) -> float:
+        return 1 - self.loss / self.base_loss
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Gains and their errors are shares of the base model's held-out loss."""
+
+    step: int
+    loss: float
+    base_loss: float
+    by_time: dict[float, Score]
+    by_song: dict[str, Score]  # empty in older histories
+    loss_error: float | None  # None in older histories
+
+    @classmethod
+    def of(cls, line: dict[str, Any]) -> "Validation":
+        by_time = {t: Score(loss, base_loss) for t, loss, base_loss in sorted(line.get("by_time", []))}
+        by_song = {song: Score(loss, base_loss) for song, loss, base_loss in line.get("by_song", [])}
+        return cls(line["step"], line["val_loss"], line["base_val_loss"], by_time, by_song, line.get("gain_error"))
+
+    @property
+    def gain(self) -> float:
+        return Score(self.loss, self.base_loss).gain
+
+    @property
+    def gains_by_time(self) -> list[float]:
+        return [(score.base_loss - score.loss) / self.base_loss for score in self.by_time.values()] or [self.gain]
+
+    @property
+    def error(self) -> float:
+        """The gain's standard error. Older histories have only the spread between the times to go by."""
+        if self.loss_error is None:
+            return error_along_time(self.gains_by_time)
+        return self.loss_error / self.base_loss
+
+
+class Save(NamedTuple):
+    step: int
+    path: Path  # an adapter's folder
 
 
 @dataclass
@@ -30,94 +79,115 @@ class History:
     info: dict[str, Any]
     settings: dict[str, Any]
     steps: list[dict[str, Any]]
-    validations: list[dict[str, Any]]
+    validations: list[Validation]
 
     @classmethod
     def read(cls, folder: Path) -> "History":
         if not (folder / INFO_FILE).is_file():
-            raise InputError(f"{folder} is not a run's folder (it has no {INFO_FILE}); name an earlier --output-dir")
-        lines, info = read_history(folder), read_json(folder / INFO_FILE)
+            raise InputError(
+                f"{inline(folder)} is not a run's folder (it has no {INFO_FILE}); name an earlier --output-dir"
+            )
+        info = read_json(folder / INFO_FILE)
         if lacking := {"base_model", "total_steps", "songs"} - info.keys():
             raise InputError(f"{folder / INFO_FILE} lacks {min(lacking)}; resume the run, which writes it again")
-        steps, validations = ([line for line in lines if key in line] for key in ("loss", "val_loss"))
+        lines = read_history(folder)
+        steps = [line for line in lines if "loss" in line]
+        validations = [Validation.of(line) for line in lines if "val_loss" in line]
         return cls(folder, info, read_json(folder / CONFIG_FILE), steps, validations)
 
     @property
     def step(self) -> int:
         return self.steps[-1]["step"] if self.steps else 0
 
-    def draws(self, start: float = 0.0, end: float = 1.0) -> list[Draw]:
-        """Those of a part of the run, given in shares of its steps."""
-        part = self.steps[math.floor(start * len(self.steps)) : math.ceil(end * len(self.steps))]
-        return [Draw(*draw) for line in part for draw in line.get("draws", [])]
-
-    def newest_adapter(self) -> Path | None:
-        folders = [*reversed(checkpoints_in(self.folder)), self.folder / "final"]
-        return next((one for one in folders if any((one / name).is_file() for name in ADAPTER_FILES)), None)
-
-    def read_newest_adapter(self) -> AdapterWeights | None:
-        newest = self.newest_adapter()
-        try:
-            return read_adapter(newest) if newest else None
-        except (InputError, OSError):  # a run that goes on may have just pruned it
-            return None
-
-    def verdict(self) -> str:
-        return held_out_verdict(self.validations) if self.validations else training_verdict(self.draws())
+    def draws(self) -> list[Draw]:
+        return [Draw(line["step"], *draw) for line in self.steps for draw in line.get("draws", [])]
 
     def songs_by_loss(self) -> list[tuple[str, float]]:
         """Hardest first, over the last quarter of each song's draws."""
-        losses = defaultdict(list)
-        for draw in without_time(self.draws()):
-            losses[draw.song].append(draw.loss)
-        means = [(song, fmean(own[len(own) * 3 // 4 :])) for song, own in losses.items()]
-        return sorted(means, key=lambda pair: -pair[1])
+        losses = losses_by_song(without_time(self.draws()))
+        means = {song: fmean(own[len(own) * 3 // 4 :]) for song, own in losses.items()}
+        return [(song, means[song]) for song in sorted(means, key=lambda song: -means[song])]
+
+    def validation_nearest(self, step: int) -> Validation | None:
+        return min(self.validations, key=lambda validation: abs(validation.step - step), default=None)
+
+    def saves(self) -> list[Save]:
+        """One for each saved step, oldest first. Checkpoints that the next one replaces count only if all do."""
+        checkpoints = checkpoints_in(self.folder)
+        lasting = [path for path in checkpoints if not is_temporary(path)]
+        saves = {}
+        # Of several folders with the same step, the later one here has the name that a user knows best.
+        for folder in [*lasting, self.folder / "best", self.folder / "final"]:
+            save = save_in(folder)
+            if save and save.step <= self.step:  # after going back to an earlier step, others may be ahead
+                saves[save.step] = save
+        if saves:
+            return sorted(saves.values())
+        return [save for save in map(save_in, checkpoints[-1:]) if save]
+
+    def name_of(self, save: Save) -> str:
+        return save.path.relative_to(self.folder).as_posix() + "/"
+
+    def read_newest_adapter(self) -> AdapterWeights | None:
+        candidates = [*checkpoints_in(self.folder)[-1:], self.folder / "best", self.folder / "final"]
+        saves = [save for save in map(save_in, candidates) if save]
+        return read_adapter(max(saves).path) if saves else None
 
 
-def by_time(draws: list[Draw]) -> dict[int, tuple[float, float]]:
-    """For each bin of times, in order: its mean time and its mean loss."""
+def save_in(folder: Path) -> Save | None:
+    """None if the folder holds no adapter, or no longer does. A checkpoint's average is what was validated."""
+    path = folder / "ema" if (folder / "ema").is_dir() else folder
+    try:
+        metadata = TensorFile(find_adapter(path)).metadata
+    except (InputError, OSError):
+        return None
+    if folder.parent.name == "checkpoints" and folder.name.startswith("step_"):
+        return Save(step_of(folder), path)
+    step = json.loads(metadata.get(ABOUT_KEY, "{}")).get("step")
+    return Save(step, path) if step else None
+
+
+def error_along_time(gains: list[float]) -> float:
+    """The standard error of their mean. A gain really differs with the time, so only neighbours are compared."""
+    if len(gains) < 2:
+        return 0.0
+    variance = fmean((later - earlier) ** 2 for earlier, later in pairwise(gains)) / 2
+    return math.sqrt(variance / len(gains))
+
+
+def time_bin(draw: Draw) -> int:
+    return int(draw.t * TIME_BINS)
+
+
+def by_time(draws: list[Draw]) -> dict[int, list[Draw]]:
     bins = defaultdict(list)
     for draw in draws:
-        bins[int(draw.t * TIME_BINS)].append(draw)
-    return {key: (fmean(one.t for one in bins[key]), fmean(one.loss for one in bins[key])) for key in sorted(bins)}
+        bins[time_bin(draw)].append(draw)
+    return dict(sorted(bins.items()))
+
+
+def losses_by_song(draws: list[Draw]) -> dict[str, list[float]]:
+    losses = defaultdict(list)
+    for draw in draws:
+        losses[draw.song].append(draw.loss)
+    return losses
+
+
+def mean_loss(draws: list[Draw]) -> float:
+    return fmean(draw.loss for draw in draws)
 
 
 def without_time(draws: list[Draw]) -> list[Draw]:
     """Most of a loss's noise is the luck of its time. This moves each bin's mean to the mean of all."""
-    means, overall = by_time(draws), fmean(draw.loss for draw in draws) if draws else 0
-    return [draw._replace(loss=draw.loss - means[int(draw.t * TIME_BINS)][1] + overall) for draw in draws]
+    if not draws:
+        return []
+    overall = mean_loss(draws)
+    luck = {key: mean_loss(own) - overall for key, own in by_time(draws).items()}
+    return [draw._replace(loss=draw.loss - luck[time_bin(draw)]) for draw in draws]
 
 
-def held_out_verdict(validations: list[dict[str, Any]]) -> str:
-    last, best = validations[-1], min(validations, key=lambda line: line["val_loss"])
-    base = last["base_val_loss"]
-    gain, figures = base - best["val_loss"], f"{last['val_loss']:.4f}, against the base model's {base:.4f}"
-    if gain <= LEAST_GAIN * base:
-        return f"Not learning: the held-out loss is {figures}. If this lasts, check the captions and try another --lr."
-    margin = max(NOTABLE_SHARE * gain, LEAST_GAIN * base / 2)
-    if last["val_loss"] > best["val_loss"] + margin:
-        return (
-            f"Overfitting since step {best['step']}: the held-out loss was {best['val_loss']:.4f} there and is now "
-            f"{figures}. Use best/."
-        )
-    earlier = [line["val_loss"] for line in validations if line["step"] <= last["step"] * 2 / 3]
-    if min(earlier, default=base) > best["val_loss"] + margin:
-        return f"Still improving: the held-out loss is {figures}. More epochs may help."
-    level = next(line for line in validations if line["val_loss"] <= best["val_loss"] + margin)
-    return f"Levelled off since step {level['step']}: the held-out loss is {figures}."
-
-
-def training_verdict(draws: list[Draw]) -> str:
-    caveat = "Training loss cannot show overfitting; --val-split can."
-    if len(draws) < FEWEST_DRAWS:
-        return f"Too early to tell: there are only {len(draws)} losses. {caveat}"
-    losses, size = [draw.loss for draw in without_time(draws)], len(draws) // 4
-    first, third, last = losses[:size], losses[-2 * size : -size], losses[-size:]
-
-    def fell(before: list[float], after: list[float]) -> bool:
-        return fmean(before) - fmean(after) > 3 * math.sqrt((variance(before) + variance(after)) / size)
-
-    figures = f"the training loss went from {fmean(first):.4f} in the first quarter to {fmean(last):.4f} in the last"
-    if not fell(first, last):
-        return f"Not learning, as far as the noise lets one see: {figures}. {caveat}"
-    return f"{'Still improving' if fell(third, last) else 'Levelled off'}: {figures}. {caveat}"
+def without_song(draws: list[Draw]) -> list[Draw]:
+    """The same for the luck of the song. A song that came only a few times has no mean to go by."""
+    overall = mean_loss(draws)
+    luck = {song: fmean(own) - overall for song, own in losses_by_song(draws).items() if len(own) >= 4}
+    return [draw._replace(loss=draw.loss - luck.get(draw.song, 0)) for draw in draws]

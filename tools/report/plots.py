@@ -4,24 +4,53 @@ import math
 from html import escape
 from typing import NamedTuple
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 520, 250, 62, 16, 10, 42
+from .markup import Html, element, joined
+
+WIDTH = 520
+HEIGHT = 250
+# The edges of the area that the data fills.
+LEFT = 62
+RIGHT = WIDTH - 16
+TOP = 10
+BOTTOM = HEIGHT - 42
 MOST_POINTS = 800
+MOST_DOTS = 20
 Point = tuple[float, float]
 
 
 class Series(NamedTuple):
     label: str
-    style: str  # a CSS class; "bars" draws bars
+    style: str  # a CSS class; "bars" draws bars, and "band" fills the outline that the points give
     points: list[Point]
+
+
+class Frame(NamedTuple):
+    """The values at the edges of the plot."""
+
+    x_low: float
+    x_high: float
+    y_low: float
+    y_high: float
+
+    def across(self, x: float) -> float:
+        return round(LEFT + (x - self.x_low) / (self.x_high - self.x_low) * (RIGHT - LEFT), 1)
+
+    def down(self, y: float) -> float:
+        return round(TOP + (self.y_high - y) / (self.y_high - self.y_low) * (BOTTOM - TOP), 1)
+
+    def outline(self, points: list[Point]) -> str:
+        return " ".join(f"{self.across(x)},{self.down(y)}" for x, y in points)
 
 
 def ticks(low: float, high: float, whole: bool = False) -> list[float]:
     """About five round values that enclose the range."""
     if high - low <= 1e-9 * abs(high):
-        low, high = low - (abs(low) / 10 if low else 0), high + (abs(high) / 10 or 1)
+        low -= abs(low) / 10
+        high += abs(high) / 10 or 1
     power = 10 ** math.floor(math.log10((high - low) / 5))
     gap = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * 6 >= high - low)
-    gap = max(gap, 1) if whole else gap
+    if whole:
+        gap = max(gap, 1)
     return [i * gap for i in range(math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9) + 1)]
 
 
@@ -30,43 +59,56 @@ def thinned(points: list[Point]) -> list[Point]:
     if len(points) <= MOST_POINTS:
         return points
     size = math.ceil(2 * len(points) / MOST_POINTS)
-    stretches = (sorted(points[at : at + size], key=lambda point: point[1]) for at in range(0, len(points), size))
-    return sorted({point for stretch in stretches for point in (stretch[0], stretch[-1])})
+    kept = []
+    for start in range(0, len(points), size):
+        stretch = points[start : start + size]
+        heights = [y for _, y in stretch]
+        places = {heights.index(min(heights)), heights.index(max(heights))}
+        kept += [stretch[place] for place in sorted(places)]
+    return kept
 
 
-def plot(title: str, x_label: str, all_series: list[Series], empty: str = "Nothing yet.") -> str:
+def axes(frame: Frame, x_label: str, x_ticks: list[float], y_ticks: list[float]) -> list[str]:
+    parts = [f'<text x="{(LEFT + RIGHT) // 2}" y="{HEIGHT - 5}">{escape(x_label)}</text>']
+    for x in x_ticks:
+        if frame.x_low <= x <= frame.x_high:
+            parts.append(f'<text x="{frame.across(x)}" y="{BOTTOM + 17}">{x:g}</text>')
+    for y in y_ticks:
+        parts.append(f'<path class="grid" d="M{LEFT} {frame.down(y)}H{RIGHT}"/>')
+        parts.append(f'<text class="y" x="{LEFT - 7}" y="{frame.down(y) + 4}">{y:.5g}</text>')
+    return parts
+
+
+def marks(frame: Frame, series: Series) -> list[str]:
+    _, style, points = series
+    if style == "bars":
+        width = round(0.7 * (frame.across(1) - frame.across(0)), 1)
+        strokes = "".join(f"M{frame.across(x)} {frame.down(0)}V{frame.down(y)}" for x, y in points)
+        return [f'<path class="bars" style="stroke-width:{width}" d="{strokes}"/>']
+    if style == "band":
+        return [f'<polygon class="band" points="{frame.outline(thinned(points))}"/>']
+    parts = [f'<polyline class="{style}" points="{frame.outline(thinned(points))}"/>']
+    if len(points) <= MOST_DOTS:
+        parts += [f'<circle class="{style}" cx="{frame.across(x)}" cy="{frame.down(y)}" r="3"/>' for x, y in points]
+    return parts
+
+
+def plot(title: str, x_label: str, all_series: list[Series], empty: str = "Nothing yet.") -> Html:
     all_series = [series for series in all_series if series.points]
     if not all_series:
-        return f'<figure><figcaption>{escape(title)}</figcaption><p class="faint">{escape(empty)}</p></figure>'
-    xs, ys = zip(*(point for series in all_series for point in series.points), strict=True)
-    bars = all_series[0].style == "bars"
+        return element("figure", joined([element("figcaption", title), element("p", empty, "faint")]))
+    xs = [x for series in all_series for x, _ in series.points]
+    ys = [y for series in all_series for _, y in series.points]
+    has_bars = any(series.style == "bars" for series in all_series)
     x_ticks = ticks(min(xs), max(xs), whole=all(isinstance(x, int) for x in xs))
-    y_ticks = ticks(0 if bars else min(ys), max(ys))
-    x_low, x_high = (min(xs) - 0.6, max(xs) + 0.6) if bars else (x_ticks[0], x_ticks[-1])
+    y_ticks = ticks(0 if has_bars else min(ys), max(ys))
+    frame = Frame(min(x_ticks), max(x_ticks), min(y_ticks), max(y_ticks))
+    if has_bars:
+        frame = frame._replace(x_low=min(xs) - 0.6, x_high=max(xs) + 0.6)
 
-    def across(x: float) -> float:
-        return round(LEFT + (x - x_low) / (x_high - x_low) * (WIDTH - LEFT - RIGHT), 1)
-
-    def down(y: float) -> float:
-        return round(TOP + (y_ticks[-1] - y) / (y_ticks[-1] - y_ticks[0]) * (HEIGHT - TOP - BOTTOM), 1)
-
-    parts = [f'<text x="{(LEFT + WIDTH - RIGHT) // 2}" y="{HEIGHT - 5}">{escape(x_label)}</text>']
-    parts += [f'<text x="{across(x)}" y="{HEIGHT - BOTTOM + 17}">{x:g}</text>' for x in x_ticks if x_low <= x <= x_high]
-    for y in y_ticks:
-        parts.append(f'<path class="grid" d="M{LEFT} {down(y)}H{WIDTH - RIGHT}"/>')
-        parts.append(f'<text class="y" x="{LEFT - 7}" y="{down(y) + 4}">{y:.5g}</text>')
-    for _, style, points in all_series:
-        if bars:
-            width = round(0.7 * (across(1) - across(0)), 1)
-            strokes = "".join(f"M{across(x)} {down(0)}V{down(y)}" for x, y in points)
-            parts.append(f'<path class="bars" style="stroke-width:{width}" d="{strokes}"/>')
-            continue
-        line = " ".join(f"{across(x)},{down(y)}" for x, y in thinned(points))
-        parts.append(f'<polyline class="{style}" points="{line}"/>')
-        if len(points) <= 20:
-            parts += [f'<circle class="{style}" cx="{across(x)}" cy="{down(y)}" r="3"/>' for x, y in points]
-    legend = "".join(f'<span class="{one.style}">{escape(one.label)}</span>' for one in all_series if one.label)
-    return (
-        f"<figure><figcaption>{escape(title)}{legend}</figcaption>"
-        f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg></figure>'
-    )
+    parts = axes(frame, x_label, x_ticks, y_ticks)
+    for series in all_series:
+        parts += marks(frame, series)
+    svg = Html(f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>')
+    legend = [element("span", series.label, series.style) for series in all_series if series.label]
+    return element("figure", joined([element("figcaption", joined([title, *legend])), svg]))

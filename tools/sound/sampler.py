@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,12 @@ from ...decoder import LATENT_CHANNELS
 
 MOMENTUM = -0.75
 LARGEST_PUSH = 2.5
+
+
+class Inputs(NamedTuple):
+    noise: Tensor  # [T, 64]
+    context: Tensor  # [T, 128]
+    condition: Tensor  # [rows, width]
 
 
 @dataclass(frozen=True)
@@ -53,9 +60,8 @@ def generate(model: BaseModel, noise: Tensor, context: Tensor, condition: Tensor
         t = torch.full([1], now, device=model.device)
         velocity = model.velocity(x, t, context, [condition])
         if sampling.guidance != 1 and model.null_condition is not None:
-            momentum = (
-                velocity - model.velocity(x, t, context, [model.null_condition.to(model.device)]) + MOMENTUM * momentum
-            )
+            unconditioned = model.velocity(x, t, context, [model.null_condition.to(model.device)])
+            momentum = velocity - unconditioned + MOMENTUM * momentum
             velocity = guided(velocity, momentum, sampling.guidance)
         x = x - velocity * (now - later)
     return x[0].cpu()

@@ -1,0 +1,67 @@
+"""The `compare` command."""
+
+import shutil
+
+import pytest
+
+from acestep_lora.tools.sound import model as sound_model
+from helpers import Page, metrics, snapshot
+
+pytestmark = pytest.mark.usefixtures("audio_install")
+PROMPT = ["--caption", "<b>zz</b> & é", "--duration", 1, "--steps", 2, "--precision", "fp32"]
+
+
+@pytest.fixture
+def compare(cli, tmp_path):
+    def run(name, *words):
+        result = cli("compare", tmp_path / "run", "--output-dir", tmp_path / name, *PROMPT, *words)
+        assert (result.status, result.err) == (0, "")
+        shutil.copy(tmp_path / name / "compare.html", tmp_path / name / "report.html")  # where Page looks
+        return Page(tmp_path / name)
+
+    return run
+
+
+def test_a_spread_of_saves_each_as_sample_plays_it(fit, cli, compare, tmp_path, monkeypatch):
+    run = tmp_path / "run"
+    fit(max_steps=8, save_every_steps=1, val_split=0.2, val_every=4, ema_decay=0.5)
+    loads = []
+    load_model = sound_model.load_model
+    monkeypatch.setattr(sound_model, "load_model", lambda *arguments: loads.append(1) or load_model(*arguments))
+    page = compare("out", "--saves", 4)
+    assert len(loads) == 1
+    assert page.links == ["base.wav", *(f"step_{step:06d}.wav" for step in (2, 4, 6, 8))]
+    assert "<b>zz</b> & é" in page.text and "b" not in page.tags
+    for line in metrics(run, "val_loss"):
+        assert f"{line['val_loss']:.4f} (gain" in page.text
+    assert page.text.count("measured at step 4") == 2 and "checkpoints/step_000006/ema/" in page.text
+
+    adapter = run / "checkpoints/step_000006/ema"
+    cli("sample", *PROMPT, "--adapter", adapter, "--compare", "--output", tmp_path / "a.wav")
+    assert (tmp_path / "a.wav").read_bytes() == (tmp_path / "out/step_000006.wav").read_bytes()
+    assert (tmp_path / "a.base.wav").read_bytes() == (tmp_path / "out/base.wav").read_bytes()
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_several_strengths_with_and_without_offloading(fit, compare, quantize, tmp_path):
+    fit(max_steps=2, save_every_steps=1, adapter_type="dora")
+    for layers in (0, 2):
+        page = compare(str(layers), "--strength", 1, 0.5, "--quantize", quantize, "--offload-layers", layers)
+    files = snapshot(tmp_path / "0")
+    assert files == snapshot(tmp_path / "2")
+    assert page.links == ["base.wav", "step_000002.wav", "step_000002_strength_0.5.wav"]
+    assert len({files[link] for link in page.links}) == 3
+
+
+def test_what_cannot_be_compared(fit, cli, songs, tmp_path):
+    def refusal(run, output="out"):
+        status, _, err = cli("compare", run, "--output-dir", tmp_path / output, *PROMPT)
+        assert status == 2 and not (tmp_path / "out").exists()
+        return err
+
+    fit(max_steps=1)
+    assert "not a run's folder" in refusal(songs)
+    assert "is a file" in refusal(tmp_path / "run", output="run/report.html")
+    for name in ("final", "checkpoints"):
+        shutil.rmtree(tmp_path / "run" / name)
+    assert "no saved adapter" in refusal(tmp_path / "run")

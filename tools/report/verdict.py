@@ -1,0 +1,164 @@
+"""What a run's curves mean, and which folder to load. docs/report.md explains each verdict."""
+
+import math
+from statistics import fmean, variance
+from typing import NamedTuple
+
+from .history import Draw, History, Save, Validation, error_along_time, without_song, without_time
+
+HELD_OUT_ERRORS = 2  # a held-out difference counts when it is so many standard errors
+TRAINING_ERRORS = 3  # stricter, since neighbouring steps share their weights and their songs
+NOTABLE_SHARE = 0.1  # of the best gain; two validations that are closer than this are alike
+# The noise of a paired gain shrinks with the adapter's change, so it cannot tell that there is hardly any change.
+LEAST_EFFECT = 0.0005
+FEWEST_DRAWS = 40
+
+
+class Trend(NamedTuple):
+    """The training loss in two stretches of the run, evened out for times and songs."""
+
+    before: float
+    after: float
+    noise: float
+
+    @property
+    def fell(self) -> bool:
+        return self.before - self.after > self.noise
+
+    @property
+    def rose(self) -> bool:
+        return self.after - self.before > self.noise
+
+
+def training_trend(draws: list[Draw], from_quarter: int = 0) -> Trend | None:
+    """From one quarter of the draws to the last. None if there are too few."""
+    if len(draws) < FEWEST_DRAWS:
+        return None
+    losses = [draw.loss for draw in without_song(without_time(draws))]
+    size = len(losses) // 4
+    before = losses[from_quarter * size : (from_quarter + 1) * size]
+    after = losses[-size:]
+    noise = TRAINING_ERRORS * math.sqrt((variance(before) + variance(after)) / size)
+    return Trend(fmean(before), fmean(after), noise)
+
+
+def noise_of(validation: Validation) -> float:
+    return HELD_OUT_ERRORS * validation.error
+
+
+def has_effect(validation: Validation) -> bool:
+    return math.sqrt(fmean(gain**2 for gain in validation.gains_by_time)) > LEAST_EFFECT
+
+
+def helps(validation: Validation) -> bool:
+    return has_effect(validation) and validation.gain > noise_of(validation)
+
+
+def harms(validation: Validation) -> bool:
+    return has_effect(validation) and validation.gain < -noise_of(validation)
+
+
+def is_clearly_better(better: Validation, worse: Validation) -> bool:
+    """Validations share their draws too, so they are compared time by time."""
+    leads = [ours - theirs for ours, theirs in zip(better.gains_by_time, worse.gains_by_time, strict=False)]
+    margin = max(HELD_OUT_ERRORS * error_along_time(leads), NOTABLE_SHARE * abs(better.gain))
+    return better.gain - worse.gain > margin
+
+
+def beside_the_base(validation: Validation) -> str:
+    direction = "below" if validation.gain >= 0 else "above"
+    return f"{abs(validation.gain):.2%} {direction} the base model's (noise ±{noise_of(validation):.2%})"
+
+
+def verdict(history: History) -> str:
+    return held_out_verdict(history) if history.validations else training_verdict(history)
+
+
+def held_out_verdict(history: History) -> str:
+    validations = history.validations
+    last = validations[-1]
+    now = f"the held-out loss is {beside_the_base(last)}"
+    best = max(filter(helps, validations), key=lambda validation: validation.gain, default=None)
+    if best is None:
+        return verdict_without_gain(history, now)
+
+    if is_clearly_better(best, last):
+        figures = f"the gain was {best.gain:.2%} there, and now {now}"
+        harm = ", and now harmful" if harms(last) else ""
+        trend = training_trend(history.draws())
+        if trend and trend.rose:
+            return f"Unstable since step {best.step}{harm}: {figures}. The training loss rose too, so lower --lr."
+        return f"Overfitting since step {best.step}{harm}: {figures}. Add songs, lower --lr, or train fewer epochs."
+
+    earlier = [validation for validation in validations if validation.step <= last.step * 2 / 3]
+    if all(is_clearly_better(best, validation) for validation in earlier):
+        return f"Still improving: {now}. More epochs may help."
+    level = next(validation for validation in validations if not is_clearly_better(best, validation))
+    return f"Levelled off since step {level.step}: {now}."
+
+
+def verdict_without_gain(history: History, now: str) -> str:
+    """For a run in which no validation has clearly beaten the base model."""
+    last = history.validations[-1]
+    trend = training_trend(history.draws())
+    fits_its_songs = trend is not None and trend.fell
+    if harms(last) and fits_its_songs:
+        return (
+            f"Harmful: {now}, while the training loss fell. The adapter has overfitted and is memorising its songs. "
+            "Add songs, lower --lr, or train fewer epochs."
+        )
+    if harms(last):
+        return f"Harmful: {now}, and the training loss has not clearly fallen. The rate is likely too high; lower --lr."
+    if last.step < history.info["total_steps"] / 4:
+        return f"Too early to tell: {now}."
+    if not any(map(has_effect, history.validations)):
+        return f"Barely changing: {now}. The rate is too low for a run of this length; raise --lr, or train longer."
+    if fits_its_songs:
+        return (
+            f"Overfitting: the training loss fell, but {now}. It learns its own songs and nothing that carries over. "
+            "Add songs, or lower --lr."
+        )
+    return f"No clear gain: {now}. Hold out more songs to measure it better, and listen."
+
+
+def training_verdict(history: History) -> str:
+    draws = history.draws()
+    if history.settings.get("val_split"):
+        caveat = "The first validation will tell more."
+    else:
+        caveat = "Training loss cannot show overfitting; --val-split can."
+    whole = training_trend(draws)
+    late = training_trend(draws, from_quarter=2)
+    if not whole or not late:
+        return f"Too early to tell: there are only {len(draws)} losses. {caveat}"
+    figures = f"the training loss went from {whole.before:.4f} in the first quarter to {whole.after:.4f} in the last"
+    if whole.rose:
+        return f"Unstable: {figures}. The rate is likely too high; lower --lr."
+    if not whole.fell:
+        return f"Cannot tell: {figures}, within its noise (±{whole.noise:.4f}). A real gain is often smaller. {caveat}"
+    return f"{'Still improving' if late.fell else 'Levelled off'}: {figures}. {caveat}"
+
+
+def save_to_load(history: History) -> Save | None:
+    """The one with the best gain. A save that was not validated goes by its neighbour, and yields to one that was."""
+
+    def merit(save: Save) -> tuple[float, int]:
+        validation = history.validation_nearest(save.step)
+        if not validation:
+            return 0, save.step
+        return validation.gain, -abs(validation.step - save.step)
+
+    return max(history.saves(), key=merit, default=None)
+
+
+def advice(history: History) -> str:
+    save = save_to_load(history)
+    if not save:
+        return "There is no saved adapter to load."
+    folder = f"{history.name_of(save)} (step {save.step})"
+    validation = history.validation_nearest(save.step)
+    if not validation or helps(validation):
+        return f"Load {folder}."
+    if harms(validation):
+        return f"No saved adapter beats the base model on the held-out songs; the least harmful is {folder}."
+    return f"No saved adapter clearly beats the base model on the held-out songs; the one to try is {folder}."

@@ -1,0 +1,124 @@
+"""Plays one prompt and seed through the base model and a run's saves, or several strengths, on one page."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from ...checkpoint import read_adapter
+from ...console import InputError, inline, say
+from ...files import write_text
+from ..adapters.choice import ChosenAdapter
+from ..arguments import command_parser, number, user_path
+from ..encoders.parts import require_audio_extra
+from ..report.history import History, Save
+from ..report.markup import Html, document, element, player, table
+from ..report.verdict import advice, save_to_load, verdict
+from .prompt import Prompt
+from .takes import Take, add_sampling_flags, prompt_of, write_takes
+
+PAGE_FILE = "compare.html"
+USUAL_SAVES = 5
+# Differences are easiest to hear when the music goes on from the same moment.
+SWITCHING = """<script>
+document.addEventListener("play", ({ target }) => {
+  for (const other of document.querySelectorAll("audio")) {
+    if (other !== target && !other.paused) {
+      other.pause();
+      target.currentTime = other.currentTime;
+    }
+  }
+}, true);
+</script>"""
+
+
+class Row(NamedTuple):
+    save: Save
+    strength: float
+    take: Take
+
+
+def spread_of_saves(history: History, count: int) -> list[Save]:
+    """The save to load and the newest, then each time the one that is furthest from all those and from the start."""
+    saves = history.saves()
+    if not saves:
+        raise InputError(f"{inline(history.folder)} holds no saved adapter; wait for the run's first save")
+    chosen = list(dict.fromkeys([save_to_load(history) or saves[-1], saves[-1]]))[:count]
+
+    def distance(save: Save) -> int:
+        return min(abs(save.step - step) for step in [0, *(other.step for other in chosen)])
+
+    while len(chosen) < min(count, len(saves)):
+        chosen.append(max(saves, key=distance))
+    return sorted(chosen)
+
+
+def rows_for(saves: list[Save], strengths: list[float], folder: Path) -> list[Row]:
+    rows = []
+    for save in saves:
+        weights = read_adapter(save.path)
+        for strength in strengths:
+            ending = "" if strength == 1 else f"_strength_{strength}"
+            take = Take(folder / f"step_{save.step:06d}{ending}.wav", [ChosenAdapter(save.path, strength, weights)])
+            rows.append(Row(save, strength, take))
+    return rows
+
+
+def held_out_loss(history: History, row: Row) -> str:
+    validation = history.validation_nearest(row.save.step)
+    if not validation:
+        return ""
+    text = f"{validation.loss:.4f} (gain {validation.gain:+.2%})"
+    if validation.step != row.save.step:
+        text += f", measured at step {validation.step}"
+    return text if row.strength == 1 else f"{text}, at strength 1"
+
+
+def page_of(history: History, prompt: Prompt, base: Take, rows: list[Row]) -> str:
+    base_loss = f"{history.validations[-1].base_loss:.4f}" if history.validations else ""
+    cells: list[list[object]] = [["base model", "", player(base.path.name), base_loss, ""]]
+    for row in rows:
+        folder = history.name_of(row.save)
+        loss = held_out_loss(history, row)
+        cells.append([f"step {row.save.step}", f"{row.strength:g}", player(row.take.path.name), loss, folder])
+    about = (
+        f"Seed {prompt.seed}, {prompt.seconds} s. The folders are in {history.folder}. "
+        "Start another player while one plays, and it goes on from the same moment."
+    )
+    parts = [
+        element("h1", history.folder.name),
+        element("p", prompt.text.caption, "verdict"),
+        element("p", about, "faint"),
+        table(["Save", "Strength", "Sound", "Held-out loss", "Folder"], cells),
+        element("h2", "What the losses say"),
+        element("p", f"{verdict(history)} {advice(history)}"),
+        element("h2", "Lyrics"),
+        element("p", prompt.text.lyrics, "lines"),
+        Html(SWITCHING),
+    ]
+    return document(f"{history.folder.name}: comparison", parts)
+
+
+def main(arguments: list[str]) -> int:
+    parser = command_parser("compare", __doc__)
+    add = parser.add_argument
+    add("run_dir", type=user_path, help="a run's --output-dir")
+    add("--output-dir", type=user_path, required=True, help=f"for {PAGE_FILE} and its audio")
+    add("--strength", type=number(float), nargs="+", default=[1.0], help="each save is played at each (default: 1)")
+    add("--saves", type=number(int, least=1), help=f"how many (default: {USUAL_SAVES}, or 1 with several strengths)")
+    add_sampling_flags(parser)
+    options = parser.parse_args(arguments)
+    folder = options.output_dir
+    if folder.is_file():
+        raise InputError(f"--output-dir {inline(folder)} is a file; name a folder")
+    require_audio_extra("compare")
+    prompt = prompt_of(options)
+    history = History.read(options.run_dir)
+    strengths = list(dict.fromkeys(options.strength))
+    count = options.saves or (USUAL_SAVES if len(strengths) == 1 else 1)
+
+    base = Take(folder / "base.wav", [])
+    rows = rows_for(spread_of_saves(history, count), strengths, folder)
+    page = page_of(history, prompt, base, rows)
+    write_takes([base, *(row.take for row in rows)], prompt, options)
+    write_text(folder / PAGE_FILE, page)
+    say(f"Open {inline(folder / PAGE_FILE)} in a browser")
+    return 0

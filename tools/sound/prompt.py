@@ -1,0 +1,161 @@
+"""What to generate: a prompt, the file of them that `--sample-prompts` names, and their encoding."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...console import InputError, inline, suggestion, warn
+from ...data import MAX_FRAMES
+from ...decoder import FRAMES_PER_SECOND
+from ...files import read_text
+from ...options import checked_number
+from ..encoders.conditioning import Conditioner
+from ..encoders.encoder import context_for
+from ..songs.prompts import SongText, song_text
+from .sampler import Inputs, seeded_noise
+
+DEFAULT_SECONDS = 30
+DEFAULT_SEED = 42
+SECONDS_LIMITS = {"least": 1, "most": MAX_FRAMES // FRAMES_PER_SECOND}
+SEED_LIMITS = {"least": 0, "most": 2**63 - 1}
+# Each key that a file may use, with the field that it sets.
+KEYS = {
+    "caption": "caption",
+    "prompt": "caption",
+    "lyrics": "lyrics",
+    "seed": "seed",
+    "duration": "duration",
+    "bpm": "bpm",
+    "tempo": "bpm",
+    "keyscale": "keyscale",
+    "key": "keyscale",
+    "timesignature": "timesignature",
+    "signature": "timesignature",
+    "language": "language",
+}
+KEYED_LINE = re.compile(r"\s*(?P<key>\w[\w -]*?)\s*[:=：](?P<value>.*)")
+RULE = re.compile(r"\s*[-=_*]{3,}\s*")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: SongText
+    seed: int
+    frames: int
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> "Prompt":
+        """fields: under the names of `sample`'s flags. The message of an error begins with the field's name."""
+        text, doubts = song_text(fields)
+        if doubts:
+            raise InputError(doubts[0])
+        seed = fields.get("seed", DEFAULT_SEED)
+        seconds = fields.get("duration", DEFAULT_SECONDS)
+        seed = checked_number(seed, int, f"seed cannot be {seed!r}", **SEED_LIMITS)
+        seconds = checked_number(seconds, float, f"duration, in seconds, cannot be {seconds!r}", **SECONDS_LIMITS)
+        return cls(text, int(seed), round(seconds * FRAMES_PER_SECOND))
+
+    @property
+    def seconds(self) -> int:
+        return self.frames // FRAMES_PER_SECOND
+
+    def mention_missing(self, trigger: object) -> None:
+        """The trigger word may stand anywhere in the caption, but not inside another word."""
+        word = rf"(?<![A-Za-z0-9]){re.escape(str(trigger))}(?![A-Za-z0-9])"
+        if trigger and not re.search(word, self.text.caption):
+            warn(
+                f'the caption "{inline(self.text.caption)}" lacks the trigger word "{inline(trigger)}", '
+                "so the style may be faint; add it"
+            )
+
+
+def encode_prompts(prompts: list[Prompt], conditioner: Conditioner) -> list[Inputs]:
+    """No encoder stays in memory."""
+    texts = []
+    for number, prompt in enumerate(prompts, 1):
+        name = f"prompt {number}" if len(prompts) > 1 else "the prompt"
+        texts.append((conditioner.fitted(prompt.text, prompt.seconds, name), prompt.seconds))
+    return [
+        Inputs(seeded_noise(prompt.frames, prompt.seed), context_for(conditioner.silence, prompt.frames), condition)
+        for prompt, condition in zip(prompts, conditioner.conditions(texts), strict=True)
+    ]
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    """A caption a line, or `key: value` lines in which each `caption:` begins a prompt."""
+    if path.suffix.lower() not in ("", ".txt"):
+        raise InputError(f"{inline(path)} is not a .txt file; write the prompts as plain text, a caption a line")
+    lines = read_text(path).split("\n")
+    is_keyed = any(field_of(line) for line in lines)
+    prompts = []
+    for number, fields in (keyed_fields(lines, path) if is_keyed else bare_captions(lines, path)).items():
+        where = f"{inline(path)}, the prompt at line {number}"
+        given = {name: value for name, value in fields.items() if value.strip()}
+        if "caption" not in given:
+            raise InputError(f"{where}: it has no caption; write one after `caption:`")
+        try:
+            prompts.append(Prompt.of(given))
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from error
+    if not prompts:
+        raise InputError(f"{inline(path)} holds no prompt; write a caption a line")
+    return prompts
+
+
+def field_of(line: str) -> str | None:
+    match = KEYED_LINE.match(line)
+    return KEYS.get(re.sub(r"[ _-]", "", match["key"].lower())) if match else None
+
+
+def says_nothing(line: str) -> bool:
+    return not line.strip() or line.lstrip().startswith("#") or bool(RULE.fullmatch(line))
+
+
+def bare_captions(lines: list[str], path: Path) -> dict[int, dict[str, str]]:
+    """Each prompt's fields, by the number of its line."""
+    prompts = {}
+    for number, line in enumerate(lines, 1):
+        if says_nothing(line):
+            continue
+        # Other trainers take options such as `--d 7` after the caption. Here they would become part of it.
+        if re.search(r"\s--[a-z]+\s", line):
+            raise InputError(
+                f"{inline(path)}, line {number}: options with -- are not read; "
+                "begin the line with `caption:`, and put a line such as `seed: 7` below it"
+            )
+        prompts[number] = {"caption": line}
+    return prompts
+
+
+def keyed_fields(lines: list[str], path: Path) -> dict[int, dict[str, str]]:
+    """Each prompt's fields, by the number of its first line. Lyrics go on until the next key."""
+    prompts: dict[int, dict[str, str]] = {}
+    fields: dict[str, str] = {}
+    in_lyrics = False
+    for number, line in enumerate(lines, 1):
+        where = f"{inline(path)}, line {number}"
+        match = KEYED_LINE.match(line)
+        field = field_of(line)
+        if match and field:
+            if field == "caption":
+                fields = {}
+                prompts[number] = fields
+            if not prompts:
+                raise InputError(f"{where}: {field} belongs to no prompt; begin each prompt with `caption:`")
+            if field in fields:
+                raise InputError(f"{where}: this prompt already has {field}; begin each prompt with `caption:`")
+            fields[field] = match["value"].strip()
+            in_lyrics = field == "lyrics"
+        elif line.strip() and says_nothing(line):
+            continue
+        elif in_lyrics:
+            fields["lyrics"] += "\n" + line.strip()
+        elif match:
+            raise InputError(f"{where}: {match['key']!r} is no key; {suggestion(match['key'].lower(), KEYS)}")
+        elif line.strip():
+            raise InputError(
+                f"{where}: {line.strip()[:40]!r} has no key; put `caption:` or `lyrics:` before it, "
+                "or # to make it a comment"
+            )
+    return prompts

@@ -1,0 +1,133 @@
+"""What `sample` and `compare` share: their flags, and one prompt played through several choices of adapters."""
+
+import argparse
+import dataclasses
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...base_model import Source, empty_decoder, find_model
+from ...checkpoint import attach, match_modules
+from ...cli import Parser
+from ...console import InputError, RunError, inline, say
+from ...data import Load
+from ...device import DTYPES, choose_device, choose_precision, is_out_of_memory
+from ..adapters.choice import ChosenAdapter, shared_base_model
+from ..adapters.facts import adaptable_shapes, check_fingerprint
+from ..arguments import add_device_flag, add_encoding_flag, add_model_flags, number, user_path
+from ..encoders.conditioning import Conditioner, release
+from ..encoders.parts import VAE_FOLDER, find_part
+from ..encoders.vae import VAE_FILE, decode, load_half
+from ..songs.sidecars import read_typed
+from .model import sampling_model
+from .prompt import DEFAULT_SECONDS, DEFAULT_SEED, SECONDS_LIMITS, SEED_LIMITS, Prompt, encode_prompts
+from .sampler import Inputs, Sampling, generate
+from .wav import write_wav
+
+
+class Take(NamedTuple):
+    path: Path  # the wav file to write
+    adapters: list[ChosenAdapter]  # none for the base model
+
+
+def add_sampling_flags(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--caption", required=True, help="the style, with the adapter's trigger word")
+    add_model_flags(parser, None)
+    add("--lyrics-file", type=user_path, help="default: instrumental")
+    add_encoding_flag(parser)
+    seconds = number(float, **SECONDS_LIMITS)
+    add("--duration", type=seconds, default=DEFAULT_SECONDS, help="in seconds (default: %(default)s)")
+    add("--bpm")
+    add("--keyscale", "--key", help="such as 'C# major'")
+    add("--timesignature", "--time-signature", help="2, 3, 4 or 6")
+    add("--language", help="of the lyrics, such as en")
+    add("--seed", type=number(int, **SEED_LIMITS), default=DEFAULT_SEED, help="default: %(default)s")
+    add("--steps", type=number(int, least=1, most=1000), help="default: 8 for turbo, else 32")
+    add("--guidance", type=number(float, least=0), help="default: none for turbo, else 7")
+    add("--shift", type=number(float, above=0), help="default: 3")
+    add_device_flag(parser)
+    add("--precision", choices=["auto", *DTYPES], default="auto", help="of the decoder; the other models are fp32")
+    add("--quantize", choices=["none", "int8"], default="none", help="how to store the decoder's weights")
+    add("--offload-layers", "--blocks-to-swap", type=number(int, least=0), help="default: as memory requires")
+
+
+def prompt_of(options: argparse.Namespace) -> Prompt:
+    lyrics = read_typed(options.lyrics_file, options.encoding) if options.lyrics_file else None
+    try:
+        return Prompt.of(vars(options) | {"lyrics": lyrics})
+    except InputError as error:
+        raise InputError(f"--{error}") from error
+
+
+def adapters_in(takes: list[Take]) -> list[ChosenAdapter]:
+    return [adapter for take in takes for adapter in take.adapters]
+
+
+def checked_base_model(adapters: list[ChosenAdapter], options: argparse.Namespace) -> Source:
+    if not adapters:
+        return find_model(options.model or "turbo", options.checkpoint_dir)
+    source = shared_base_model(adapters, options.model, options.checkpoint_dir)
+    shapes = adaptable_shapes(empty_decoder(source))
+    for adapter in adapters:
+        match_modules(adapter.weights, shapes, adapter.path)
+    return source
+
+
+def latents_of(
+    takes: list[Take], inputs: Inputs, source: Source, device: torch.device, options: argparse.Namespace
+) -> list[Tensor]:
+    precision, reason = choose_precision(options.precision, device)
+    flags = {"steps": options.steps, "guidance": options.guidance, "shift": options.shift}
+    given = {name: value for name, value in flags.items() if value is not None}
+    load = Load(songs=1, frames=len(inputs.noise), rows=len(inputs.condition))
+    int8 = options.quantize == "int8"
+    with sampling_model(source, device, DTYPES[precision], int8, options.offload_layers, load) as model:
+        sampling = dataclasses.replace(Sampling.usual(model), **given)
+        say(
+            f"Sampling with {source} on {device}, in {precision} ({reason}): "
+            f"{sampling.steps} steps, seed {options.seed}"
+        )
+        # The saves of one run share their base model, and one warning does for them all.
+        by_base = {str(adapter.weights.about.get("base_model")): adapter for adapter in adapters_in(takes)}
+        for adapter in by_base.values():
+            check_fingerprint(adapter.weights, source, model.fingerprint)
+        results = []
+        for take in takes:
+            with ExitStack() as applied:
+                for adapter in take.adapters:
+                    applied.enter_context(attach(model.decoder, adapter.weights, adapter.strength, adapter.path))
+                results.append(generate(model, *inputs, sampling))
+        return results
+
+
+def write_takes(takes: list[Take], prompt: Prompt, options: argparse.Namespace) -> None:
+    """Each model loads once, and has left the device before the next one comes."""
+    device = choose_device(options.device)
+    adapters = adapters_in(takes)
+    source = checked_base_model(adapters, options)
+    for trigger in dict.fromkeys(str(adapter.weights.about.get("trigger") or "") for adapter in adapters):
+        prompt.mention_missing(trigger)
+    conditioner = Conditioner(source, options.checkpoint_dir, device)
+    vae = find_part(VAE_FOLDER, options.checkpoint_dir, source)
+    # A missing VAE, or a folder that cannot be made, is told before the work.
+    vae.file(VAE_FILE)
+    for take in takes:
+        take.path.parent.mkdir(parents=True, exist_ok=True)
+
+    try:
+        [inputs] = encode_prompts([prompt], conditioner)
+        results = latents_of(takes, inputs, source, device, options)
+        release(device)
+        decoder = load_half(vae, "decoder", device)
+        for take, latents in zip(takes, results, strict=True):
+            verb = "Replaced" if take.path.exists() else "Wrote"
+            write_wav(take.path, decode(decoder, latents))
+            say(f"{verb} {inline(take.path)}")
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError("out of memory; try --quantize int8, a shorter --duration, or --device cpu") from error
