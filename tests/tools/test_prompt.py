@@ -42,7 +42,7 @@ def test_keyed_prompts_as_editors_save_them(read, encoding, line_end):
 
 
 def test_a_caption_a_line(read):
-    prompts = read("# two\n\n zz, piano \nGenre: rock -- loud\n")
+    prompts = read("```text\n# two\n\n zz,\N{NO-BREAK SPACE}piano \nGenre: rock -- loud\n```")
     assert prompts == [Prompt(SongText(caption), 42, 750) for caption in ("zz, piano", "Genre: rock -- loud")]
 
 

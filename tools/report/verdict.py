@@ -78,10 +78,10 @@ def held_out_verdict(history: History) -> str:
     validations = history.validations
     last = validations[-1]
     now = f"the held-out loss is {beside_the_base(last)}"
-    best = max(filter(helps, validations), key=lambda validation: validation.gain, default=None)
-    if best is None:
+    if not any(map(helps, validations)):
         return verdict_without_gain(history, now)
 
+    best = max(validations, key=lambda validation: validation.gain)
     if is_clearly_better(best, last):
         figures = f"the gain was {best.gain:.2%} there, and now {now}"
         harm = ", and now harmful" if harms(last) else ""

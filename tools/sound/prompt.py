@@ -34,8 +34,8 @@ KEYS = {
     "signature": "timesignature",
     "language": "language",
 }
-KEYED_LINE = re.compile(r"\s*(?P<key>\w[\w -]*?)\s*[:=：](?P<value>.*)")
-RULE = re.compile(r"\s*[-=_*]{3,}\s*")
+KEYED_LINE = re.compile(r"(?P<key>\w[\w -]*?) ?[:=：] ?(?P<value>.*)")
+SKIPPED_LINE = re.compile(r"#.*|[-=_*]{3,}|```\w*")  # a comment, a rule, or the fence of a pasted block
 
 
 @dataclass(frozen=True)
@@ -86,10 +86,12 @@ def read_prompts(path: Path) -> list[Prompt]:
     """A caption a line, or `key: value` lines in which each `caption:` begins a prompt."""
     if path.suffix.lower() not in ("", ".txt"):
         raise InputError(f"{inline(path)} is not a .txt file; write the prompts as plain text, a caption a line")
-    lines = read_text(path).split("\n")
+    # Pasted text brings no-break spaces, which the tokenizer would take for other words.
+    lines = [" ".join(line.split()) for line in read_text(path).split("\n")]
     is_keyed = any(field_of(line) for line in lines)
+    fields_by_line = keyed_fields(lines, path) if is_keyed else bare_captions(lines, path)
     prompts = []
-    for number, fields in (keyed_fields(lines, path) if is_keyed else bare_captions(lines, path)).items():
+    for number, fields in fields_by_line.items():
         where = f"{inline(path)}, the prompt at line {number}"
         given = {name: value for name, value in fields.items() if value.strip()}
         if "caption" not in given:
@@ -108,15 +110,11 @@ def field_of(line: str) -> str | None:
     return KEYS.get(re.sub(r"[ _-]", "", match["key"].lower())) if match else None
 
 
-def says_nothing(line: str) -> bool:
-    return not line.strip() or line.lstrip().startswith("#") or bool(RULE.fullmatch(line))
-
-
 def bare_captions(lines: list[str], path: Path) -> dict[int, dict[str, str]]:
     """Each prompt's fields, by the number of its line."""
     prompts = {}
     for number, line in enumerate(lines, 1):
-        if says_nothing(line):
+        if not line or SKIPPED_LINE.fullmatch(line):
             continue
         # Other trainers take options such as `--d 7` after the caption. Here they would become part of it.
         if re.search(r"\s--[a-z]+\s", line):
@@ -145,17 +143,17 @@ def keyed_fields(lines: list[str], path: Path) -> dict[int, dict[str, str]]:
                 raise InputError(f"{where}: {field} belongs to no prompt; begin each prompt with `caption:`")
             if field in fields:
                 raise InputError(f"{where}: this prompt already has {field}; begin each prompt with `caption:`")
-            fields[field] = match["value"].strip()
+            fields[field] = match["value"]
             in_lyrics = field == "lyrics"
-        elif line.strip() and says_nothing(line):
+        elif SKIPPED_LINE.fullmatch(line):
             continue
         elif in_lyrics:
-            fields["lyrics"] += "\n" + line.strip()
+            fields["lyrics"] += "\n" + line
         elif match:
             raise InputError(f"{where}: {match['key']!r} is no key; {suggestion(match['key'].lower(), KEYS)}")
-        elif line.strip():
+        elif line:
             raise InputError(
-                f"{where}: {line.strip()[:40]!r} has no key; put `caption:` or `lyrics:` before it, "
+                f"{where}: {line[:40]!r} has no key; put `caption:` or `lyrics:` before it, "
                 "or # to make it a comment"
             )
     return prompts
