@@ -17,7 +17,7 @@ import torch
 from .console import InputError, listing, suggestion
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-DEFAULT_LR = {"lora": 1e-4, "dora": 1e-4, "lokr": 1e-2}  # docs/recipes.md has the measurement behind LoKr's
+DEFAULT_LR = {"lora": 1e-4, "dora": 1e-4, "lokr": 1e-3}  # docs/recipes.md has the measurement behind LoKr's
 FORMER_LOKR_LR = 1e-2  # stored runs that began with this default keep it
 
 

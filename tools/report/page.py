@@ -59,8 +59,8 @@ def training_loss_plot(history: History) -> Html:
 def gain_plot(history: History) -> Html:
     """A real gain is too small to see in the loss itself."""
     validations = history.validations
-    upper = [(one.step, 100 * (one.gain + noise_of(one))) for one in validations]
-    lower = [(one.step, 100 * (one.gain - noise_of(one))) for one in validations]
+    upper: list[Point] = [(one.step, 100 * (one.gain + noise_of(one))) for one in validations]
+    lower: list[Point] = [(one.step, 100 * (one.gain - noise_of(one))) for one in validations]
     series = [
         Series("noise", "band", upper + lower[::-1]),
         Series("base", "other", [(0, 0.0), (history.step, 0.0)] if validations else []),

@@ -153,7 +153,6 @@ def keyed_fields(lines: list[str], path: Path) -> dict[int, dict[str, str]]:
             raise InputError(f"{where}: {match['key']!r} is no key; {suggestion(match['key'].lower(), KEYS)}")
         elif line:
             raise InputError(
-                f"{where}: {line[:40]!r} has no key; put `caption:` or `lyrics:` before it, "
-                "or # to make it a comment"
+                f"{where}: {line[:40]!r} has no key; put `caption:` or `lyrics:` before it, or # to make it a comment"
             )
     return prompts

@@ -21,7 +21,7 @@ from ..arguments import add_device_flag, add_encoding_flag, add_model_flags, num
 from ..encoders.conditioning import Conditioner, release
 from ..encoders.parts import VAE_FOLDER, find_part
 from ..encoders.vae import VAE_FILE, decode, load_half
-from ..songs.sidecars import read_typed
+from ..songs.typed_text import read_typed
 from .model import sampling_model
 from .prompt import DEFAULT_SECONDS, DEFAULT_SEED, SECONDS_LIMITS, SEED_LIMITS, Prompt, encode_prompts
 from .sampler import Inputs, Sampling, generate
