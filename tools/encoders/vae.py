@@ -1,5 +1,8 @@
 """Audio to latents and back, in windows, so that memory does not grow with the song."""
 
+import copy
+import functools
+import json
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -18,18 +21,25 @@ WINDOW_FRAMES = 200
 MARGIN_FRAMES = 16  # thrown away on each side; the convolutions reach 10 frames
 
 
-def load_half(source: Source, half: str, device: torch.device) -> Any:
-    """The `encoder` or the `decoder`, in fp32."""
+@functools.cache
+def empty_vae(config_json: str) -> Any:
+    """It holds no weights. Building it is slow and copying it is quick, and previews load the decoder many times."""
     from diffusers import AutoencoderOobleck
 
-    config: Any = {key: value for key, value in read_json(source.file("config.json")).items() if key[:1] != "_"}
+    # weight_norm warns that it is deprecated, and its results can be copied only if they have no gradient.
+    with torch.device("meta"), torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):
+        return AutoencoderOobleck.from_config(json.loads(config_json))
+
+
+def load_half(source: Source, half: str, device: torch.device) -> Any:
+    """The `encoder` or the `decoder`, in fp32."""
+    config = {key: value for key, value in read_json(source.file("config.json")).items() if key[:1] != "_"}
     if config.get("sampling_rate") != 48_000 or config.get("decoder_input_channels") != LATENT_CHANNELS:
         raise InputError(f"{source} is not the VAE of ACE-Step 1.5; point --checkpoint-dir at an official install")
     if device.type == "mps" and not torch.backends.mps.is_macos_or_newer(15, 1):
         say("The VAE runs on the CPU: before macOS 15.1, MPS cannot convolve so many samples")
         device = torch.device("cpu")
-    with torch.device("meta"), warnings.catch_warnings(action="ignore", category=FutureWarning):  # of weight_norm
-        module = getattr(AutoencoderOobleck.from_config(config), half)
+    module = copy.deepcopy(getattr(empty_vae(json.dumps(config)), half))
     fill(module, Source(source.name, source.file(VAE_FILE)), f"{half}.", device, torch.float32)
     return module
 
