@@ -122,7 +122,7 @@ def test_a_runs_config_repeats_the_run(cli, flags, tmp_path):
     assert same_adapter(tmp_path / "run", tmp_path / "again")
 
 
-@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS if name != "compare")], ids=str)
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
 def test_help(cli, capsys, command):
     with pytest.raises(SystemExit, match="0"):
         cli(*command, "--help")

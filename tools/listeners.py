@@ -6,10 +6,11 @@ from pathlib import Path
 
 import torch
 
-from ..console import Event, InputError, Listener, launch, warn
+from ..console import Event, InputError, Listener, launch, say, warn
 from ..options import TrainConfig
 from .report.history import History
 from .report.page import write_report
+from .report.verdict import advice, verdict
 from .sound.previews import Evaluating, Previews
 
 REPORT_SECONDS = 30
@@ -29,7 +30,9 @@ class LiveReport:
     def __call__(self, event: Event) -> None:
         if event["event"] == "end":
             self.writer.shutdown()
-            self.write()
+            history = self.write()
+            if history.validations and event["outcome"] in ("finished", "stopped_early"):
+                say(f"{verdict(history)} {advice(history)}")
             return
         has_preview = event["event"] == "epoch" and self.sample_every and event["epoch"] % self.sample_every == 0
         if has_preview or (event["event"], event["step"]) == ("step", 1):
@@ -42,7 +45,7 @@ class LiveReport:
             self.due = time.monotonic() + REPORT_SECONDS
             self.writing = self.writer.submit(self.write)
 
-    def write(self) -> None:
+    def write(self) -> History:
         started = time.monotonic()
         history = History.read(self.folder)
         try:
@@ -53,6 +56,7 @@ class LiveReport:
         seconds = time.monotonic() - started
         if seconds > REPORT_SECONDS * REPORT_TIME_SHARE:
             self.due = started + seconds / REPORT_TIME_SHARE
+        return history
 
 
 class TensorBoard:

@@ -60,3 +60,11 @@ def test_tensorboard_gets_the_same_figures(configure, fit, tmp_path):
     for key in ("loss", "val_loss"):
         expected = {line["step"]: line[key] for line in metrics(tmp_path / "run", key)}
         assert {one.step: one.value for one in written.Scalars(key)} == pytest.approx(expected)
+
+
+def test_the_end_of_a_validated_run_gives_the_verdict(configure, capsys):
+    def uphill(prediction, target, t):
+        return -(prediction - target).square().mean((1, 2))
+
+    train(configure(val_split=0.2), loss=uphill)
+    assert capsys.readouterr().out.splitlines()[-1].startswith("Harmful")
