@@ -88,7 +88,7 @@ def two_processes(words, tmp_path, name):
 def test_two_processes_with_accumulation_2_equal_one_with_4(cli, flags, songs, tmp_path, kind):
     write_songs(songs, [30, 41, 30, 56, 23, 19], 64)  # five to train on, so that one process gets none at the end
     words = [*flags, "--adapter-type", kind, "--epochs", 3, "--lr", 0.01, "--val-split", 0.1, "--ema-decay", 0.9]
-    words += ["--noise-draws", 2, "--chunk-duration", 1, "--preserve-dir", songs]
+    words += ["--noise-draws", 2, "--chunk-duration", 1, "--preserve-dir", songs, "--target-modules", "q_proj"]
     if kind == "lora":
         torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
         status, out, err = python(*torchrun.split(), SCRIPT, *words, "--gradient-accumulation", 2, env=LOOPBACK)

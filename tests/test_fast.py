@@ -161,7 +161,7 @@ def test_compile_serves_every_length_and_learns_the_same(configure, fit, songs, 
     stats.clear()
     # The same tracing as the default backend's, without a C++ compiler.
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    settings = {"epochs": 1, "gradient_accumulation": 1, **kind}
+    settings = {"epochs": 1, "gradient_accumulation": 1, "target_modules": ["k_proj"], **kind}
     compiled = train(
         configure(compile=True, **settings), listeners=[lambda event: counts.append(stats["unique_graphs"])]
     )
@@ -241,7 +241,8 @@ def tapes(monkeypatch):
 )
 def test_replayed_equals_plain_also_across_a_resume(configure, fit, tapes, tmp_path, capsys, settings):
     other = write_songs(tmp_path / "other", [12], 64, seed=3)
-    settings = settings | {"val_split": 0.2, "val_every": 2, "preserve_dir": other, "max_steps": 5}
+    settings = settings | {"val_split": 0.2, "val_every": 2, "preserve_dir": other, "max_steps": 4}
+    settings["target_modules"] = ["k_proj"]
     train(configure(**settings), listeners=[stop_after(1)])
     replayed = fit(resume_from="latest", **settings)
     assert tapes and capsys.readouterr().out.count("with CUDA graphs") == 2

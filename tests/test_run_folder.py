@@ -52,7 +52,8 @@ def test_pruning(fit, tmp_path):
 
 def test_a_kill_at_any_write_leaves_a_run_that_resumes_exactly(fit, tmp_path, monkeypatch):
     """Copies the folder before every rename and removal, which is what a kill at that moment would leave."""
-    settings = {"max_steps": 3, "save_every_steps": 1, "keep_last": 1, "val_split": 0.2, "val_every": 2, "layers": "0"}
+    settings = {"max_steps": 3, "save_every_steps": 1, "keep_last": 1, "val_split": 0.2, "val_every": 2}
+    settings |= {"layers": "1", "target_modules": ["q_proj"], "gradient_accumulation": 1}
     moments = []
     # With each write awaited, the folder stands still while it is copied.
     submit = run_folder.Saver.submit

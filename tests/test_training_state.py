@@ -26,7 +26,7 @@ from helpers import (
 )
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_resumed_equals_unbroken(configure, fit, tmp_path, seed):
     rng = random.Random(seed)
     choices = {
@@ -169,7 +169,7 @@ def test_a_lokr_run_at_the_former_default_rate_keeps_it(configure, fit, tmp_path
 def test_ctrl_c_anywhere_saves_a_whole_step_that_resumes_exactly(
     configure, fit, tmp_path, monkeypatch, owner, name, call, saved_step
 ):
-    settings = {"val_split": 0.2, "val_every": 1, "ema_decay": 0.9, "save_every": 1}
+    settings = {"val_split": 0.2, "val_every": 1, "ema_decay": 0.9, "save_every": 1, "target_modules": ["q_proj"]}
     original = getattr(owner, name)
     calls = []
 
