@@ -2,10 +2,11 @@
 
 import pytest
 
+from acestep_lora import InputError
 from acestep_lora.tools.songs import typed_text
 from acestep_lora.tools.songs.typed_text import read_typed
 
-pytest.importorskip("charset_normalizer")
+pytest.importorskip("chardetng_py")
 
 
 @pytest.fixture
@@ -19,7 +20,9 @@ def read(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("text", ["café", "Björk", "ação, coração", "où ça? déjà", "Hyvää päivää, yö", "it’s “calm”…"])
+@pytest.mark.parametrize(
+    "text", ["café", "naïve", "ação, coração", "où ça? déjà", "jää, sää, pää", "it’s “calm”…", "rock’n’roll"]
+)
 def test_short_western_text_is_read_and_shown(read, capsys, text):
     assert read(text, "cp1252") == text
     assert f"{text.split()[-1]}' looks wrong, give --encoding" in capsys.readouterr().err
@@ -33,6 +36,27 @@ def test_unicode_wins_over_any_code_page(read, capsys, code_page):
     assert not capsys.readouterr().err
 
 
-def test_a_wrong_reading_is_never_silent(read, capsys):
-    read("file,caption\na.wav,тихая песня", "cp1251")
-    assert "ïåñíÿ' looks wrong, give --encoding" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("text", "code_page"), [("тихая песня", "cp1251"), ("рок", "cp1251"), ("流行", "gbk"), ("발라드", "cp949")]
+)
+def test_other_scripts_are_refused_until_their_code_page_is_named(read, text, code_page):
+    for content in (text, "file,caption\n" + "a.wav,calm piano\n" * 20 + f"b.wav,{text}\n"):
+        with pytest.raises(InputError, match="a.txt is neither.*--encoding"):
+            read(content, code_page)
+        assert read(content, code_page, code_page) == content
+
+
+def test_a_named_code_page_is_taken_at_its_word(read, capsys):
+    assert read("čađ\r\nšuma\rž", "mac_croatian", "mac_croatian") == "čađ\nšuma\nž"
+    assert not capsys.readouterr().err
+
+
+def test_windows_own_code_page_needs_no_flag(read, monkeypatch):
+    monkeypatch.setattr(typed_text, "USUAL_CODE_PAGE", "cp1251")
+    assert read("тихая песня", "cp1251") == "тихая песня"
+
+
+def test_utf_16_that_is_cut_off_is_not_read_as_a_code_page(tmp_path):
+    (tmp_path / "a.txt").write_bytes("calm piano".encode("utf-16-le")[:-1])
+    with pytest.raises(InputError, match="save it as UTF-8"):
+        read_typed(tmp_path / "a.txt", None)
