@@ -168,7 +168,9 @@ def needs_translating(flags: Settings, words: list[str], preset: Settings) -> bo
         return True
     for key, value in [*flags.items(), *preset.items()]:
         name = cli.setting_name(key)
-        if name not in cli.NO_MEANING and name in [*THEIR_NAMES, *RENAMED, *LABELS]:
+        if name in cli.NO_MEANING or cli.as_text(value) in cli.LACKED.get(name, []):
+            continue  # a line of ours may hold these too
+        if name in [*THEIR_NAMES, *RENAMED, *LABELS]:
             return True
         if text_of(value) in [*LACKED_CHOICES.get(name, []), *RENAMED_VALUES.get(name, {})]:
             return True

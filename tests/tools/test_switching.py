@@ -68,6 +68,12 @@ def test_our_lines_stay_as_they_are(ours):
     assert lines_of(ours) == [ours.split()]
 
 
+def test_a_line_of_ours_keeps_its_shift_beside_eight_inference_steps(preset):
+    assert config_of("--tensor-dir x --shift 2 --num-inference-steps 8").shift == 2
+    preset(shift=2, num_inference_steps=8, bias="none")
+    assert config_of("--tensor-dir x --config preset.json").shift == 2
+
+
 def test_a_preset_loads_without_its_labels_zeros_and_inactive_settings(preset, capsys):
     preset(
         name="mine", description="a test", rank=8, alpha=16, target_modules_str="q_proj v_proj", learning_rate=2e-4,
