@@ -11,7 +11,8 @@ def flagged(text, sources=None):
 
 
 @pytest.mark.parametrize(
-    "caption", ["pop, Female Vocals", "a singer and no drums", "no drums, soft voice", "抒情,女声"]
+    "caption",
+    ["pop, Female Vocals", "a singer and no drums", "no drums, soft voice", "no drums just vocals", "抒情,女声"],
 )
 def test_vocals_over_no_lyrics_are_flagged(caption):
     assert "no lyrics" in flagged(SongText(caption)) and "no lyrics" in flagged(SongText(caption, "[Intro]\n[Verse]"))

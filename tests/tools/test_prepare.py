@@ -295,6 +295,15 @@ def test_a_dry_run_needs_no_model_and_writes_nothing(cli, tmp_path, monkeypatch)
     assert "--tensor-dir is required" in cli("prepare", tmp_path).err
 
 
+def test_a_language_that_the_model_lacks_is_kept_and_named_once(cli, tmp_path):
+    write_songs(tmp_path, "a.wav", "b.wav")
+    write_texts(tmp_path, {"l.csv": "file,caption,language\na,calm,af\nb,loud,af"})
+    _, out, err = cli("prepare", tmp_path, "--dry-run")
+    assert ["a.wav", "0:00", "none", "-", "-", "af", "l.csv", "calm"] in cells(out)
+    assert "a.wav, b.wav: language 'af' is used as it is" in err
+    assert err.count("'af'") == 1
+
+
 def test_the_genre_as_the_caption(cli, tmp_path):
     write_songs(tmp_path, *(f"{name}.wav" for name in "abcd"))
     samples = [{"audio_path": f"./{name}.wav", "caption": "an organ", "genre": "drone"} for name in "abcd"]

@@ -72,11 +72,18 @@ def test_metas_as_people_write_them(name, cases):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"bpm": "90-120"}, {"language": "xx"}, {"keyscale": "D dorian"}, {"timesignature": "04-Apr"}]
+    "fields", [{"bpm": "90-120"}, {"language": "Elvish"}, {"keyscale": "D dorian"}, {"timesignature": "04-Apr"}]
 )
 def test_a_meta_that_is_not_understood_is_named(fields):
     text, (doubt,) = song_text(fields)
     assert text == SongText() and all(name in doubt and value in doubt for name, value in fields.items())
+
+
+def test_a_language_code_that_the_model_lacks_is_passed_on_with_a_warning(capsys):
+    assert song_text({"language": "af-ZA"}) == (SongText(language="af"), [])
+    assert "language 'af' is used as it is" in capsys.readouterr().err
+    assert song_text({"language": "jp"}) == (SongText(language="ja"), [])
+    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
@@ -183,6 +190,11 @@ def test_unread_files_are_named_and_a_runs_previews_are_no_songs(read, capsys):
     assert list(songs) == ["a.wav"] and "nothing reads a.lyrics.txt.txt." in capsys.readouterr().err
 
 
+def test_documents_beside_a_song_are_named_but_not_its_cover(read, capsys):
+    read({"a.wav": "", "a.md": "la", "a.pages": "la", "a.jpg": ""})
+    assert "nothing reads a.md, a.pages." in capsys.readouterr().err
+
+
 def test_a_description_goes_to_the_file_that_it_names(read, tmp_path):
     dataset = [{"audio_path": str(tmp_path / "b/01.wav"), "caption": "b"}]
     read({"songs/a/01.wav": "one", "b/01.wav": "another", "d.json": dataset})
@@ -207,11 +219,12 @@ duration: 150\nlyrics:\n{VERSE}"""
         ({"a_lyrics.wav": "", "a_lyrics.txt": VERSE}, SongText()),
         ({"a.lyrics.txt": f"# Languages\nen\n\n# Lyrics\n{VERSE}"}, SongText(lyrics=VERSE, language="en")),
         ({"a.txt": f"# Languages\njp\n# Lyric\n{VERSE}"}, SongText(lyrics=VERSE, language="ja")),
-        ({"a.lrc": "[ti:A]\n[lang:en]\n[00:09.00]two\n[00:01.50]one"}, SongText(lyrics="one\ntwo")),
+        ({"a.lrc": "[ti:A]\n[lang:en]\n[00:09.00]two\n[00:01.50]one"}, SongText(lyrics="one\ntwo", language="en")),
         ({"a.txt": "[ar:Me]\n[00:01]one"}, SongText(lyrics="one")),
         ({"a.txt": SIDE_STEP}, SongText("brushes", VERSE, timesignature="3", genre="jazz", custom_tag="kvx")),
         ({"a.txt": "# mine\ncaption: fog\n# by hand\nbpm: 60\n# end"}, SongText("fog", bpm=60)),
         ({"a.txt": "# mine\nTempo (BPM): 60\n"}, SongText(bpm=60)),
+        ({"a.txt": "bpm:\nrepeat:\nduration: 150"}, SongText()),
         ({"a.txt": "Him: hello\nHer: bye"}, SongText(lyrics="Him: hello\nHer: bye")),
         ({"a.json": {"keyScale": "Am", "key": "A minor"}}, SongText(keyscale="A minor")),
         ({"a.json": {"vocal_language": "jp"}}, SongText(language="ja")),
@@ -222,6 +235,19 @@ duration: 150\nlyrics:\n{VERSE}"""
 def test_each_tools_form_is_read_without_a_warning(read, capsys, files, expected):
     assert read({"a.wav": ""} | files)["a.wav"] == expected
     assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "lyrics",
+    [
+        "<Verse>\nla\n<Instrumental>\n<Repeat>\nla",
+        "Verse:\nla la\nInstrumental:\nChorus:\nna na",
+        "Verse 1:\nla\n\nRepeat: 2",
+    ],
+)
+@pytest.mark.parametrize("name", ["a.txt", "a.lyrics.txt"])
+def test_a_section_named_like_a_key_stays_in_the_lyrics(read, name, lyrics):
+    assert read({"a.wav": "", name: lyrics})["a.wav"] == SongText(lyrics=lyrics)
 
 
 def test_an_element_that_is_never_closed_is_named(read):
@@ -236,6 +262,20 @@ def test_an_unknown_key_is_named_once_and_left_out(read, capsys):
     err = capsys.readouterr().err
     assert "a.txt, b.txt: 'artist' is not a known key" in err and err.count("'Mood'") == 1
     assert "the lines after its trigger are left out" in err
+
+
+@pytest.mark.parametrize(
+    ("files", "named"),
+    [
+        ({"a.txt": "genre: pop\ncaption: calm\n#lofi #chill\n#bpm: 90"}, "is left out: #lofi #chill"),
+        ({"a.txt": "genre: pop\ncaption: calm\nAudio: tape hiss"}, "'Audio' is not a known key"),
+        ({"a.json": {"genres": ["pop", "soul"], "genre": "pop", "caption": "calm"}}, "'genres' is left out"),
+    ],
+)
+def test_what_may_describe_the_song_is_named_when_it_is_left_out(read, capsys, files, named):
+    assert read({"a.wav": ""} | files)["a.wav"] == SongText("calm", genre="pop")
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert named in warning
 
 
 def test_the_order_of_precedence(read, tmp_path, capsys):

@@ -12,8 +12,8 @@ from ...files import read_text, write_text
 from ...options import require_extra
 from ..arguments import add_device_flag, add_encoding_flag, command_parser, user_path
 from ..songs.audio import SAMPLE_RATE, read_audio
-from ..songs.prompts import song_text
-from ..songs.record import Entry
+from ..songs.languages import CODE_OF
+from ..songs.record import Entry, meaning
 from ..songs.sidecars import DRAFT_SUFFIX, read_song_folder
 
 if TYPE_CHECKING:
@@ -96,10 +96,9 @@ def estimate(entry: Entry, keys: list[str], whisper: "Whisper | None") -> dict[s
     if "key" in keys:
         found["key"] = key_of(audio)
     if whisper and ("language" in keys or "lyrics" in keys):
-        given, _ = song_text(entry.fields)
-        heard = whisper.hear(audio, given.language)
-        _, unknown_to_the_model = song_text({"language": heard.language})
-        found["language"] = None if unknown_to_the_model else heard.language
+        given_language = meaning("language", entry.fields.get("language", ""))
+        heard = whisper.hear(audio, given_language)
+        found["language"] = CODE_OF.get(heard.language)  # Whisper knows more languages than the model
         found["lyrics"] = "\n".join(heard.lines)
     return {key: str(found[key]) for key in keys if found.get(key)}
 

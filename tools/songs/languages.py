@@ -63,6 +63,14 @@ def read_language(text: str) -> str | None:
     name = re.sub(r"([-_][a-z]{2,4})+$", "", text.lower())  # without the region of pt-BR
     if name in NO_LANGUAGE:
         return None
-    if name not in CODE_OF:
-        raise ValueError(f"write one of the model's codes: {' '.join(OTHER_NAMES)}")
-    return CODE_OF[name]
+    if name in CODE_OF:
+        return CODE_OF[name]
+    if not re.fullmatch(r"[a-z]{2,3}", name):
+        raise ValueError("write a short code, such as en or ja")
+    return name
+
+
+def language_warning(code: str) -> str | None:
+    if code == "unknown" or code in OTHER_NAMES:
+        return None
+    return f"language {code!r} is used as it is, but the model was trained only on {' '.join(OTHER_NAMES)}"

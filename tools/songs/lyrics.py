@@ -8,16 +8,22 @@ SPAN = rf"({TIME})(?:\s*(?:-->|-|–)\s*{TIME})?"
 STAMP = re.compile(rf"[\[(]{SPAN}[\])]")
 BARE_STAMP = re.compile(rf"{SPAN}(?:\s+-)?(?:\s+|$)")
 WORD_STAMP = re.compile(rf"[<\[]{TIME}[>\]]")
-LRC_HEADER = re.compile(r"\[(ar|al|ti|au|by|re|ve|id|la|lang|lr|length|offset|tool|encoding|#):.*\]", re.IGNORECASE)
+# Subtitles and copied transcripts give each time a line of its own, in SRT below a number.
+STAMP_LINE = re.compile(rf"\AWEBVTT$|^(?:\d+\n)?{SPAN}$", re.MULTILINE)
+LRC_KEYS = "ar|al|ti|au|by|re|ve|id|la|lang|language|lr|length|offset|tool|encoding|hash|sign|qq|total|kana|#"
+LRC_HEADER = re.compile(rf"\[({LRC_KEYS}):.*\]", re.IGNORECASE)
+LRC_LANGUAGE = re.compile(r"^\[(?:la|lang|language): *([a-z-]{2,12}) *\]$", re.IGNORECASE | re.MULTILINE)
 TRANSCRIBER_HEADER = re.compile(r"#\s*Languages?\s*\n(.*?)\s*#\s*Lyrics?\b", re.IGNORECASE | re.DOTALL)
 
 
-def split_transcript(text: str) -> tuple[str, str]:
-    """The language that the official transcriber writes above its lyrics, if any, and the lyrics."""
-    header = TRANSCRIBER_HEADER.match(text)
-    if not header:
-        return "", text
-    return header[1].strip(), text[header.end() :].strip()
+def split_language(text: str) -> tuple[str, str]:
+    """The language that the official transcriber or an LRC header gives, if any, and the lyrics."""
+    if header := TRANSCRIBER_HEADER.match(text):
+        return header[1].strip(), text[header.end() :].strip()
+    header = LRC_LANGUAGE.search(text)
+    if header and STAMP.search(text):
+        return header[1], text
+    return "", text
 
 
 def seconds_of(time: str) -> float:
@@ -39,6 +45,9 @@ def split_stamps(line: str, stamp: re.Pattern[str]) -> tuple[list[float], str]:
 
 def without_stamps(text: str) -> str:
     """Stamped lines in the order sung, a line with several stamps once for each. Other lyrics stay as they are."""
+    if len(STAMP_LINE.findall(text)) > 1:
+        untimed = STAMP_LINE.sub("", text)
+        text = "\n".join(line for line in untimed.split("\n") if line)
     lines = [line.strip() for line in text.split("\n") if not LRC_HEADER.fullmatch(line.strip())]
     worded = [line for line in lines if line and not line.startswith("[")]
     if text.startswith(("[ar:", "[ti:", "[al:")) or any(STAMP.match(line) for line in lines):

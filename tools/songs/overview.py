@@ -12,7 +12,7 @@ SHOWN_FIELDS = {"caption": "caption", "lyrics": "lyrics", "bpm": "bpm", "keyscal
 VOICE = r"(?:vocals?|vocalists?|voices?|singers?|singing|sings|sung|rapper|rapping|rapped|lyrics)"
 SPEAKS_OF_VOCALS = re.compile(rf"\b{VOICE}\b|人声|[男女]声|ボーカル|보컬|вокал", re.IGNORECASE)
 MEANS_NO_WORDS = re.compile(
-    rf"\b(?:no|non|not|without|wordless)[ -](?:\w+ ){{0,3}}{VOICE}\b"
+    rf"\b(?:no|non|not|without|wordless)[ -](?:(?!with |but |just |only )\w+ ){{0,3}}{VOICE}\b"
     rf"|\b{VOICE}[ -](?:free|less|like|chops?|samples?|pads?|bowls?)\b|无人声|ボーカルなし|без вокала",
     re.IGNORECASE,
 )

@@ -16,10 +16,11 @@ from ..arguments import add_device_flag, add_encoding_flag, add_model_flags, com
 from ..encoders.conditioning import Conditioner
 from ..encoders.parts import VAE_FOLDER, find_part, require_audio_extra
 from .audio import SAMPLE_RATE, check_length, survey
+from .languages import language_warning
 from .lists import DatasetFile
 from .overview import Learned, flags, table
 from .preparation import Job, Preparation, healthy, left_out_if_bad
-from .prompts import TAG_POSITIONS, SongText, read_values, song_text
+from .prompts import TAG_POSITIONS, TEXT_FIELDS, SongText, read_values
 from .record import Entry, Notes
 from .sidecars import read_songs
 from .stored import latents_fingerprint, stored_entry, stored_latents
@@ -106,7 +107,9 @@ def with_trigger_flags(text: SongText, options: argparse.Namespace) -> SongText:
 
 
 def chosen_text(entry: Entry, values: dict[str, Any], options: argparse.Namespace, notes: Notes) -> SongText:
-    given, _ = song_text(values)
+    given = SongText(**{name: values[name] for name in TEXT_FIELDS if name in values})
+    if warning := language_warning(given.language):
+        notes.add(entry.name, warning)
     text = with_trigger_flags(given, options)
     if given.custom_tag not in ("", text.custom_tag):
         notes.add(entry.name, f"--trigger replaces the trigger word {given.custom_tag!r}, in the caption too")

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ...console import warn
 from ...data import has_trigger
-from .languages import read_language
+from .languages import language_warning, read_language
 
 INSTRUMENTAL = "[Instrumental]"
 TAG_POSITIONS = ("prepend", "append", "replace")
@@ -49,6 +50,9 @@ class SongText:
 
     def lyric_prompt(self) -> str:
         return f"# Languages\n{self.language}\n\n# Lyric\n{self.lyrics}<|endoftext|>"
+
+
+TEXT_FIELDS = [field.name for field in dataclasses.fields(SongText)]
 
 
 def read_bpm(text: str) -> int | None:
@@ -152,5 +156,8 @@ def read_values(fields: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 def song_text(fields: dict[str, Any]) -> tuple[SongText, list[str]]:
     """The description, and a line for each value that could not be understood and was left out."""
-    values, doubts = read_values({field.name: fields.get(field.name) for field in dataclasses.fields(SongText)})
-    return SongText(**values), doubts
+    values, doubts = read_values({name: fields.get(name) for name in TEXT_FIELDS})
+    text = SongText(**values)
+    if warning := language_warning(text.language):
+        warn(warning)
+    return text, doubts

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...console import InputError, inline, listing, warn
 from ...data import plain_name
-from .lyrics import split_transcript, without_stamps
+from .lyrics import split_language, without_stamps
 from .prompts import INSTRUMENTAL, read_value
 
 Fields = dict[str, str]
@@ -29,6 +29,8 @@ SPELLINGS = {
     "prompt_override": [],
     "repeat": ["repeats", "num repeats"],
 }
+# Music libraries write these beside the usual key, with another value.
+SECOND_CHOICES = ("captions", "genres", "languages", "keysignature")
 FILE_HEADINGS = ("file", "filename", "audiopath", "audiofile", "filepath", "path", "audio")
 # These say nothing that could be used: the length is measured.
 BOOKKEEPING = (*FILE_HEADINGS, "duration", "id", "labeled")
@@ -86,8 +88,8 @@ def tidied(value: object) -> str:
 def known_fields(pairs: Iterable[tuple[str, Any]], origin: Origin) -> Fields:
     """The values under our names, without those that say nothing. Any other key is named."""
     fields: Fields = {}
-    transcript_language = ""
-    for key, value in pairs:
+    header_language = ""
+    for key, value in sorted(pairs, key=lambda pair: heading(pair[0]) in SECOND_CHOICES):
         name = FIELD_OF.get(heading(key))
         if isinstance(value, list) and all(isinstance(part, str) for part in value):
             value = ("\n" if name == "lyrics" else ", ").join(value)
@@ -96,18 +98,21 @@ def known_fields(pairs: Iterable[tuple[str, Any]], origin: Origin) -> Fields:
         if not name:
             origin.note(f"{key.strip()[:40]!r} is not a known key and is left out")
             continue
+        if name in fields and heading(key) in SECOND_CHOICES:
+            origin.note(f"{key.strip()!r} is left out, since another key gives the {name}")
+            continue
         if isinstance(value, dict | list):
             raise InputError(f"{origin.name}: {key} is neither text nor a number; correct it")
         text = tidied(value)
         if name == "lyrics":
-            transcript_language, text = split_transcript(text)
+            header_language, text = split_language(text)
             text = without_stamps(text)
         if meaning(name, text) is None:
             continue
         if meaning(name, fields.setdefault(name, text)) != meaning(name, text):
             raise InputError(f"{origin.name} gives two values for {name}, {fields[name]!r} and {text!r}; keep one")
-    if meaning("language", transcript_language):
-        fields.setdefault("language", transcript_language)
+    if meaning("language", header_language):
+        fields.setdefault("language", header_language)
     return fields
 
 

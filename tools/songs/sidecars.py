@@ -32,8 +32,9 @@ SIDECARS = {
     ".json": None,
 }
 # A file with such a suffix that nothing reads is named.
-DESCRIPTIONS = (".txt", ".json", ".jsonl", ".lrc", ".lyrics", ".caption", ".srt", ".vtt", ".yaml", ".yml")
-DOCUMENTS = (".rtf", ".doc", ".docx", ".odt", ".xls", ".xlsx", ".ods")
+DESCRIPTIONS = (".txt", ".json", ".jsonl", ".lyrics", ".caption", ".prompt", ".md", ".toml", ".xml", ".yaml", ".yml")
+SUBTITLES = (".lrc", ".srt", ".vtt", ".ttml")
+DOCUMENTS = (".rtf", ".doc", ".docx", ".odt", ".pages", ".pdf", ".xls", ".xlsx", ".ods", ".numbers")
 OTHER_AUDIO = (".wma", ".ape", ".wv", ".mp4", ".webm")
 
 
@@ -146,7 +147,7 @@ def settle_instrumental(entry: Entry, notes: Notes) -> None:
 
 
 def name_unread(files: list[Path], folder: Path) -> None:
-    suffixes = DESCRIPTIONS + DOCUMENTS + OTHER_AUDIO
+    suffixes = DESCRIPTIONS + SUBTITLES + DOCUMENTS + OTHER_AUDIO
     unread = [path for path in files if path.suffix.lower() in suffixes and path.name != MANIFEST_FILE]
     if unread:
         warn(
