@@ -130,7 +130,6 @@ def test_offloaded_follows_resident(fit, real_heads, tmp_path, kind):
 
 
 def test_songs_in_and_sound_out(cli, audio_install, tmp_path):
-    pytest.importorskip("charset_normalizer")
     write_audio(tmp_path / "audio/a.wav")
     found = ["--checkpoint-dir", audio_install]
     assert cli("prepare", tmp_path / "audio", "--tensor-dir", tmp_path / "t", *found).status == 0

@@ -94,7 +94,7 @@ assert state() == before
 assert not {{"data", "checkpoint", "tools", "diffusers", "transformers", "accelerate"}} & set(sys.modules)
 # What a plain training command and the speed benchmark load must not need any extra either.
 import acestep_lora.tools.listeners, acestep_lora.tools.switching, acestep_lora.tools.demo, benchmarks.speed
-assert not {{"av", "bitsandbytes", "charset_normalizer", "diffusers", "librosa"}} & set(sys.modules)
+assert not {{"av", "bitsandbytes", "chardetng_py", "diffusers", "librosa"}} & set(sys.modules)
 """
     assert python("-c", code, "--not-a-flag", cwd=tmp_path) == (0, "", "") and not os.listdir(tmp_path)
 

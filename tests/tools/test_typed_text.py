@@ -1,12 +1,12 @@
 """Text files as people save them."""
 
+import sys
+
 import pytest
 
 from acestep_lora import InputError
 from acestep_lora.tools.songs import typed_text
 from acestep_lora.tools.songs.typed_text import read_typed
-
-pytest.importorskip("chardetng_py")
 
 
 @pytest.fixture
@@ -40,10 +40,17 @@ def test_unicode_wins_over_any_code_page(read, capsys, code_page):
     ("text", "code_page"), [("тихая песня", "cp1251"), ("рок", "cp1251"), ("流行", "gbk"), ("발라드", "cp949")]
 )
 def test_other_scripts_are_refused_until_their_code_page_is_named(read, text, code_page):
+    pytest.importorskip("chardetng_py")
     for content in (text, "file,caption\n" + "a.wav,calm piano\n" * 20 + f"b.wav,{text}\n"):
         with pytest.raises(InputError, match="a.txt is neither.*--encoding"):
             read(content, code_page)
         assert read(content, code_page, code_page) == content
+
+
+def test_without_the_detector_the_warning_still_shows_the_words(read, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "chardetng_py", None)
+    assert read("calm café", "cp1252") == "calm café"
+    assert "'café' looks wrong, give --encoding" in capsys.readouterr().err
 
 
 def test_a_named_code_page_is_taken_at_its_word(read, capsys):

@@ -1,5 +1,6 @@
 """Text and JSON files as people save them."""
 
+import importlib.util
 import json
 import locale
 import sys
@@ -8,19 +9,20 @@ from typing import Any
 
 from ...console import InputError, inline, warn
 from ...files import read_text
-from ...options import require_extra
 
 WESTERN = "cp1252"
 # What Excel and older editors write, without saying so in the file.
 USUAL_CODE_PAGE = locale.getencoding() if sys.platform == "win32" else WESTERN
 
 
-def looks_western(path: Path) -> bool:
-    require_extra("audio", ["chardetng_py"], f"{inline(path)} is not UTF-8. Without --encoding, reading it")
+def is_another_script(path: Path) -> bool:
+    # The detector has no wheels for Python 3.14 on Windows and macOS. There the warning has to do.
+    if not importlib.util.find_spec("chardetng_py"):
+        return False
     from chardetng_py import detect
 
     # The detector takes what to expect as a country's domain. Without one, "naïve" is Baltic.
-    return detect(path.read_bytes(), tld=b"fr") == "windows-1252"
+    return detect(path.read_bytes(), tld=b"fr") != "windows-1252"
 
 
 def read_typed(path: Path, code_page: str | None) -> str:
@@ -41,7 +43,7 @@ def read_typed(path: Path, code_page: str | None) -> str:
     if code_page:
         return text
     # Nearly any bytes decode as Western text, so that alone shows nothing.
-    if "\0" in text or (USUAL_CODE_PAGE == WESTERN and not looks_western(path)):
+    if "\0" in text or (USUAL_CODE_PAGE == WESTERN and is_another_script(path)):
         raise unknown
     example = " ".join(word for word in text.split() if not word.isascii())[:40]
     warn(f"{inline(path)} is not UTF-8 and was read as {USUAL_CODE_PAGE}; if {example!r} looks wrong, give --encoding")
