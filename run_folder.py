@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from .checkpoint import ADAPTER_FILES, AdapterWeights, find_adapter, read_adapter, write_adapter
 from .console import Events, InputError, RunError, launch, listing, say, size_text, warn
 from .data import SongLoss
+from .device import return_freed_pages
 from .files import (
     UNFINISHED,
     TensorFile,
@@ -491,6 +492,7 @@ class Saver:
             return
         self.make_room()
         self.saved_at = time.monotonic()
+        return_freed_pages()  # or the copy comes on top of what the passes left, and sets a CPU's peak
         checkpoint = self.state.snapshot(path)
         checkpoint.record |= {
             "identity": self.facts.identity,

@@ -91,6 +91,10 @@ class Bench:
         )
 
 
+def two_digits(ratio: float) -> str:
+    return f"{ratio:#.2g}".rstrip(".")
+
+
 def main() -> None:
     parser = benchmark_parser(__doc__)
     parser.add_argument("--cases", nargs="*", choices=CASES, help="default: all that apply to the device")
@@ -118,7 +122,7 @@ def main() -> None:
         others = [] if options.no_baseline else [bench.baseline(case.seconds, case.adapter_type)]
         others += [bench.trainer(case, options.beside.absolute())] if options.beside else []
         cells = [f"{case.seconds} s, {case.adapter_type} {case.flags}".strip(), str(ours)]
-        cells += [f"{other} | {other.seconds_a_song / ours.seconds_a_song:.2g}x" for other in others]
+        cells += [f"{other} | {two_digits(other.seconds_a_song / ours.seconds_a_song)}x" for other in others]
         print(f"| {' | '.join(cells)} |", flush=True)
     epochs = (2 if on_cpu else 20) if options.epochs is None else options.epochs
     if epochs:
