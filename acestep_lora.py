@@ -42,27 +42,33 @@ from torch.amp import GradScaler
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import ConstantLR, CosineAnnealingLR, LinearLR, LRScheduler, SequentialLR
 
-from .base_model import BaseModel, borrowed, config_of_lent, empty_decoder, find_model, lent_model, settings_for_lent
+from .base_model import (
+    BaseModel,
+    borrowed,
+    config_of_lent,
+    empty_decoder,
+    find_model,
+    lent_model,
+    load_decoder,
+    load_model,
+    settings_for_lent,
+)
 from .checkpoint import load_adapter
-from .cli import run_command
-from .console import Console, Events, InputError, Listener, RunError, Watchdog, say, warn
-from .data import Batch, Dataset, Example, SongLoss, Window, prefetched, song_files_in_use, to_batch, trainable_songs
+from .cli import check_extras, has_tools, import_tool, run_command
+from .console import Console, InputError, Listener, RunError, say, warn
+from .data import Batch, Dataset, Example, SongLoss, Window, prefetched, to_batch
 from .device import DTYPES, Peers, check_kernels, choose_device, choose_precision, claimed, peak_memory, seeded
 from .fast import Graphs, graphs_apply
 from .files import locked
 from .injection import Adapter, injected
-from .memory import Runner, errors_explained, load_decoder, load_model, optimizer_bytes, plan_training, transformed
-from .options import DERIVED, TrainConfig, check_extras, has_tools, import_tool, with_absolute_paths
+from .memory import Runner, errors_explained, optimizer_bytes, plan_training, transformed
+from .options import DERIVED, TrainConfig, with_absolute_paths
 from .run_folder import RunFolder, Saver, step_line, validation_line
-from .training_state import (
-    Checkpoint,
-    Progress,
+from .run_setup import (
     RunFacts,
-    TrainingState,
     accept_resume,
     check_peers,
     check_same_run,
-    ctrl_c_held_back,
     describe_run,
     held_out_names,
     identity_of,
@@ -70,6 +76,8 @@ from .training_state import (
     targets_of,
     with_defaults,
 )
+from .song_files import song_files_in_use, trainable_songs
+from .training_state import Checkpoint, Events, Progress, TrainingState, Watchdog, ctrl_c_held_back
 
 __all__ = ["InputError", "RunError", "TrainConfig", "TrainResult", "load_adapter", "load_decoder", "train"]
 
@@ -533,7 +541,9 @@ def train(
         if resumed:
             accept_resume(resumed, facts)
         console = Console(dataclasses.asdict(config), partial(peak_memory, device))
-        tool_listeners = tools.listeners(partial(evaluating, model, adapter)) if tools else []
+        tool_listeners = (
+            tools.listeners(partial(evaluating, model, adapter), in_background=False) if tools else []
+        )
         events = Events([console, *tool_listeners, *listeners], stop)
         return fit(config, model, adapter, data, runner, peers, facts, resumed, events, loss)
 

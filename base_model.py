@@ -13,12 +13,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import Function
 
-from .checkpoint import has_loaded_adapter
+from .checkpoint import has_loaded_adapter, layer_number
 from .console import InputError, listing, progress_bar, say, suggestion, warn
 from .decoder import Decoder, ModelConfig
-from .device import DTYPES, return_freed_pages
+from .device import CPU, DTYPES, emulates, return_freed_pages
+from .fast import use_fast_kernels
 from .files import TensorFile, read_json
 from .options import TrainConfig
 
@@ -27,6 +30,7 @@ MAIN_REPOSITORY = "ACE-Step/Ace-Step1.5"
 WEIGHTS_FILE, INDEX_FILE, SILENCE_FILE = "model.safetensors", "model.safetensors.index.json", "silence_latent.pt"
 COMFY_PREFIX = "model.diffusion_model."
 NULL_CONDITION = "null_condition_emb"
+LAYER_MATRIX = re.compile(r"layers\..*_proj\.weight")
 
 
 @dataclass(frozen=True)
@@ -284,6 +288,78 @@ def load_null_condition(source: Source) -> Tensor:
     """[1, condition width], the row that stands for no condition."""
     stored = dict(source.tensors({NULL_CONDITION: (1, 1, source.config.condition_width)}))
     return stored[NULL_CONDITION][0].float()
+
+
+def unpacked(weight: Tensor, row_scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return weight.to(dtype) if row_scales is None else weight.to(dtype).mul_(row_scales.to(dtype))
+
+
+class PackedProduct(Function):
+    """Unpacks the weight in each direction, and keeps no unpacked copy in between."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, row_scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+        ctx.weight = weight
+        ctx.row_scales = row_scales
+        ctx.work_dtype = dtype
+        # On a CPU, autocast would undo the choice of fp32.
+        with torch.autocast("cpu", enabled=False):
+            return F.linear(x.to(dtype), unpacked(weight, row_scales, dtype)).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight = unpacked(ctx.weight, ctx.row_scales, ctx.work_dtype)
+        return (grad.to(weight.dtype) @ weight).to(grad.dtype), None, None, None
+
+
+class PackedLinear(nn.Linear):
+    """A frozen layer without bias, stored smaller than it computes: as int8 with a scale a row, or in 16 bits."""
+
+    row_scales: Tensor | None
+
+    def __init__(self, weight: Tensor, int8: bool, work_dtype: torch.dtype) -> None:
+        super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        row_scales = None
+        if int8:
+            row_scales = (weight.abs().amax(1, keepdim=True) / 127).clamp_min(torch.finfo(weight.dtype).tiny)
+            weight = (weight / row_scales.float()).round_().clamp_(-127, 127).to(torch.int8)
+        self.weight = nn.Parameter(weight, requires_grad=False)
+        self.register_buffer("row_scales", row_scales)
+        self.work_dtype = work_dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        return PackedProduct.apply(x, self.weight, self.row_scales, self.work_dtype)
+
+
+def load_model(source: Source, device: torch.device, dtype: torch.dtype, int8: bool, offloaded: int) -> BaseModel:
+    """Each weight is packed as it arrives, and the first `offloaded` layers stay on the host."""
+    decoder = empty_decoder(source)
+    work_dtype = torch.float32 if emulates(device, dtype) else dtype
+    checksums = []
+    for name, stored in stored_weights(decoder, source, "decoder."):
+        checksums.append(checksum(name, stored))
+        home = CPU if layer_number(name) in range(offloaded) else device
+        if LAYER_MATRIX.fullmatch(name) and (int8 or work_dtype != dtype):
+            # Packing is done on the device for every layer, so that offloaded ones are rounded alike.
+            packed = PackedLinear(stored.to(device, dtype), int8, work_dtype)
+            decoder.set_submodule(name.removesuffix(".weight"), packed.to(home))
+        else:
+            set_frozen(decoder, name, stored.to(home, dtype))
+    null_condition = load_null_condition(source)
+    return BaseModel(
+        source.name, source.config, fingerprint(checksums), decoder.eval(), null_condition, device, dtype, dtype
+    )
+
+
+def load_decoder(
+    model: str | os.PathLike[str], device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
+) -> Decoder:
+    """The frozen decoder of a variant, a model folder or a ComfyUI file."""
+    source = find_model(os.fspath(model))
+    decoder = empty_decoder(source)
+    fill(decoder, source, "decoder.", torch.device(device), dtype)
+    use_fast_kernels(decoder)
+    return decoder
 
 
 # Borrowing the caller's decoder

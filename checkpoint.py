@@ -26,13 +26,17 @@ from .console import InputError, RunError, listing
 from .files import write_json, write_tensors
 from .foreign_adapters import (
     CONVOLUTION,
+    KERNEL_SIZE,
     PEFT_CONFIG,
     PEFT_PICKLE,
     PEFT_STEM,
     AdapterFile,
     Factors,
     StoredModule,
+    changed_shape,
+    is_built_by,
     lokr_config_of,
+    lycoris_options,
     open_adapter_file,
     read_modules,
     split_ranks,
@@ -48,8 +52,6 @@ ADAPTER_FILES = [LORA_FILE, LORA_CONFIG, LOKR_FILE]
 ABOUT_KEY = "acestep_lora"
 COMFYUI_KEY = "acestep_lora_comfyui"
 FORMAT_VERSION = 1
-
-KERNEL_SIZE = 2  # of the decoder's one convolution
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
@@ -150,10 +152,6 @@ def metadata_of(adapter: AdapterWeights) -> dict[str, str]:
     config |= {"use_tucker": False, "use_scalar": False, "bypass_mode": False, "rs_lora": False}
     config["target_modules"] = sorted({name.rpartition(".")[2] for name in adapter.modules})
     return {ABOUT_KEY: about, "format": "lycoris", "algo": "lokr", "lokr_config": json.dumps(config)}
-
-
-def lycoris_options(shape: dict[str, Any]) -> dict[str, Any]:
-    return {name.removeprefix("lokr_"): shape[name] for name in ADAPTER_SHAPE["lokr"]}
 
 
 # Loading
@@ -277,14 +275,6 @@ def factor_product(factors: Factors) -> Tensor:
     return torch.kron(*kronecker_factors(factors))
 
 
-def changed_shape(factors: Factors) -> tuple[int, int]:
-    """The shape of their product, without the cost of making it."""
-    if "lora_A" in factors:
-        return len(factors["lora_B"]), factors["lora_A"][0].numel()
-    first, second = kronecker_factors(factors)
-    return first.shape[0] * second.shape[0], first.shape[1] * second.shape[1]
-
-
 def row_norms(weight: Tensor) -> Tensor:
     """weight: [out, in]. The epsilon is LyCORIS's."""
     return torch.linalg.vector_norm(weight, dim=1) + torch.finfo(torch.float32).eps
@@ -393,62 +383,6 @@ def has_loaded_adapter(decoder: nn.Module) -> bool:
 def layer_number(name: str) -> int | None:
     match = re.search(r"(?:^|\.)layers\.(\d+)\.", name)
     return int(match[1]) if match else None
-
-
-# What other programs' loaders need
-
-
-def loader_warnings(shape: dict[str, Any], modules: list[str]) -> list[str]:
-    warnings = []
-    if shape["adapter_type"] == "dora" or shape.get("lokr_weight_decompose"):
-        warnings.append(
-            "ComfyUI applies weight decomposition wrongly from this adapter's folder; "
-            "for it, run `convert ADAPTER NAME.safetensors --for comfyui`"
-        )
-    if shape["adapter_type"] != "lokr" and not any(name.endswith(("q_proj", "k_proj")) for name in modules):
-        warnings.append("diffusers silently applies nothing from a LoRA without q_proj or k_proj")
-    return warnings
-
-
-def lokr_structure(base: nn.Linear | nn.Conv1d, shape: dict[str, Any]) -> Any:
-    """LyCORIS's module of fresh factors for a layer. It is built directly, because LyCORIS's presets are global."""
-    from lycoris.logging import logger
-    from lycoris.modules.lokr import LokrModule
-
-    # LyCORIS keeps hold of the layer that it is given, and cannot read an int8 one.
-    stand_in: nn.Module
-    if isinstance(base, nn.Conv1d):
-        stand_in = nn.Conv1d(base.in_channels, base.out_channels, KERNEL_SIZE, bias=False, device="meta")
-    else:
-        stand_in = nn.Linear(base.in_features, base.out_features, bias=False, device="meta")
-    if shape["lokr_weight_decompose"]:
-        stand_in.weight = nn.Parameter(weight_in_fp32(base), requires_grad=False)
-    options = lycoris_options(shape)
-    options["lora_dim"] = options.pop("linear_dim")
-    options["alpha"] = options.pop("linear_alpha")
-    was_disabled = logger.disabled
-    logger.disabled = True  # it warns of whole factors, which are the default here
-    try:
-        structure = LokrModule("", stand_in, **options)
-    finally:
-        logger.disabled = was_disabled
-    stand_in.weight = nn.Parameter(torch.empty(0))  # no fp32 copy of the weight stays behind
-    return structure
-
-
-def is_built_by(shape: dict[str, Any], name: str, factors: Factors) -> bool:
-    """Whether LyCORIS makes factors of exactly these sizes from these settings."""
-    rows, columns = changed_shape(factors)
-    layer: nn.Linear | nn.Conv1d
-    if name == CONVOLUTION:
-        layer = nn.Conv1d(columns // KERNEL_SIZE, rows, KERNEL_SIZE, device="meta")
-    else:
-        layer = nn.Linear(columns, rows, device="meta")
-    # LyCORIS fills the factors with random numbers, which must not come out of the host's streams.
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        structure = lokr_structure(layer, shape | {"lokr_weight_decompose": False})
-    built = {part: factor.shape for part, factor in structure.named_parameters()}
-    return built == {part: factor.shape for part, factor in factors.items() if part != "dora_scale"}
 
 
 def with_whole_factors(adapter: AdapterWeights) -> AdapterWeights:

@@ -4,6 +4,8 @@ import argparse
 import contextlib
 import dataclasses
 import difflib
+import importlib
+import importlib.util
 import os
 import posixpath
 import re
@@ -16,22 +18,12 @@ import tomllib
 import typing
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal, NoReturn
 
-from .console import InputError, RunError, inline, launch, say, write_line
+from .console import InputError, RunError, inline, launch, listing, say, write_line
 from .files import read_json, read_text
-from .options import (
-    DEFAULT_LR,
-    DERIVED,
-    FORMER_LOKR_LR,
-    OPTIONS,
-    TrainConfig,
-    checked,
-    flag,
-    has_tools,
-    import_tool,
-    kind_of,
-)
+from .options import DEFAULT_LR, DERIVED, FORMER_LOKR_LR, OPTIONS, TrainConfig, checked, flag, kind_of
 from .run_folder import CONFIG_FILE, INFO_FILE
 
 Settings = dict[str, Any]
@@ -46,6 +38,7 @@ COMMANDS = {
     "inspect": "inspect",
     "convert": "adapters.convert",
     "merge": "adapters.merge",
+    "mix": "adapters.mix",
     "report": "report.page",
 }
 ALIASES = {
@@ -383,6 +376,37 @@ def resume_advice(output_dir: str) -> str:
     config_file = Path(output_dir).expanduser().absolute() / CONFIG_FILE
     words += [str(script), "--config", str(config_file), "--resume-from", "latest"]
     return f"{advice}\n{shell_lines(words)}"
+
+
+# What some settings and commands need beside the flat modules
+
+
+def require_extra(extra: str, packages: list[str], needed_for: str) -> None:
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+        raise InputError(
+            f'{needed_for} needs {listing(missing)}; in the project\'s folder, run: pip install ".[{extra}]"'
+        )
+
+
+def has_tools() -> bool:
+    return (Path(__file__).with_name("tools") / "listeners.py").is_file()
+
+
+def import_tool(name: str, needed_for: str) -> ModuleType:
+    if not has_tools():
+        raise InputError(f"{needed_for} needs the project's tools/ folder; copy it beside {__file__}")
+    return importlib.import_module(f".tools.{name}", __package__)
+
+
+def check_extras(config: TrainConfig) -> None:
+    if config.optimizer_type == "adamw8bit":
+        require_extra("8bit", ["bitsandbytes"], "--optimizer-type adamw8bit")
+    if config.tensorboard:
+        require_extra("tensorboard", ["tensorboard"], "--tensorboard")
+        import_tool("listeners", "--tensorboard")
+    if config.sample_every or config.sample_prompts:
+        require_extra("audio", ["diffusers", "av"], "making previews")
+        import_tool("listeners", "making previews")
 
 
 # Commands

@@ -5,21 +5,14 @@ import difflib
 import os
 import re
 import sys
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TextIO
 
-import numpy as np
-import torch
-from torch import Tensor
-from torch.amp import GradScaler
 from tqdm import tqdm
 
 from .decoder import FRAMES_PER_SECOND
 
 CAPTIONS_SHOWN = 5
-MAX_SKIPS_IN_A_ROW = 5
-UPDATES_WATCHED = 3
 # Captions and file names could otherwise move the cursor or recolour the terminal.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 LINE_BREAKS = re.compile(r"[\n\u2028\u2029]")
@@ -110,27 +103,14 @@ def size_text(size_bytes: float) -> str:
     return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.1f} MiB"
 
 
-# A run's events
-
-
-class Events:
-    """Hands each event to the listeners. Under torchrun only the first process has any."""
-
-    def __init__(self, listeners: Iterable[Listener], stop: threading.Event | None) -> None:
-        self.stop = stop
-        self.listeners = list(listeners) if launch().rank == 0 else []
-        self.stop_requested = False
-
-    def should_stop(self) -> bool:
-        return self.stop_requested or (self.stop is not None and self.stop.is_set())
-
-    def emit(self, event: str, step: int, **values: Any) -> None:
-        for listener in self.listeners:
-            answer = listener({"event": event, "step": step, **values})
-            # Only a truth value counts, because a listener may end with a call that returns something else.
-            is_truth_value = isinstance(answer, bool | np.bool_) or getattr(answer, "dtype", None) is torch.bool
-            if is_truth_value and answer:
-                self.stop_requested = True
+def planner_advice(hint_ratio: float) -> str:
+    """For an adapter that saw its songs' hints in this share of the passes."""
+    switches = '"Think" in the official app, generate_audio_codes in ComfyUI'
+    if hint_ratio == 0:
+        return f"Turn planning off: {switches}."
+    if hint_ratio == 1:
+        return f"It learned only with hints, so leave planning on: {switches}."
+    return f"It learned with and without hints, so planning may be on or off: {switches}."
 
 
 class Console:
@@ -210,67 +190,16 @@ class Console:
         if end["outcome"] == "stopped_early":
             say(f"Ended early: no new best in {self.settings['early_stop_patience']} validations")
         if end["outcome"] in ("finished", "stopped_early"):
-            say(f"Done after {end['step']} updates. Load this folder: {end['path']}")
-            if end["best_step"]:
+            if end["best_step"]:  # which of the two to load is for the report's verdict to say
+                say(f"Done after {end['step']} updates. The last step is in {end['path']}")
                 say(f"best/ beside it holds step {end['best_step']}, chosen by the held-out loss")
+            else:
+                say(f"Done after {end['step']} updates. Load this folder: {end['path']}")
             trigger = self.start["trigger"]
             say(
                 f'Put the trigger word "{trigger}" in the caption.'
                 if trigger
                 else "Use a caption like those of your songs."
             )
-            say('Turn planning off: "Think" in the official app, generate_audio_codes in ComfyUI.')
+            say(planner_advice(0))
             say("In the official app, also turn the INT8 option off, or it refuses every adapter.")
-
-
-class Watchdog:
-    """Tells when training goes wrong: numbers that are not finite, and layers that do not learn."""
-
-    def __init__(self, parameters: dict[str, Tensor], scaler: GradScaler, first_step: int, total_steps: int) -> None:
-        self.parameters = parameters
-        self.scaler = scaler
-        self.skips_in_a_row = 0
-        self.last_watched = min(UPDATES_WATCHED, total_steps) if first_step == 0 else 0
-        self.had_gradient: set[str] = set()
-        self.first_sizes = self.sizes() if self.last_watched else {}
-
-    def advice(self) -> str:
-        lower_rate = "a lower --lr, from an earlier checkpoint if need be"
-        if self.scaler.is_enabled():
-            return f"fp16 overflows easily: try --precision bf16 or --precision fp32, or {lower_rate}"
-        return f"Try {lower_rate}"
-
-    def sizes(self) -> dict[str, float]:
-        return {name: float(weight.detach().abs().sum()) for name, weight in self.parameters.items()}
-
-    def gradients(self) -> dict[str, Tensor]:
-        return {name: weight.grad for name, weight in self.parameters.items() if weight.grad is not None}
-
-    def skipped(self, step: int, songs: list[str], bad_songs: list[str]) -> None:
-        """Reports an update that was not made, and ends the run after a streak of them."""
-        bad_tensors = [name for name, gradient in self.gradients().items() if not gradient.norm().isfinite()]
-        is_calibrating = self.scaler.is_enabled() and not bad_songs and self.scaler.get_scale() >= 1
-        warn(
-            f"skipped the update after step {step}: the {'loss' if bad_songs else 'gradient'} is not finite for "
-            f"{listing(dict.fromkeys(bad_songs or songs))} (tensors: {listing(bad_tensors, 3) or 'none'})"
-            + ("; GradScaler lowers its scale, which is normal now and then" if is_calibrating else "")
-        )
-        if not is_calibrating:
-            self.skips_in_a_row += 1
-        if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise RunError(f"training diverged: {MAX_SKIPS_IN_A_ROW} updates in a row were not finite. {self.advice()}")
-
-    def updated(self, step: int) -> None:
-        self.skips_in_a_row = 0
-        if step > self.last_watched:
-            return
-        layer_of = {name: name.rpartition(".")[0] for name in self.parameters}
-        self.had_gradient |= {layer_of[name] for name, gradient in self.gradients().items() if gradient.any()}
-        if step < self.last_watched:
-            return
-        layers = list(dict.fromkeys(layer_of.values()))
-        moved = {layer_of[name] for name, size in self.sizes().items() if size != self.first_sizes[name]}
-        if unreached := [layer for layer in layers if layer not in self.had_gradient]:
-            warn(f"no gradient reached {listing(unreached)}; check the targets and --cfg-ratio")
-        if still := [layer for layer in layers if layer in self.had_gradient and layer not in moved]:
-            warn(f"{listing(still)} have not moved after {step} updates; raise --lr")

@@ -3,6 +3,7 @@
 import contextlib
 import filecmp
 import hashlib
+import io
 import json
 import math
 import os
@@ -23,6 +24,7 @@ from torch import Tensor
 from .console import InputError
 
 UNFINISHED = ".__writing__"
+MAX_TEXT_BYTES = 64 * 2**20  # a dataset list with the lyrics of 10,000 songs takes a third of it
 LARGEST_HEADER_BYTES = 100_000_000
 STORED_DTYPES = {
     "F64": torch.float64,
@@ -40,12 +42,21 @@ STORED_DTYPES = {
 }
 
 
-def read_text(path: Path) -> str:
-    """Any Unicode form, such as the UTF-16 that Notepad and PowerShell write, with any line ends."""
+def text_bytes(path: Path) -> bytes:
+    """The content of a text file, of any kind."""
     try:
-        return path.read_text(encoding=json.detect_encoding(path.read_bytes()))
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise InputError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text; shorten or remove it")
+        return path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}); check the path and its permissions") from error
+
+
+def read_text(path: Path) -> str:
+    """Any Unicode form, such as the UTF-16 that Notepad and PowerShell write, with any line ends."""
+    content = text_bytes(path)
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from error
 

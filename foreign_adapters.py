@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .console import InputError, inline, listing, warn
 from .files import TensorFile, is_lfs_pointer, read_json
@@ -17,6 +17,7 @@ from .options import ADAPTER_SHAPE, OPTIONS, checked, checked_number
 Factors = dict[str, Tensor]  # one module's tensors, by the name of the part
 
 CONVOLUTION = "proj_in.1"  # every other layer that an adapter can change is linear
+KERNEL_SIZE = 2  # of that convolution
 PEFT_STEM = "base_model.model."
 PEFT_CONFIG = "adapter_config.json"
 PEFT_PICKLE = "adapter_model.bin"
@@ -352,3 +353,80 @@ def is_untrained(name: str, factors: Factors, config: dict[str, Any]) -> bool:
     targets = tuple(config.get("target_modules") or ())
     last_factor = factors["lokr_w2"] if "lokr_w2" in factors else factors["lokr_w2_b"]
     return bool(targets) and not name.endswith(targets) and not last_factor.any()
+
+
+def changed_shape(factors: Factors) -> tuple[int, int]:
+    """The shape of their product, without the cost of making it."""
+    if "lora_A" in factors:
+        return len(factors["lora_B"]), factors["lora_A"][0].numel()
+    rows = columns = 1
+    for name in ("lokr_w1", "lokr_w2"):
+        left, right = (factors[name],) * 2 if name in factors else (factors[f"{name}_a"], factors[f"{name}_b"])
+        if name not in factors and left.shape[1] != len(right):
+            raise ValueError(f"its {name}_a and {name}_b do not fit each other")
+        rows *= len(left)
+        columns *= right[0].numel()
+    return rows, columns
+
+
+# What other programs' loaders need
+
+
+def loader_warnings(shape: dict[str, Any], modules: list[str]) -> list[str]:
+    warnings = []
+    if shape["adapter_type"] == "dora" or shape.get("lokr_weight_decompose"):
+        warnings.append(
+            "ComfyUI applies weight decomposition wrongly from this adapter's folder; "
+            "for it, run `convert ADAPTER NAME.safetensors --for comfyui`"
+        )
+    if shape["adapter_type"] != "lokr" and not any(name.endswith(("q_proj", "k_proj")) for name in modules):
+        warnings.append("diffusers silently applies nothing from a LoRA without q_proj or k_proj")
+    return warnings
+
+
+def lokr_structure(base: nn.Linear | nn.Conv1d, shape: dict[str, Any], weight: Tensor | None = None) -> Any:
+    """LyCORIS's module of fresh factors for a layer. It is built directly, because LyCORIS's presets are global.
+
+    weight: the layer's in fp32, from whose rows weight decomposition starts.
+    """
+    from lycoris.logging import logger
+    from lycoris.modules.lokr import LokrModule
+
+    # LyCORIS keeps hold of the layer that it is given, and cannot read an int8 one.
+    stand_in: nn.Module
+    if isinstance(base, nn.Conv1d):
+        stand_in = nn.Conv1d(base.in_channels, base.out_channels, KERNEL_SIZE, bias=False, device="meta")
+    else:
+        stand_in = nn.Linear(base.in_features, base.out_features, bias=False, device="meta")
+    if weight is not None:
+        stand_in.weight = nn.Parameter(weight, requires_grad=False)
+    options = lycoris_options(shape)
+    options["lora_dim"] = options.pop("linear_dim")
+    options["alpha"] = options.pop("linear_alpha")
+    was_disabled = logger.disabled
+    logger.disabled = True  # it warns of whole factors, which are the default here
+    try:
+        structure = LokrModule("", stand_in, **options)
+    finally:
+        logger.disabled = was_disabled
+    stand_in.weight = nn.Parameter(torch.empty(0))  # no fp32 copy of the weight stays behind
+    return structure
+
+
+def is_built_by(shape: dict[str, Any], name: str, factors: Factors) -> bool:
+    """Whether LyCORIS makes factors of exactly these sizes from these settings."""
+    rows, columns = changed_shape(factors)
+    layer: nn.Linear | nn.Conv1d
+    if name == CONVOLUTION:
+        layer = nn.Conv1d(columns // KERNEL_SIZE, rows, KERNEL_SIZE, device="meta")
+    else:
+        layer = nn.Linear(columns, rows, device="meta")
+    # LyCORIS fills the factors with random numbers, which must not come out of the host's streams.
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        structure = lokr_structure(layer, shape | {"lokr_weight_decompose": False})
+    built = {part: factor.shape for part, factor in structure.named_parameters()}
+    return built == {part: factor.shape for part, factor in factors.items() if part != "dora_scale"}
+
+
+def lycoris_options(shape: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix("lokr_"): shape[name] for name in ADAPTER_SHAPE["lokr"]}

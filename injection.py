@@ -16,18 +16,10 @@ from torch import Tensor, nn
 from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
 
-from .checkpoint import (
-    AdapterWeights,
-    Factors,
-    kronecker_factors,
-    layer_number,
-    loader_warnings,
-    lokr_structure,
-    row_norms,
-    weight_in_fp32,
-)
+from .checkpoint import AdapterWeights, Factors, kronecker_factors, layer_number, row_norms, weight_in_fp32
 from .console import InputError, suggestion, warn
 from .device import CPU, seeded
+from .foreign_adapters import loader_warnings, lokr_structure
 from .options import ADAPTER_SHAPE, TrainConfig
 
 MLP_TARGETS = ("gate_proj", "up_proj", "down_proj")
@@ -251,7 +243,7 @@ class Lokr(Adapted):
 
     def __init__(self, base: nn.Linear, shape: dict[str, Any]) -> None:
         super().__init__(base)
-        self.structure = lokr_structure(base, shape)
+        self.structure = lokr_structure(base, shape, weight_in_fp32(base) if shape["lokr_weight_decompose"] else None)
         self.scale = self.structure.scale
 
     def factors(self) -> Factors:

@@ -1,42 +1,29 @@
-"""Making it fit: int8 weights, recomputing, offloading, and the plan that chooses. No plan changes a run's result."""
+"""Making it fit: recomputing, offloading, and the plan that chooses. No plan changes a run's result."""
 
 import contextlib
 import dataclasses
 import functools
 import gc
 import math
-import os
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
 
 from .base_model import (
+    LAYER_MATRIX,
     BaseModel,
-    Source,
-    checksum,
-    empty_decoder,
-    fill,
-    find_model,
-    fingerprint,
-    load_null_condition,
-    set_frozen,
-    stored_weights,
 )
 from .checkpoint import layer_number
 from .console import InputError, say, size_text, warn
-from .data import Dataset, Load
+from .data import BatchSize, Dataset
 from .decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, Decoder, ModelConfig
 from .device import (
     CPU,
     DTYPES,
-    emulates,
     free_memory,
     freed_pages_kept,
     has_own_memory,
@@ -61,83 +48,7 @@ USABLE_SHARE = 0.8  # of the memory beside the frozen weights; the rest goes to 
 GRAPH_BYTES = 16 * 2**20  # what the driver holds for one graph
 PREVIEW_BYTES = 1536 * 2**20  # the VAE's decoder and one stretch of audio
 TRIM_EVERY = 2  # recomputed layers on a CPU; each trim costs page faults
-LAYER_MATRIX = re.compile(r"layers\..*_proj\.weight")
 Result = TypeVar("Result")
-
-
-# Smaller weights
-
-
-def unpacked(weight: Tensor, row_scales: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return weight.to(dtype) if row_scales is None else weight.to(dtype).mul_(row_scales.to(dtype))
-
-
-class PackedProduct(Function):
-    """Unpacks the weight in each direction, and keeps no unpacked copy in between."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, row_scales: Tensor | None, dtype: torch.dtype) -> Tensor:
-        ctx.weight = weight
-        ctx.row_scales = row_scales
-        ctx.work_dtype = dtype
-        # On a CPU, autocast would undo the choice of fp32.
-        with torch.autocast("cpu", enabled=False):
-            return F.linear(x.to(dtype), unpacked(weight, row_scales, dtype)).to(x.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight = unpacked(ctx.weight, ctx.row_scales, ctx.work_dtype)
-        return (grad.to(weight.dtype) @ weight).to(grad.dtype), None, None, None
-
-
-class PackedLinear(nn.Linear):
-    """A frozen layer without bias, stored smaller than it computes: as int8 with a scale a row, or in 16 bits."""
-
-    row_scales: Tensor | None
-
-    def __init__(self, weight: Tensor, int8: bool, work_dtype: torch.dtype) -> None:
-        super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
-        row_scales = None
-        if int8:
-            row_scales = (weight.abs().amax(1, keepdim=True) / 127).clamp_min(torch.finfo(weight.dtype).tiny)
-            weight = (weight / row_scales.float()).round_().clamp_(-127, 127).to(torch.int8)
-        self.weight = nn.Parameter(weight, requires_grad=False)
-        self.register_buffer("row_scales", row_scales)
-        self.work_dtype = work_dtype
-
-    def forward(self, x: Tensor) -> Tensor:
-        return PackedProduct.apply(x, self.weight, self.row_scales, self.work_dtype)
-
-
-def load_model(source: Source, device: torch.device, dtype: torch.dtype, int8: bool, offloaded: int) -> BaseModel:
-    """Each weight is packed as it arrives, and the first `offloaded` layers stay on the host."""
-    decoder = empty_decoder(source)
-    work_dtype = torch.float32 if emulates(device, dtype) else dtype
-    checksums = []
-    for name, stored in stored_weights(decoder, source, "decoder."):
-        checksums.append(checksum(name, stored))
-        home = CPU if layer_number(name) in range(offloaded) else device
-        if LAYER_MATRIX.fullmatch(name) and (int8 or work_dtype != dtype):
-            # Packing is done on the device for every layer, so that offloaded ones are rounded alike.
-            packed = PackedLinear(stored.to(device, dtype), int8, work_dtype)
-            decoder.set_submodule(name.removesuffix(".weight"), packed.to(home))
-        else:
-            set_frozen(decoder, name, stored.to(home, dtype))
-    null_condition = load_null_condition(source)
-    return BaseModel(
-        source.name, source.config, fingerprint(checksums), decoder.eval(), null_condition, device, dtype, dtype
-    )
-
-
-def load_decoder(
-    model: str | os.PathLike[str], device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
-) -> Decoder:
-    """The frozen decoder of a variant, a model folder or a ComfyUI file."""
-    source = find_model(os.fspath(model))
-    decoder = empty_decoder(source)
-    fill(decoder, source, "decoder.", torch.device(device), dtype)
-    use_fast_kernels(decoder)
-    return decoder
 
 
 # Offloading
@@ -287,7 +198,7 @@ def optimizer_bytes(parameters: int, config: TrainConfig) -> int:
     return parameters * (2 if config.optimizer_type == "adamw8bit" else 8)
 
 
-def inference_needs(decoder: Decoder, load: Load, device: torch.device, dtype: torch.dtype, int8: bool) -> Needs:
+def inference_needs(decoder: Decoder, load: BatchSize, device: torch.device, dtype: torch.dtype, int8: bool) -> Needs:
     matrix_bytes = 0
     other_bytes = 0
     for name, weight in decoder.named_parameters():
@@ -304,7 +215,7 @@ def inference_needs(decoder: Decoder, load: Load, device: torch.device, dtype: t
 
 
 def training_needs(
-    decoder: Decoder, targets: list[str], load: Load, shapes: int, config: TrainConfig, device: torch.device
+    decoder: Decoder, targets: list[str], load: BatchSize, shapes: int, config: TrainConfig, device: torch.device
 ) -> Needs:
     dtype = DTYPES[config.precision]
     needs = inference_needs(decoder, load, device, dtype, config.quantize == "int8")

@@ -1,20 +1,17 @@
 """Every setting of a run, with its default, help and range. The flags and the config files derive from this."""
 
 import dataclasses
-import importlib
-import importlib.util
 import math
 import os
 import re
 import typing
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal
 
 import torch
 
-from .console import InputError, listing, suggestion
+from .console import InputError, suggestion
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 DEFAULT_LR = {"lora": 1e-4, "dora": 1e-4, "lokr": 1e-3}  # docs/recipes.md has the measurement behind LoKr's
@@ -228,34 +225,3 @@ def with_absolute_paths(config: TrainConfig) -> TrainConfig:
         if path and (name, path) != ("resume_from", "latest"):
             changes[name] = Path(path).expanduser().absolute()
     return dataclasses.replace(config, **changes)
-
-
-# What some settings and commands need beside the flat modules
-
-
-def require_extra(extra: str, packages: list[str], needed_for: str) -> None:
-    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
-        raise InputError(
-            f'{needed_for} needs {listing(missing)}; in the project\'s folder, run: pip install ".[{extra}]"'
-        )
-
-
-def has_tools() -> bool:
-    return (Path(__file__).with_name("tools") / "listeners.py").is_file()
-
-
-def import_tool(name: str, needed_for: str) -> ModuleType:
-    if not has_tools():
-        raise InputError(f"{needed_for} needs the project's tools/ folder; copy it beside {__file__}")
-    return importlib.import_module(f".tools.{name}", __package__)
-
-
-def check_extras(config: TrainConfig) -> None:
-    if config.optimizer_type == "adamw8bit":
-        require_extra("8bit", ["bitsandbytes"], "--optimizer-type adamw8bit")
-    if config.tensorboard:
-        require_extra("tensorboard", ["tensorboard"], "--tensorboard")
-        import_tool("listeners", "--tensorboard")
-    if config.sample_every or config.sample_prompts:
-        require_extra("audio", ["diffusers", "av"], "making previews")
-        import_tool("listeners", "making previews")

@@ -16,7 +16,7 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from .checkpoint import ADAPTER_FILES, AdapterWeights, find_adapter, read_adapter, write_adapter
-from .console import Events, InputError, RunError, launch, listing, say, size_text, warn
+from .console import InputError, RunError, launch, listing, say, size_text, warn
 from .data import SongLoss
 from .device import return_freed_pages
 from .files import (
@@ -35,7 +35,8 @@ from .files import (
 )
 from .memory import optimizer_bytes
 from .options import TrainConfig
-from .training_state import Checkpoint, RunFacts, TrainingState, changed_songs, weights_checksum
+from .run_setup import RunFacts, changed_songs
+from .training_state import Checkpoint, Events, TrainingState, weights_checksum
 
 FORMAT_VERSION = 1
 SAFETY_SECONDS = 9 * 60  # so that, with the step in progress, a kill loses about ten minutes at most

@@ -4,12 +4,11 @@ import torch
 
 from acestep_lora import TrainConfig
 from acestep_lora.acestep_lora import make_optimizer
-from acestep_lora.base_model import find_model
-from acestep_lora.data import live_tensors
+from acestep_lora.base_model import find_model, load_model
 from acestep_lora.device import CPU
 from acestep_lora.fast import relative_distance, use_fast_kernels
 from acestep_lora.injection import choose_targets, injected
-from acestep_lora.memory import load_model
+from acestep_lora.song_files import live_tensors
 
 from .common import benchmark_parser, one_song, random_model
 

@@ -14,10 +14,11 @@ import numpy as np
 import pytest
 import torch
 
-from acestep_lora import InputError, RunError, memory, train
+from acestep_lora import InputError, RunError, base_model, train
 from acestep_lora.acestep_lora import windows
-from acestep_lora.data import UNFINISHED_PREPARE, Times, check_songs, choose_held_out, live_tensors, song_paths
+from acestep_lora.data import Times, choose_held_out
 from acestep_lora.files import is_being_read
+from acestep_lora.song_files import UNFINISHED_PREPARE, check_songs, live_tensors, song_paths
 from helpers import (
     SCRIPT,
     checkpoint_steps,
@@ -155,7 +156,7 @@ def test_all_bad_files_are_named_at_once_before_the_weights_load(cli, flags, son
     messages = {name: message for name, (_, message) in edits.items()}
     messages |= {"cut": "cut off", "empty": "cut off", "lfs": "git lfs pull", "list": "holds a list"}
     with monkeypatch.context() as patch:
-        patch.setattr(memory, "stored_weights", lambda *arguments: pytest.fail("the weights were loaded"))
+        patch.setattr(base_model, "stored_weights", lambda *arguments: pytest.fail("the weights were loaded"))
         status, _, err = cli(*flags)
     assert status == 2 and "--skip-invalid" in err and not (tmp_path / "ran").exists()
     for name, message in messages.items():

@@ -8,12 +8,11 @@ import torch.nn.functional as F
 
 from acestep_lora import InputError, TrainConfig, load_decoder, memory, train
 from acestep_lora.acestep_lora import predict, windows
-from acestep_lora.base_model import empty_decoder, find_model
-from acestep_lora.data import Load, to_batch
+from acestep_lora.base_model import PackedLinear, empty_decoder, find_model, load_model
+from acestep_lora.data import BatchSize, to_batch
 from acestep_lora.decoder import Decoder
 from acestep_lora.device import CPU
 from acestep_lora.injection import choose_targets
-from acestep_lora.memory import PackedLinear, load_model
 from acestep_lora.tools.synthetic import REAL_2B, REAL_XL, SMALL, config_of, write_model, write_songs
 from helpers import (
     assert_alike,
@@ -113,7 +112,7 @@ def real_needs(fields, shapes=20, **changes):
     with torch.device("meta"):
         decoder = Decoder(config_of(fields))
     config = TrainConfig(tensor_dir="unused", precision="bf16", **changes)
-    load = Load(songs=1, frames=6000, rows=300)
+    load = BatchSize(songs=1, frames=6000, rows=300)
     return memory.training_needs(decoder, choose_targets(decoder, config), load, shapes, config, torch.device("cuda"))
 
 
@@ -179,7 +178,7 @@ def test_the_estimate_is_a_little_above_what_a_layer_keeps(inside, deep_model, t
         for weight in run.model.decoder.parameters():
             kept.pop(weight.untyped_storage().data_ptr(), None)
         empty = empty_decoder(find_model(str(deep_model)))
-        needs = memory.training_needs(empty, list(run.adapter.layers), Load(1, 1000, 100), 1, run.config, CPU)
+        needs = memory.training_needs(empty, list(run.adapter.layers), BatchSize(1, 1000, 100), 1, run.config, CPU)
         return needs.layers * needs.layer_kept / sum(storage.nbytes() for storage in kept.values())
 
     songs = write_songs(tmp_path / "long", [1000], 64, rows=100)

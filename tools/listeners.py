@@ -18,9 +18,10 @@ REPORT_TIME_SHARE = 0.02  # the writing thread competes with the loop for the in
 
 
 class LiveReport:
-    """Rewrites report.html from the run's files, in a thread, so that the device does not wait for it."""
+    """Rewrites report.html from the run's files, in the background if no caller's listener may look for it."""
 
-    def __init__(self, config: TrainConfig) -> None:
+    def __init__(self, config: TrainConfig, in_background: bool) -> None:
+        self.in_background = in_background
         self.folder = Path(config.output_dir)
         self.sample_every = config.sample_every
         self.writer = ThreadPoolExecutor(1, "report")
@@ -43,7 +44,10 @@ class LiveReport:
             written.result()
         if not self.writing and time.monotonic() >= self.due:
             self.due = time.monotonic() + REPORT_SECONDS
-            self.writing = self.writer.submit(self.write)
+            if self.in_background:
+                self.writing = self.writer.submit(self.write)
+            else:
+                self.write()
 
     def write(self) -> History:
         started = time.monotonic()
@@ -99,11 +103,11 @@ class Tools:
         self.config = config
         self.previews = Previews(config, device) if config.sample_every and launch().rank == 0 else None
 
-    def listeners(self, evaluating: Evaluating) -> list[Listener]:
+    def listeners(self, evaluating: Evaluating, in_background: bool) -> list[Listener]:
         listeners = []
         if previews := self.previews:
             listeners.append(harmless(lambda event: previews.listen(event, evaluating), "a preview"))
         if self.config.tensorboard:
             listeners.append(harmless(TensorBoard(self.config), "writing to TensorBoard"))
-        listeners.append(harmless(LiveReport(self.config), "writing the report"))
+        listeners.append(harmless(LiveReport(self.config, in_background), "writing the report"))
         return listeners

@@ -4,8 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from acestep_lora.base_model import find_model
-from acestep_lora.memory import load_model
+from acestep_lora.base_model import find_model, load_model
 from acestep_lora.tools.encoders import vae
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.encoder import context_for

@@ -4,10 +4,10 @@ import argparse
 import re
 from pathlib import Path
 
-from ...checkpoint import ADAPTER_FILES, AdapterWeights, loader_warnings, read_adapter, rebuildable, write_adapter
+from ...checkpoint import ADAPTER_FILES, AdapterWeights, read_adapter, rebuildable, write_adapter
 from ...console import InputError, inline, listing, say, warn
 from ...files import whole
-from ...foreign_adapters import PEFT_PICKLE
+from ...foreign_adapters import PEFT_PICKLE, loader_warnings
 from ..arguments import add_model_flags, command_parser, user_path
 from .comfyui import comfyui_lengths, write_for_comfyui
 from .facts import base_model_for, published_shapes

@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ...cli import require_extra
 from ...console import InputError, inline, listing, say, warn
 from ...device import choose_device
 from ...files import read_text, write_text
-from ...options import require_extra
 from ..arguments import add_device_flag, add_encoding_flag, command_parser, user_path
 from ..songs.audio import SAMPLE_RATE, read_audio
 from ..songs.languages import CODE_OF

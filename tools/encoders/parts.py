@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ...base_model import MAIN_REPOSITORY, SILENCE_FILE, Source, find_model, install_folder
+from ...cli import require_extra
 from ...console import InputError, say
-from ...data import load_pickle
 from ...decoder import LATENT_CHANNELS
-from ...options import require_extra
+from ...song_files import load_pickle
 
 VAE_FOLDER = "vae"
 TEXT_ENCODER_FOLDER = "Qwen3-Embedding-0.6B"

@@ -1,14 +1,12 @@
 """What a tensor folder holds, for `inspect`."""
 
-import contextlib
-import io
 from pathlib import Path
 from statistics import mode
 from typing import Any
 
 from ...console import InputError, inline
-from ...data import UNFINISHED_PREPARE, Song, check_songs, doubts_about, one_line, song_paths, tensor_files_in
 from ...decoder import FRAMES_PER_SECOND
+from ...song_files import UNFINISHED_PREPARE, Song, check_songs, doubts_about, listed_songs, one_line, tensor_files_in
 from .overview import SHOWN_FIELDS, Learned, aligned, flags, table
 from .prompts import SongText, read_values
 from .stored import STORED, latents_fingerprint, stored_metadata
@@ -59,8 +57,7 @@ class TensorFacts:
         is_unfinished = (folder / UNFINISHED_PREPARE).exists()
         if is_unfinished and not tensor_files_in(folder):
             raise InputError(f"{inline(folder)}: {UNFINISHED}")
-        with contextlib.redirect_stderr(io.StringIO()) as told:
-            paths = song_paths(folder)
+        paths, doubts = listed_songs(folder)
         self.songs, self.problems = check_songs(paths, None)
         self.learned = [learned_from(song) for song in self.songs]
         self.width = mode(song.condition_width for song in self.songs) if self.songs else None
@@ -71,8 +68,7 @@ class TensorFacts:
         ]
         if is_unfinished:
             self.problems.append(UNFINISHED)
-        self.warnings = [line.removeprefix("warning: ") for line in told.getvalue().splitlines()]
-        self.warnings += doubts_about(self.songs, None) + flags(self.learned)
+        self.warnings = doubts + doubts_about(self.songs, None) + flags(self.learned)
 
     def as_dict(self) -> dict[str, Any]:
         return {

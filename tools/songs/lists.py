@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...console import InputError, inline, listing, warn
-from ...data import plain_name
 from ...files import same_content
+from ...song_files import plain_name
 from .record import FIELD_OF, FILE_HEADINGS, Entry, Fields, Notes, Origin, folded, heading, known_fields, meaning
 from .typed_text import read_typed, read_typed_json
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ...base_model import Source
 from ...console import InputError, RunError, inline, say, warn
-from ...data import plain_name
 from ...decoder import FRAMES_PER_SECOND
 from ...files import file_digest
+from ...song_files import plain_name
 from ..encoders.conditioning import Conditioner, release
 from ..encoders.encoder import context_for
 from ..encoders.parts import stamp

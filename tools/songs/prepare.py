@@ -6,12 +6,12 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from ...base_model import find_model
+from ...cli import require_extra
 from ...console import InputError, RunError, inline, listing, say, warn
-from ...data import AUDIO_SUFFIXES, UNFINISHED_PREPARE, song_paths, tensor_files_in
 from ...decoder import FRAMES_PER_SECOND
 from ...device import choose_device, is_out_of_memory
 from ...files import locked
-from ...options import require_extra
+from ...song_files import AUDIO_SUFFIXES, UNFINISHED_PREPARE, song_paths, tensor_files_in
 from ..arguments import add_device_flag, add_encoding_flag, add_model_flags, command_parser, number, user_path
 from ..encoders.conditioning import Conditioner
 from ..encoders.parts import VAE_FOLDER, find_part, require_audio_extra

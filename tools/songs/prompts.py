@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...console import warn
-from ...data import has_trigger
+from ...song_files import has_trigger
 from .languages import language_warning, read_language
 
 INSTRUMENTAL = "[Instrumental]"
@@ -40,9 +40,10 @@ class SongText:
             return caption
         return f"{caption}, {tag}" if self.tag_position == "append" else f"{tag}, {caption}"
 
-    def caption_prompt(self, seconds: int) -> str:
+    def caption_prompt(self, seconds: int, hinted: bool = False) -> str:
+        task = "Generate audio semantic tokens" if hinted else "Fill the audio semantic mask"
         return (
-            "# Instruction\nFill the audio semantic mask based on the given conditions:\n\n"
+            f"# Instruction\n{task} based on the given conditions:\n\n"
             f"# Caption\n{self.final_caption()}\n\n"
             f"# Metas\n- bpm: {self.bpm or 'N/A'}\n- timesignature: {self.timesignature or 'N/A'}\n"
             f"- keyscale: {self.keyscale or 'N/A'}\n- duration: {seconds} seconds\n<|endoftext|>\n"

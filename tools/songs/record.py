@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...console import InputError, inline, listing, warn
-from ...data import plain_name
+from ...song_files import plain_name
 from .lyrics import split_language, without_stamps
 from .prompts import INSTRUMENTAL, read_value
 
@@ -125,6 +125,7 @@ class Entry:
     fields: Fields = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)  # where each field came from
     problem: str | None = None
+    timed_lyrics: list[tuple[float, str]] = field(default_factory=list)  # seconds and line, if the lyrics have times
 
     def take(self, fields: Fields, source: str, notes: Notes) -> None:
         """Overrides what was taken before, and names what is lost by that."""

@@ -10,8 +10,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from ...console import InputError, listing, warn
-from ...data import AUDIO_SUFFIXES, MANIFEST_FILE, plain_name
 from ...run_folder import INFO_FILE
+from ...song_files import AUDIO_SUFFIXES, MANIFEST_FILE, plain_name
 from .forms import read_keyed, read_plain, read_song_txt
 from .lists import TABLE_SUFFIXES, DatasetFile, apply_tables
 from .record import DRAFT, Entry, Fields, Notes, Origin, folded, known_fields

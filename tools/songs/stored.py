@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from ...console import InputError
-from ...data import load_pickle, metadata_of, plain_name, stored_tensor
 from ...decoder import LATENT_CHANNELS
+from ...song_files import load_pickle, metadata_of, plain_name, stored_tensor
 from .record import Entry, Notes, Origin, known_fields
 
 STORED = "stored"

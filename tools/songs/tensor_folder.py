@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ...console import InputError, inline, listing, say
-from ...data import (
+from ...files import TensorFile, is_being_read, remove, same_content, whole, write_json, write_tensors
+from ...song_files import (
     MANIFEST_FILE,
     UNFINISHED_PREPARE,
     live_tensors,
@@ -21,7 +22,6 @@ from ...data import (
     plain_name,
     tensor_files_in,
 )
-from ...files import TensorFile, is_being_read, remove, same_content, whole, write_json, write_tensors
 
 FORMAT_VERSION = 1
 

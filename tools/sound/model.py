@@ -5,16 +5,16 @@ from collections.abc import Iterator
 
 import torch
 
-from ...base_model import BaseModel, Source, empty_decoder
+from ...base_model import BaseModel, Source, empty_decoder, load_model
 from ...console import say
-from ...data import Load
+from ...data import BatchSize
 from ...device import claimed, free_memory, has_own_memory
-from ...memory import check_host_memory, choose_plan, inference_needs, load_model, transformed
+from ...memory import check_host_memory, choose_plan, inference_needs, transformed
 
 
 @contextlib.contextmanager
 def sampling_model(
-    source: Source, device: torch.device, dtype: torch.dtype, int8: bool, offload_layers: int | None, load: Load
+    source: Source, device: torch.device, dtype: torch.dtype, int8: bool, offload_layers: int | None, load: BatchSize
 ) -> Iterator[BaseModel]:
     """offload_layers: None offloads as many as the memory requires. load: the longest song to generate."""
     if offload_layers is None and not has_own_memory(device):

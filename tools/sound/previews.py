@@ -10,9 +10,9 @@ import torch
 
 from ...base_model import BaseModel, Source, find_model
 from ...console import Event, inline, say
-from ...data import live_tensors, load_pickle, plain_name, tensor_files_in
 from ...decoder import FRAMES_PER_SECOND
 from ...options import TrainConfig
+from ...song_files import live_tensors, load_pickle, plain_name, tensor_files_in
 from ..encoders.conditioning import Conditioner
 from ..encoders.parts import VAE_FOLDER, find_part
 from ..encoders.vae import decode, load_half

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ...console import InputError, inline, suggestion, warn
-from ...data import MAX_FRAMES
 from ...decoder import FRAMES_PER_SECOND
 from ...files import read_text
 from ...options import checked_number
+from ...song_files import MAX_FRAMES
 from ..encoders.conditioning import Conditioner
 from ..encoders.encoder import context_for
 from ..songs.prompts import SongText, song_text

@@ -13,7 +13,7 @@ from ...base_model import Source, empty_decoder, find_model
 from ...checkpoint import attach, match_modules
 from ...cli import Parser
 from ...console import InputError, RunError, inline, say
-from ...data import Load
+from ...data import BatchSize
 from ...device import DTYPES, choose_device, choose_precision, is_out_of_memory
 from ..adapters.choice import ChosenAdapter, shared_base_model
 from ..adapters.facts import adaptable_shapes, check_fingerprint
@@ -83,7 +83,7 @@ def latents_of(
     precision, reason = choose_precision(options.precision, device)
     flags = {"steps": options.steps, "guidance": options.guidance, "shift": options.shift}
     given = {name: value for name, value in flags.items() if value is not None}
-    load = Load(songs=1, frames=len(inputs.noise), rows=len(inputs.condition))
+    load = BatchSize(songs=1, frames=len(inputs.noise), rows=len(inputs.condition))
     int8 = options.quantize == "int8"
     with sampling_model(source, device, DTYPES[precision], int8, options.offload_layers, load) as model:
         sampling = dataclasses.replace(Sampling.usual(model), **given)
