@@ -13,6 +13,7 @@ from ..base_model import INDEX_FILE, NULL_CONDITION, SILENCE_FILE, WEIGHTS_FILE
 from ..decoder import LATENT_CHANNELS, Decoder, ModelConfig
 from ..files import write_json, write_tensors
 from .encoders.encoder import ConditionEncoder, context_for
+from .encoders.hints import FRAMES_A_CODE, HintModel
 from .encoders.parts import TEXT_ENCODER_FOLDER, VAE_FOLDER
 from .encoders.vae import VAE_FILE
 
@@ -27,6 +28,7 @@ REAL_2B: dict[str, Any] = {
     "text_hidden_dim": 1024,
     "num_lyric_encoder_hidden_layers": 8,
     "num_timbre_encoder_hidden_layers": 4,
+    "num_attention_pooler_hidden_layers": 2,
     "is_turbo": True,
 }
 REAL_XL = REAL_2B | {
@@ -50,6 +52,7 @@ SMALL = REAL_2B | {
     "text_hidden_dim": 32,
     "num_lyric_encoder_hidden_layers": 2,
     "num_timbre_encoder_hidden_layers": 2,
+    "num_attention_pooler_hidden_layers": 1,
 }
 REAL_VAE: dict[str, Any] = {
     "encoder_hidden_size": 128,
@@ -90,8 +93,16 @@ def config_of(fields: dict[str, Any]) -> ModelConfig:
     return ModelConfig(**{one.name: fields[one.name] for one in dataclasses.fields(ModelConfig) if one.name in fields})
 
 
+def hint_weights(fields: dict[str, Any], dtype: torch.dtype, seed: int) -> dict[str, Tensor]:
+    """From a random stream of their own, so that the other weights do not depend on them."""
+    with torch.device("meta"):
+        network = HintModel(config_of(fields), fields, torch.empty(0))
+    generator = torch.Generator().manual_seed(seed + 1)
+    return {name: random_weight(name, one.shape, generator).to(dtype) for name, one in network.named_parameters()}
+
+
 def write_model(folder: Path, fields: dict[str, Any], shards: int = 1, seed: int = 0) -> Path:
-    """One bf16 file, as 2B is published, or fp32 shards, as XL is. The unused audio tokenizer is left out."""
+    """One bf16 file, as 2B is published, or fp32 shards, as XL is."""
     config = config_of(fields)
     with torch.device("meta"):
         parts = {"decoder": Decoder(config), "encoder": ConditionEncoder(config, fields)}
@@ -104,12 +115,12 @@ def write_model(folder: Path, fields: dict[str, Any], shards: int = 1, seed: int
         file = f"model-{shard + 1:05d}-of-{shards:05d}.safetensors" if shards > 1 else WEIGHTS_FILE
         share = names[len(names) * shard // shards : len(names) * (shard + 1) // shards]
         dtype = torch.float32 if shards > 1 else torch.bfloat16
-        write_tensors(
-            folder / file,
-            {name: random_weight(name, shapes[name], generator).to(dtype) for name in share},
-            {"format": "pt"},
-        )
-        index |= dict.fromkeys(share, file)
+        weights = {name: random_weight(name, shapes[name], generator).to(dtype) for name in share}
+        if shard == shards - 1:
+            weights |= hint_weights(fields, dtype, seed)
+        write_tensors(folder / file, weights, {"format": "pt"})
+        index |= dict.fromkeys(weights, file)
+        del weights  # a shard of XL takes gigabytes
     if shards > 1:
         write_json(folder / INDEX_FILE, {"metadata": {}, "weight_map": index})
     torch.save(0.1 * torch.randn(1, LATENT_CHANNELS, 15000, generator=generator), folder / SILENCE_FILE)
@@ -142,13 +153,30 @@ def write_audio_models(install: Path, real_sizes: bool = False) -> None:
     tokenizer.save(str(install / TEXT_ENCODER_FOLDER / "tokenizer.json"))
 
 
-def write_songs(folder: Path, frames: list[int], condition_width: int, rows: int = 12, seed: int = 0) -> Path:
+def hinted_keys(song: dict[str, Any], generator: torch.Generator) -> dict[str, Tensor]:
+    """Rough means of each five frames stand in for hints, and a disturbed condition for the other instruction's."""
+    latents = song["target_latents"].float()
+    means = torch.cat([group.mean(0).expand_as(group) for group in latents.split(FRAMES_A_CODE)])
+    condition = song["encoder_hidden_states"][song["encoder_attention_mask"]].float()
+    condition += 0.3 * torch.randn(condition.shape, generator=generator)
+    condition = condition[:-1]  # the two instructions differ in length
+    return {
+        "hinted_context_latents": context_for(means.round(), len(latents)).bfloat16(),
+        "hinted_encoder_hidden_states": condition.bfloat16(),
+        "hinted_encoder_attention_mask": torch.ones(len(condition), dtype=torch.bool),
+    }
+
+
+def write_songs(
+    folder: Path, frames: list[int], condition_width: int, rows: int = 12, seed: int = 0, hints: bool = False
+) -> Path:
     """Laid out as the official preprocessor does. The songs share a style: a mean and a few slowly moving patterns."""
     generator = torch.Generator().manual_seed(seed)
     mean, patterns = (
         torch.randn(LATENT_CHANNELS, generator=generator),
         torch.randn(4, LATENT_CHANNELS, generator=generator),
     )
+    hint_generator = torch.Generator().manual_seed(seed + 1)
     folder.mkdir(parents=True, exist_ok=True)
     for number, length in enumerate(frames):
         speeds, phases = torch.rand(2, 4, generator=generator)
@@ -162,5 +190,7 @@ def write_songs(folder: Path, frames: list[int], condition_width: int, rows: int
             "context_latents": context_for(torch.zeros(1, LATENT_CHANNELS), length).bfloat16(),
             "metadata": {"caption": f"demo style, {CAPTIONS[number % len(CAPTIONS)]}", "lyrics": "[Instrumental]"},
         }
+        if hints:
+            song |= hinted_keys(song, hint_generator)
         torch.save(song, folder / f"song_{number:04d}.pt")
     return folder

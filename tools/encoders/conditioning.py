@@ -3,7 +3,6 @@
 import bisect
 import dataclasses
 import gc
-import re
 from pathlib import Path
 from typing import Any
 
@@ -33,18 +32,19 @@ def encoder_fields(model: Source) -> dict[str, Any]:
         return read_json(model.file("config.json"))
     shapes = {key.removeprefix(COMFY_PREFIX): one.shape for key, one in TensorFile(model.path).tensors.items()}
     first = "encoder.lyric_encoder.layers.0"
+
+    def layers_of(part: str) -> int:
+        return sum(key.startswith(part) and key.endswith("input_layernorm.weight") for key in shapes)
+
     return {
         "text_hidden_dim": shapes["encoder.text_projector.weight"][1],
         "encoder_hidden_size": model.config.condition_width,
         "encoder_intermediate_size": shapes[f"{first}.mlp.up_proj.weight"][0],
         "encoder_num_attention_heads": shapes[f"{first}.self_attn.q_proj.weight"][0] // model.config.head_dim,
         "encoder_num_key_value_heads": shapes[f"{first}.self_attn.k_proj.weight"][0] // model.config.head_dim,
-        **{
-            f"num_{part}_hidden_layers": sum(
-                bool(re.match(rf"encoder\.{part}\..*input_layernorm", key)) for key in shapes
-            )
-            for part in ("lyric_encoder", "timbre_encoder")
-        },
+        "num_lyric_encoder_hidden_layers": layers_of("encoder.lyric_encoder."),
+        "num_timbre_encoder_hidden_layers": layers_of("encoder.timbre_encoder."),
+        "num_attention_pooler_hidden_layers": layers_of("tokenizer.attention_pooler."),
     }
 
 
@@ -79,25 +79,30 @@ class Conditioner:
         return self.tokenizer(prompt, truncation=limit is not None, max_length=limit)["input_ids"]
 
     def fitted(self, text: SongText, seconds: int, name: str) -> SongText:
+        """The text that fits the prompt, with a warning for whatever is cut."""
+        if len(self.tokens(text.lyric_prompt())) > LYRIC_TOKENS:
+            warn(f"{name}: the lyrics are cut after {LYRIC_TOKENS} tokens, as in generation")
+        shorter = self.shortened(text, seconds, hinted=False)
+        if shorter != text:
+            warn(f"{name}: the caption is cut to {len(shorter.caption)} characters to keep the metas")
+        return shorter
+
+    def shortened(self, text: SongText, seconds: int, hinted: bool) -> SongText:
         """Generation cuts a long prompt at its end, where the metas are. This shortens the caption instead."""
 
         def cut_to(length: int) -> SongText:
             return dataclasses.replace(text, caption=text.caption[:length].rstrip(" ,\n"))
 
         def overflows(length: int) -> bool:
-            return len(self.tokens(cut_to(length).caption_prompt(seconds))) > CAPTION_TOKENS
+            return len(self.tokens(cut_to(length).caption_prompt(seconds, hinted))) > CAPTION_TOKENS
 
-        if len(self.tokens(text.lyric_prompt())) > LYRIC_TOKENS:
-            warn(f"{name}: the lyrics are cut after {LYRIC_TOKENS} tokens, as in generation")
-        if len(self.tokens(text.caption_prompt(seconds))) <= CAPTION_TOKENS:
+        if len(self.tokens(text.caption_prompt(seconds, hinted))) <= CAPTION_TOKENS:
             return text
         if overflows(0):
             raise InputError(f"the trigger word leaves no room in the prompt's {CAPTION_TOKENS} tokens; shorten it")
         longest = bisect.bisect_left(range(len(text.caption) + 1), True, key=overflows) - 1
         at_word = text.caption.rfind(" ", longest // 2, longest + 1)
-        shorter = cut_to(at_word if at_word > 0 and not overflows(at_word) else longest)
-        warn(f"{name}: the caption is cut to {len(shorter.caption)} characters to keep the metas")
-        return shorter
+        return cut_to(at_word if at_word > 0 and not overflows(at_word) else longest)
 
     def load_text_encoder(self) -> Any:
         from transformers import Qwen3Config, Qwen3Model
@@ -113,8 +118,11 @@ class Conditioner:
         return qwen
 
     @torch.no_grad()
-    def text_states(self, qwen: Any, text: SongText, seconds: int) -> dict[str, Tensor]:
-        caption = torch.tensor([self.tokens(text.caption_prompt(seconds), CAPTION_TOKENS)], device=self.device)
+    def text_states(self, qwen: Any, text: SongText, seconds: int, hinted: bool = False) -> dict[str, Tensor]:
+        """hinted: under the instruction that goes with hints."""
+        if hinted:  # this instruction has another length, so a caption that just fitted may need to lose a word
+            text = self.shortened(text, seconds, hinted)
+        caption = torch.tensor([self.tokens(text.caption_prompt(seconds, hinted), CAPTION_TOKENS)], device=self.device)
         lyrics = torch.tensor(self.tokens(text.lyric_prompt(), LYRIC_TOKENS), device=self.device)
         states = qwen(input_ids=caption, use_cache=False).last_hidden_state[0]
         return {"caption": states.cpu(), "lyrics": qwen.embed_tokens(lyrics).cpu()}
@@ -130,10 +138,10 @@ class Conditioner:
         return encoder, encoder.timbre(self.silence)
 
     @torch.no_grad()
-    def conditions(self, texts: list[tuple[SongText, int]]) -> list[Tensor]:
-        """texts: each description with its seconds. Each result is [rows, condition width]."""
+    def conditions(self, texts: list[tuple[SongText, int, bool]]) -> list[Tensor]:
+        """texts: each description, its seconds, and whether it goes with hints. Each result is [rows, width]."""
         qwen = self.load_text_encoder()
-        all_states = [self.text_states(qwen, text, seconds) for text, seconds in texts]
+        all_states = [self.text_states(qwen, text, seconds, hinted) for text, seconds, hinted in texts]
         del qwen
         release(self.device)
         encoder, timbre = self.load_encoder()
@@ -142,5 +150,5 @@ class Conditioner:
         release(self.device)
         return conditions
 
-    def condition(self, text: SongText, seconds: int) -> Tensor:
-        return self.conditions([(text, seconds)])[0]
+    def condition(self, text: SongText, seconds: int, hinted: bool = False) -> Tensor:
+        return self.conditions([(text, seconds, hinted)])[0]

@@ -36,22 +36,30 @@ class Encoder(nn.Module):
         self.norm = Norm(config.hidden_size, config.rms_norm_eps)
 
     def forward(self, rows: Tensor) -> Tensor:
-        """[L, input width] -> [L, width], and one row more with a leading token."""
-        x = self.embed_tokens(rows[None])
+        """[B, L, input width] -> [B, L, width], and one row more with a leading token."""
+        x = self.embed_tokens(rows)
         if self.special_token is not None:
-            x = torch.cat([self.special_token, x], 1)
+            x = torch.cat([self.special_token.expand(len(x), -1, -1), x], 1)
+        return self.through_layers(x)
+
+    def through_layers(self, x: Tensor) -> Tensor:
         rotation = rotation_for(x, self.config)
         for layer in self.layers:
             x = layer(x, rotation)
-        return self.norm(x)[0]
+        return self.norm(x)
+
+
+def encoder_sizes(config: ModelConfig, fields: dict[str, Any]) -> ModelConfig:
+    """fields: the whole config.json. XL gives its encoders sizes of their own."""
+    own_sizes = {name: fields[f"encoder_{name}"] for name in ENCODER_SIZES if fields.get(f"encoder_{name}")}
+    return dataclasses.replace(config, **own_sizes)
 
 
 class ConditionEncoder(nn.Module):
     def __init__(self, config: ModelConfig, fields: dict[str, Any]) -> None:
-        """fields: the whole config.json. XL gives its encoders sizes of their own, and its timbre a leading token."""
+        """fields: the whole config.json. Only XL gives its timbre a leading token."""
         super().__init__()
-        own_sizes = {name: fields[f"encoder_{name}"] for name in ENCODER_SIZES if fields.get(f"encoder_{name}")}
-        sizes = dataclasses.replace(config, **own_sizes)
+        sizes = encoder_sizes(config, fields)
         text_width = fields["text_hidden_dim"]
         self.timbre_frames = fields.get("timbre_fix_frame", 750)
         self.text_projector = nn.Linear(text_width, sizes.hidden_size, bias=False)
@@ -62,15 +70,16 @@ class ConditionEncoder(nn.Module):
 
     def timbre(self, silence: Tensor) -> Tensor:
         """silence: [frames, 64]. The one row that says there is no reference audio, the same for every song."""
-        return self.timbre_encoder(silence[: self.timbre_frames].to(self.text_projector.weight))[:1]
+        return self.timbre_encoder(silence[None, : self.timbre_frames].to(self.text_projector.weight))[0, :1]
 
     def forward(self, caption: Tensor, lyrics: Tensor, timbre: Tensor) -> Tensor:
         """caption: Qwen3's last hidden state; lyrics: its embeddings alone. Both are [tokens, text width]."""
         like = self.text_projector.weight
-        return torch.cat([self.lyric_encoder(lyrics.to(like)), timbre, self.text_projector(caption.to(like))])
+        lyric_rows = self.lyric_encoder(lyrics[None].to(like))[0]
+        return torch.cat([lyric_rows, timbre, self.text_projector(caption.to(like))])
 
 
-def context_for(silence: Tensor, frames: int) -> Tensor:
-    """[frames, 128]: silence as the source audio, and ones, which ask for every frame to be generated."""
-    source = silence.repeat(math.ceil(frames / len(silence)), 1)[:frames]
+def context_for(source: Tensor, frames: int) -> Tensor:
+    """[frames, 128]: silence or hints as the source audio, and ones, which ask for every frame to be generated."""
+    source = source.repeat(math.ceil(frames / len(source)), 1)[:frames]
     return torch.cat([source, torch.ones_like(source)], 1)

@@ -75,7 +75,7 @@ def encode_prompts(prompts: list[Prompt], conditioner: Conditioner) -> list[Inpu
     texts = []
     for number, prompt in enumerate(prompts, 1):
         name = f"prompt {number}" if len(prompts) > 1 else "the prompt"
-        texts.append((conditioner.fitted(prompt.text, prompt.seconds, name), prompt.seconds))
+        texts.append((conditioner.fitted(prompt.text, prompt.seconds, name), prompt.seconds, False))
     return [
         Inputs(seeded_noise(prompt.frames, prompt.seed), context_for(conditioner.silence, prompt.frames), condition)
         for prompt, condition in zip(prompts, conditioner.conditions(texts), strict=True)
