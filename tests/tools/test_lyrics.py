@@ -2,7 +2,7 @@
 
 import pytest
 
-from acestep_lora.tools.songs.lyrics import without_stamps
+from acestep_lora.tools.songs.lyrics import read_lyrics
 
 
 @pytest.mark.parametrize(
@@ -22,11 +22,11 @@ from acestep_lora.tools.songs.lyrics import without_stamps
     ],
 )
 def test_stamps_go_and_lines_come_in_the_order_sung(stamped, sung):
-    assert without_stamps(stamped) == sung
+    assert read_lyrics(stamped).text == sung
 
 
 @pytest.mark.parametrize(
     "text", ["3:00 in the morning", "it is\n4:44\n\nagain", "9:05 train\n  is  late\n\n\n[Al: softly]\nla"]
 )
 def test_other_lyrics_stay_as_they_are(text):
-    assert without_stamps(text) == text
+    assert read_lyrics(text).text == text

@@ -2,7 +2,7 @@
 
 import pytest
 
-from acestep_lora.tools.songs.overview import Learned, flags, table
+from acestep_lora.tools.songs.overview import Learned, flags, in_full, table
 from acestep_lora.tools.songs.prompts import SongText
 
 
@@ -36,9 +36,37 @@ def test_a_trigger_word_alone_is_no_caption_unless_it_was_asked_for():
 
 def test_the_table_has_a_song_a_line():
     sung = SongText("city\npop", "[Verse]\none\n\ntwo", 112, "A minor", language="ja")
-    sources = {"caption": "*.json", "lyrics": "tags", "bpm": "draft", "keyscale": "draft"}
+    sources = {"caption": "*.json", "lyrics": "tags", "bpm": "tags"}
     assert table([Learned("夜.mp3", 239.6, sung, sources, ""), Learned("fog.wav", 5, SongText(), {}, "")]) == [
-        "song     length  lyrics   bpm  key      language  from                                              caption",
-        "夜.mp3   4:00    2 lines  112  A minor  ja        *.json (caption), tags (lyrics), draft (bpm key)  city pop",
-        "fog.wav  0:05    none     -    -        -         -                                                 -",
+        "song     length  lyrics   first words  bpm  key      language  from                                 caption",
+        "夜.mp3   4:00    2 lines  one / two    112  A minor  ja        *.json (caption), tags (lyrics bpm)  city pop",
+        "fog.wav  0:05    none     -            -    -        -         -                                    -",
     ]
+
+
+@pytest.mark.parametrize(
+    ("lyrics", "shown"),
+    [
+        ("[Intro]\n[Verse]\nThe kettle sings at half past five", "The kettle sings at half pas..."),
+        ("雨" * 20, "雨" * 14 + "..."),
+    ],
+)
+def test_long_first_words_are_cut_to_one_width(lyrics, shown):
+    assert Learned("a.wav", 1, SongText(lyrics=lyrics), {}, "").first_words == shown
+
+
+def test_a_song_in_full_holds_both_prompts_letter_for_letter():
+    text = SongText("slow\n  waltz", "[Verse]\n one  two\n\n" + "la " * 200, 90, custom_tag="zz")
+    shown = "\n".join(in_full(Learned("a.wav", 61.9, text, {"caption": "*.json", "lyrics": "*.lrc"}, "")))
+    assert text.caption_prompt(61) in shown
+    assert text.lyric_prompt() in shown
+    assert shown.startswith("a.wav, from *.json (caption), *.lrc (lyrics)")
+
+
+def test_a_txt_read_as_lyrics_is_flagged_when_the_genre_stands_in():
+    text = SongText("Jazz", "A slow trio with brushed drums.", genre="Jazz")
+    assert "is read as lyrics" in flagged(text, {"caption": "tags", "lyrics": "*.txt"})
+
+
+def test_lyrics_in_the_caption_are_flagged():
+    assert "'[Verse 1]', as lyrics do" in flagged(SongText("[Verse 1]\nRain on the roof"))

@@ -109,11 +109,10 @@ def test_every_sidecar_in_every_encoding(read, encoding):
     }
 
 
-@pytest.mark.parametrize(("text", "code_page"), [("тихая песня", "cp1251"), ("静かな曲", "cp932")])
-def test_an_unknown_code_page_is_asked_for(read, text, code_page):
-    files = {"a.wav": "", "a.caption.txt": text}
-    assert "--encoding" in read(files, code_page)["a.wav"]
-    assert read(files, code_page, code_page=code_page)["a.wav"].caption == text
+def test_an_unknown_code_page_is_asked_for(read):
+    files = {"a.wav": "", "a.caption.txt": "静かな曲"}
+    assert "--encoding" in read(files, "cp932")["a.wav"]
+    assert read(files, "cp932", code_page="cp932")["a.wav"].caption == "静かな曲"
 
 
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
@@ -225,7 +224,7 @@ duration: 150\nlyrics:\n{VERSE}"""
         ({"a.txt": "# mine\ncaption: fog\n# by hand\nbpm: 60\n# end"}, SongText("fog", bpm=60)),
         ({"a.txt": "# mine\nTempo (BPM): 60\n"}, SongText(bpm=60)),
         ({"a.txt": "bpm:\nrepeat:\nduration: 150"}, SongText()),
-        ({"a.txt": "Him: hello\nHer: bye"}, SongText(lyrics="Him: hello\nHer: bye")),
+        ({"a.txt": "She said: hello\nI said: bye"}, SongText(lyrics="She said: hello\nI said: bye")),
         ({"a.json": {"keyScale": "Am", "key": "A minor"}}, SongText(keyscale="A minor")),
         ({"a.json": {"vocal_language": "jp"}}, SongText(language="ja")),
         ({"l.csv": "File Name,Tempo (BPM),Lyric,key_scale\na,90,la,Am"}, SongText("", "la", 90, "A minor")),
@@ -280,21 +279,21 @@ def test_what_may_describe_the_song_is_named_when_it_is_left_out(read, capsys, f
 
 def test_the_order_of_precedence(read, tmp_path, capsys):
     weakest_first = {
-        "a.draft.txt": "lyrics: 0",
-        "a.lrc": "[00:01]1",
-        "a_lyrics.txt": "2",
-        "a.lyrics": "3",
-        "a.txt": "lyrics: 4",
-        "a.lyrics.txt": "5",
-        "a.json": {"lyrics": "6"},
-        "l.csv": "file,lyrics\na,7",
+        "a.draft.txt": "lyrics: take 0",
+        "a.srt": "1\n00:00:01,000 --> 00:00:02,000\ntake 1",
+        "lyrics/a.txt": "take 2",
+        "a.lrc": "[00:01]take 3",
+        "a_lyrics.txt": "take 4",
+        "a.lyrics": "take 5",
+        "a.txt": "lyrics: take 6",
+        "a.lyrics.txt": "take 7",
+        "a.json": {"lyrics": "take 8"},
+        "l.csv": "file,lyrics\na,take 9",
     }
     for number, (name, text) in enumerate(weakest_first.items()):
-        assert read({"a.wav": "", name: text})["a.wav"].lyrics == str(number)
-    assert (
-        read({"d.json": [{"audio_path": "a.wav", "lyrics": "8"}]}, dataset_json=tmp_path / "d.json")["a.wav"].lyrics
-        == "8"
-    )
+        assert read({"a.wav": "", name: text})["a.wav"].lyrics == f"take {number}"
+    dataset = {"d.json": [{"audio_path": "a.wav", "lyrics": "last"}]}
+    assert read(dataset, dataset_json=tmp_path / "d.json")["a.wav"].lyrics == "last"
     err = capsys.readouterr().err
     assert "a.wav: d.json overrides the lyrics of l.csv" in err and "draft" not in err
 

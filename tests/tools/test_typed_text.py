@@ -1,10 +1,8 @@
 """Text files as people save them."""
 
-import sys
-
 import pytest
 
-from acestep_lora import InputError
+from acestep_lora import InputError, files
 from acestep_lora.tools.songs import typed_text
 from acestep_lora.tools.songs.typed_text import read_typed
 
@@ -39,18 +37,22 @@ def test_unicode_wins_over_any_code_page(read, capsys, code_page):
 @pytest.mark.parametrize(
     ("text", "code_page"), [("тихая песня", "cp1251"), ("рок", "cp1251"), ("流行", "gbk"), ("발라드", "cp949")]
 )
-def test_other_scripts_are_refused_until_their_code_page_is_named(read, text, code_page):
-    pytest.importorskip("chardetng_py")
-    for content in (text, "file,caption\n" + "a.wav,calm piano\n" * 20 + f"b.wav,{text}\n"):
-        with pytest.raises(InputError, match="a.txt is neither.*--encoding"):
-            read(content, code_page)
-        assert read(content, code_page, code_page) == content
+def test_another_script_is_shown_as_it_was_read_until_its_code_page_is_named(read, capsys, text, code_page):
+    content = "file,caption\n" + "a.wav,calm piano\n" * 20 + f"b.wav,{text}\n"
+    garbled = read(content, code_page).splitlines()[-1]
+    assert f"{garbled!r} looks wrong, give --encoding" in capsys.readouterr().err
+    assert read(content, code_page, code_page) == content
 
 
-def test_without_the_detector_the_warning_still_shows_the_words(read, capsys, monkeypatch):
-    monkeypatch.setitem(sys.modules, "chardetng_py", None)
-    assert read("calm café", "cp1252") == "calm café"
-    assert "'café' looks wrong, give --encoding" in capsys.readouterr().err
+def test_rich_text_is_refused_with_the_remedy(read):
+    with pytest.raises(InputError, match="a.txt is rich text.*Make Plain Text"):
+        read("{\\rtf1\\ansi\\ansicpg1252\n\\f0\\fs24 warm piano}", "ascii")
+
+
+def test_a_file_over_the_limit_is_refused_in_any_encoding(read, monkeypatch):
+    monkeypatch.setattr(files, "MAX_TEXT_BYTES", 10)
+    with pytest.raises(InputError, match="a.txt is over the limit"):
+        read("café au lait", "cp1252", "cp1252")
 
 
 def test_a_named_code_page_is_taken_at_its_word(read, capsys):

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...cli import require_extra
-from ...console import InputError, inline, listing, say, warn
-from ...device import choose_device
+from ...console import InputError, RunError, inline, listing, say, warn
+from ...device import choose_device, is_out_of_memory
 from ...files import read_text, write_text
 from ..arguments import add_device_flag, add_encoding_flag, command_parser, user_path
 from ..songs.audio import SAMPLE_RATE, read_audio
@@ -127,8 +127,7 @@ def describe_song(entry: Entry, lacking: list[str], whisper: "Whisper | None") -
     return ", ".join(summary(key, values) for key in keys)
 
 
-def main(arguments: list[str]) -> int:
-    options = parse(arguments)
+def describe_folder(options: argparse.Namespace) -> None:
     with_lyrics = options.lyrics or options.whisper_model is not None
     require_extra("describe", ["av", "librosa", *(["transformers"] if with_lyrics else [])], "`describe`")
     if not options.folder.is_dir():
@@ -155,4 +154,16 @@ def main(arguments: list[str]) -> int:
         say("These are drafts. Check NAME.draft.txt beside each song, and then run `prepare`.")
     if failed:
         raise InputError(f"{listing(failed)} could not be described, for the reasons above")
+
+
+def main(arguments: list[str]) -> int:
+    try:
+        describe_folder(parse(arguments))
+    except (RuntimeError, MemoryError, OSError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(
+            "out of memory; close other programs, or add --device cpu or --whisper-model openai/whisper-small. "
+            "The drafts so far are kept"
+        ) from error
     return 0

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import WhisperForConditionalGeneration, WhisperProcessor, logging
 
 from ...console import InputError, inline
+from ...device import is_out_of_memory
 from .music import RATE
 
 WINDOW_SAMPLES = 30 * RATE
@@ -55,6 +56,8 @@ class Whisper:
             self.processor: Any = WhisperProcessor.from_pretrained(source)
             self.model: Any = WhisperForConditionalGeneration.from_pretrained(source, dtype=torch.float32)
         except Exception as error:  # the loaders' errors differ between versions and share no base class
+            if is_out_of_memory(error):
+                raise
             reason = str(error).strip().partition("\n")[0]
             raise InputError(
                 f"--whisper-model {inline(name)} cannot be loaded ({reason}); name a Whisper model on the Hub, "

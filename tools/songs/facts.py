@@ -45,6 +45,7 @@ def song_facts(song: Song, learned: Learned) -> dict[str, Any]:
         "padded_rows": song.masked_rows,
         "caption": song.caption,
         "lyric_lines": learned.lyric_lines,
+        "first_words": learned.first_words,
         "bpm": learned.text.bpm,
         "keyscale": learned.text.keyscale,
         "language": learned.text.language,

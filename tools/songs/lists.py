@@ -1,21 +1,46 @@
-"""Files that describe many songs: spreadsheets, and the official app's dataset JSON."""
+"""Files that describe many songs: spreadsheets, `metadata.jsonl`, and the official app's dataset JSON."""
 
 import csv
 import io
 import os
 import re
+import reprlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...console import InputError, inline, listing, warn
 from ...files import same_content
 from ...song_files import plain_name
-from .record import FIELD_OF, FILE_HEADINGS, Entry, Fields, Notes, Origin, folded, heading, known_fields, meaning
-from .typed_text import read_typed, read_typed_json
+from .record import FIELD_OF, FILE_HEADINGS, Entry, Fields, Notes, Origin, folded, heading, is_same, known_fields
+from .typed_text import read_json_lines, read_typed, read_typed_json
 
-TABLE_SUFFIXES = (".csv", ".tsv")
+LONGEST_PATH = 4096
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv") or path.name.lower() == "metadata.jsonl"
+
+
+def is_json_lines(path: Path) -> bool:
+    return path.suffix.lower() in (".jsonl", ".ndjson")
+
+
+def reference_in(cells: Iterable[tuple[str, Any]], headings: Iterable[str] = FILE_HEADINGS) -> str:
+    """The song that a row names, under the first of these headings that it has."""
+    by_heading = {heading(name): str(value).strip() for name, value in cells if isinstance(value, str | int)}
+    reference = next((by_heading[name] for name in headings if by_heading.get(name)), "")
+    return plain_name(reference[:LONGEST_PATH].replace("\0", ""))
+
+
+def songs_below(entries: list[Entry]) -> dict[Path, list[Entry]]:
+    """For each folder that has any."""
+    below = defaultdict(list)
+    for entry in entries:
+        for parent in entry.path.parents:
+            below[parent].append(entry)
+    return dict(below)
 
 
 class SongIndex:
@@ -33,6 +58,11 @@ class SongIndex:
     def parts_of(self, entry: Entry) -> list[str]:
         return [folded(part) for part in entry.path.relative_to(self.folder).parts]
 
+    def ending_in(self, parts: tuple[str, ...]) -> list[Entry]:
+        """A bare name, or a path from this folder, means the song that is exactly there."""
+        found = self.by_ending.get(parts, [])
+        return [entry for entry in found if len(self.parts_of(entry)) == len(parts)] or found
+
     def find(self, reference: str) -> list[Entry]:
         """Those whose paths share the longest ending with it."""
         parts = tuple(folded(part) for part in re.split(r"[\\/]", reference.strip()) if part not in ("", "."))
@@ -40,9 +70,7 @@ class SongIndex:
         ending = next((ending for ending in endings if ending in self.by_ending), None)
         if not ending:
             return []
-        found = self.by_ending[ending]
-        if ending == parts:  # a bare name, or a path from this folder, means the song that is exactly there
-            found = [entry for entry in found if len(self.parts_of(entry)) == len(parts)] or found
+        found = self.ending_in(parts) if ending == parts else self.by_ending[ending]
         found = [entry for entry in found if entry.path.name in reference] or found
         if len(found) == 1 and len(ending) == 1 and len(parts) > 1 and found[0].path.parent != self.folder:
             warn(inline(f"{reference.strip()} is taken to mean {found[0].name}, though its folder has another name"))
@@ -60,7 +88,7 @@ def ambiguous(where: str, reference: str, found: list[Entry]) -> str:
 class Row(NamedTuple):
     line: int
     reference: str  # to the song
-    cells: list[tuple[str, str]]  # each with its heading
+    cells: list[tuple[str, Any]]  # each with its heading
     overflows: bool
 
 
@@ -75,6 +103,9 @@ def find_header(lines: list[str]) -> tuple[int, str] | None:
 
 
 def read_rows(path: Path, code_page: str | None) -> list[Row]:
+    if is_json_lines(path):
+        objects = read_json_lines(path, code_page)
+        return [Row(line, reference_in(row.items()), list(row.items()), False) for line, row in objects.items()]
     lines = read_typed(path, code_page).split("\n")
     header = find_header(lines)
     if not header:
@@ -89,10 +120,8 @@ def read_rows(path: Path, code_page: str | None) -> list[Row]:
             if not any(value.strip() for value in values):
                 continue
             cells = list(zip(headings, values, strict=False))
-            by_heading = {heading(name): value.strip() for name, value in cells}
-            reference = next((by_heading[name] for name in FILE_HEADINGS if by_heading.get(name)), "")
             overflows = any(value.strip() for value in values[len(headings) :])
-            rows.append(Row(start + reader.line_num, reference, cells, overflows))
+            rows.append(Row(start + reader.line_num, reference_in(cells), cells, overflows))
     except csv.Error as error:
         where = f"{inline(path)}, line {start + reader.line_num},"
         raise InputError(f"{where} is not valid CSV ({error}); check the quotation marks") from error
@@ -124,21 +153,21 @@ def read_table(path: Path, index: SongIndex, origin: Origin, code_page: str | No
 
 def apply_tables(tables: list[Path], folder: Path, entries: list[Entry], notes: Notes, code_page: str | None) -> None:
     """A table describes the songs in and below its own folder, or all of them if there are none."""
-    songs_below = defaultdict(list)
-    for entry in entries:
-        for parent in entry.path.parents:
-            songs_below[parent].append(entry)
+    below = songs_below(entries)
+    by_name = {entry.name: entry for entry in entries}
+    indexes: dict[Path, SongIndex] = {}
     names = {path: plain_name(path.relative_to(folder).as_posix()) for path in tables}
     table_names = set(names.values())
     for path, table in names.items():
-        scope = path.parent if path.parent in songs_below else folder
-        described = read_table(path, SongIndex(songs_below[scope], scope), Origin(table, notes), code_page)
-        for entry in songs_below[scope]:
-            fields = described.get(entry.name, {})
+        scope = path.parent if path.parent in below else folder
+        if scope not in indexes:
+            indexes[scope] = SongIndex(below[scope], scope)
+        for song, fields in read_table(path, indexes[scope], Origin(table, notes), code_page).items():
+            entry = by_name[song]
             disputed = [
                 name
                 for name, text in fields.items()
-                if entry.sources.get(name) in table_names and meaning(name, text) != meaning(name, entry.fields[name])
+                if entry.sources.get(name) in table_names and not is_same(name, text, entry.fields[name])
             ]
             if disputed:
                 other = entry.sources[disputed[0]]
@@ -155,7 +184,10 @@ class DatasetFile:
 
     def __init__(self, path: Path, code_page: str | None) -> None:
         self.path = path
-        content = read_typed_json(path, code_page)
+        if is_json_lines(path):
+            content: Any = list(read_json_lines(path, code_page).values())
+        else:
+            content = read_typed_json(path, code_page)
         if not isinstance(content, dict):
             content = {"samples": content}
         self.samples: Any = content.get("samples")
@@ -169,8 +201,9 @@ class DatasetFile:
 
     def genre_ratio(self) -> float:
         given = self.settings.get("genreratio") or 0
-        if not re.fullmatch(r"100(\.0+)?|\d{1,2}(\.\d+)?", str(given)):
-            raise InputError(f"{inline(self.path)}: genre_ratio {given!r} is not a number from 0 to 100; correct it")
+        if isinstance(given, dict | list) or not re.fullmatch(r"100(\.0+)?|\d{1,2}(\.\d+)?", str(given)):
+            shown = reprlib.repr(given)
+            raise InputError(f"{inline(self.path)}: genre_ratio {shown} is not a number from 0 to 100; correct it")
         return float(given)
 
     def choose(
@@ -184,9 +217,7 @@ class DatasetFile:
         chosen: dict[str, Entry] = {}
         for number, sample in enumerate(self.samples, 1):
             where = f"{self.path}, song {number},"
-            by_heading = {heading(key): value for key, value in sample.items()}
-            reference = plain_name(str(by_heading.get("audiopath") or by_heading.get("filename") or ""))
-            reference = reference.replace("\0", "")
+            reference = reference_in(sample.items(), ("audiopath", "filename", *FILE_HEADINGS))
             place = os.path.realpath(self.path.parent / reference.replace("\\", "/"))
             found = [by_place[place]] if place in by_place else index.find(reference)
             if os.path.isfile(place) and not any(same_content(Path(place), entry.path) for entry in found):

@@ -1,71 +1,94 @@
-"""Lyrics without what players and transcribers put around the words."""
+"""Lyrics as they are sung, from the text that a player, a site, a transcriber or a person wrote."""
 
-import math
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
-TIME = r"\d{1,3}(?::\d\d){1,2}(?:[.,]\d{1,3})?"
-SPAN = rf"({TIME})(?:\s*(?:-->|-|–)\s*{TIME})?"
-STAMP = re.compile(rf"[\[(]{SPAN}[\])]")
-BARE_STAMP = re.compile(rf"{SPAN}(?:\s+-)?(?:\s+|$)")
-WORD_STAMP = re.compile(rf"[<\[]{TIME}[>\]]")
-# Subtitles and copied transcripts give each time a line of its own, in SRT below a number.
-STAMP_LINE = re.compile(rf"\AWEBVTT$|^(?:\d+\n)?{SPAN}$", re.MULTILINE)
-LRC_KEYS = "ar|al|ti|au|by|re|ve|id|la|lang|language|lr|length|offset|tool|encoding|hash|sign|qq|total|kana|#"
-LRC_HEADER = re.compile(rf"\[({LRC_KEYS}):.*\]", re.IGNORECASE)
-LRC_LANGUAGE = re.compile(r"^\[(?:la|lang|language): *([a-z-]{2,12}) *\]$", re.IGNORECASE | re.MULTILINE)
-TRANSCRIBER_HEADER = re.compile(r"#\s*Languages?\s*\n(.*?)\s*#\s*Lyrics?\b", re.IGNORECASE | re.DOTALL)
+from ...console import listing
+from .prompts import INSTRUMENTAL
+from .stamps import Line, read_sheet, timed_lines
+from .unsung import (
+    doubtful_lines,
+    possible_translation,
+    split_credits,
+    split_site_text,
+    split_translation,
+    without_markup,
+)
 
-
-def split_language(text: str) -> tuple[str, str]:
-    """The language that the official transcriber or an LRC header gives, if any, and the lyrics."""
-    if header := TRANSCRIBER_HEADER.match(text):
-        return header[1].strip(), text[header.end() :].strip()
-    header = LRC_LANGUAGE.search(text)
-    if header and STAMP.search(text):
-        return header[1], text
-    return "", text
+TRANSCRIBER_HEADER = re.compile(r"# *Languages? *\n([^#]*)# *Lyrics?\b", re.IGNORECASE)
+LANGUAGE_KEYS = ("la", "lang", "language")
 
 
-def seconds_of(time: str) -> float:
-    """Of mm:ss.xx or hh:mm:ss.xx. Without a point, the last of three parts is hundredths, as some players write."""
-    parts = [float(part) for part in time.replace(",", ".").split(":")]
-    if len(parts) == 3 and not re.search("[.,]", time):
-        minutes, seconds, hundredths = parts
-        return 60 * minutes + seconds + hundredths / 100
-    return sum(part * 60**place for place, part in enumerate(reversed(parts)))
+@dataclass
+class Lyrics:
+    text: str = ""
+    language: str = ""  # as a header gives it
+    timed: list[tuple[float, str]] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # on the lines that are left out or doubted
 
 
-def split_stamps(line: str, stamp: re.Pattern[str]) -> tuple[list[float], str]:
-    times = []
-    while match := stamp.match(line):
-        times.append(seconds_of(match[1]))
-        line = line[match.end() :].lstrip()
-    return times, " ".join(WORD_STAMP.sub("", line).split())
+def quoted(lines: Iterable[str]) -> str:
+    return listing(repr(line.strip()[:60]) for line in dict.fromkeys(lines))
 
 
-def without_stamps(text: str) -> str:
-    """Stamped lines in the order sung, a line with several stamps once for each. Other lyrics stay as they are."""
-    if len(STAMP_LINE.findall(text)) > 1:
-        untimed = STAMP_LINE.sub("", text)
-        text = "\n".join(line for line in untimed.split("\n") if line)
-    lines = [line.strip() for line in text.split("\n") if not LRC_HEADER.fullmatch(line.strip())]
-    worded = [line for line in lines if line and not line.startswith("[")]
-    if text.startswith(("[ar:", "[ti:", "[al:")) or any(STAMP.match(line) for line in lines):
-        stamp = STAMP
-    elif len(worded) > 1 and all(BARE_STAMP.match(line) for line in worded):  # one line may be "3:00 in the morning"
-        stamp = BARE_STAMP
-    else:
-        return text
-
-    sung: list[tuple[float, list[str]]] = []
-    waiting: list[str] = []  # lines without a stamp, such as [Chorus], go with the next one that has one
+def without_gaps(lines: list[Line]) -> list[Line]:
+    """At most one empty line in a row, and none at either end."""
+    kept: list[Line] = []
     for line in lines:
-        times, words = split_stamps(line, stamp)
-        waiting.append(words)
-        if times:
-            sung += [(time, waiting) for time in times]
-            waiting = []
-    sung.append((math.inf, waiting))
-    sung.sort(key=lambda timed: timed[0])
-    ordered = "\n".join(words for _, group in sung for words in group)
-    return re.sub(r"\n{3,}", "\n\n", ordered).strip()
+        if line.words or (kept and kept[-1].words):
+            kept.append(line)
+    return kept[:-1] if kept and not kept[-1].words else kept
+
+
+def read_lyrics(text: str, is_lrc_file: bool = False) -> Lyrics:
+    lyrics = Lyrics()
+    if header := TRANSCRIBER_HEADER.match(text):
+        lyrics.language = header[1].strip()
+        text = text[header.end() :]
+    text, site_text = split_site_text(without_markup(text).strip())
+    sheet = read_sheet(text, is_lrc_file)
+    lines = sheet.lines
+    credits: list[str] = []
+    translation: list[str] = []
+    if sheet.is_timed:
+        # Subtitles put notes around what is sung.
+        lines = [line._replace(words=line.words.strip("♪♫ ")) for line in lines]
+        lines, credits = split_credits(lines)
+    if sheet.is_lrc:
+        lines, translation = split_translation(lines)
+    if sheet.is_timed or sheet.is_lrc:
+        lines = without_gaps(lines)
+
+    lyrics.text = "\n".join(line.words for line in lines)
+    if not lyrics.text and credits:
+        lyrics.text = INSTRUMENTAL
+    lyrics.language = next(
+        (sheet.headers[key].strip() for key in LANGUAGE_KEYS if key in sheet.headers), lyrics.language
+    )
+    lyrics.timed = timed_lines(lines)
+    remarks = {
+        "left out, as a lyrics site's own text: {}": site_text,
+        "left out, as credits or a notice: {}": credits,
+        "left out, as a translation, since each has the time of the line before: {}": translation,
+        "kept, but perhaps a translation: {}. Delete what is not sung": possible_translation(lines, sheet.is_lrc),
+        "kept, but perhaps not sung: {}. Delete such lines, and write a section or a singer as [Chorus] or [Anna]": (
+            doubtful_lines(lines)
+        ),
+    }
+    lyrics.remarks = [remark.format(quoted(found)) for remark, found in remarks.items() if found]
+    return lyrics
+
+
+def letters_of(line: Line) -> str:
+    return re.sub(r"[\W_]+", "", line.words.casefold())
+
+
+def with_times_of(timed: list[tuple[float, str]], text: str) -> list[tuple[float, str]]:
+    """Typed lyrics get the times of others whose sung lines are the same, but for case and punctuation."""
+    known = [line for seconds, words in timed if (line := Line(words, seconds)).is_sung]
+    lines = [Line(words) for words in text.split("\n")]
+    if list(map(letters_of, known)) != [letters_of(line) for line in lines if line.is_sung]:
+        return []
+    times = (line.seconds for line in known)
+    return timed_lines([Line(line.words, next(times)) if line.is_sung else line for line in lines])

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 
 from ...console import inline, listing
 from .prompts import INSTRUMENTAL, SongText
+from .stamps import Line
 
 SHOWN_FIELDS = {"caption": "caption", "lyrics": "lyrics", "bpm": "bpm", "keyscale": "key", "language": "language"}
+FIRST_WORDS_COLUMNS = 28
+LYRICS_MARK = re.compile(r"^\[(?:verse|chorus)[^\]\n]*\]$", re.IGNORECASE | re.MULTILINE)
 VOICE = r"(?:vocals?|vocalists?|voices?|singers?|singing|sings|sung|rapper|rapping|rapped|lyrics)"
 SPEAKS_OF_VOCALS = re.compile(rf"\b{VOICE}\b|人声|[男女]声|ボーカル|보컬|вокал", re.IGNORECASE)
 MEANS_NO_WORDS = re.compile(
@@ -33,10 +36,20 @@ class Learned:
         return " ".join(self.text.final_caption().split())
 
     @property
+    def sung_lines(self) -> list[str]:
+        return [line.strip() for line in self.text.lyrics.splitlines() if Line(line).is_sung]
+
+    @property
     def lyric_lines(self) -> int:
-        """Without headings such as [Chorus]."""
-        lines = [line.strip() for line in self.text.lyrics.splitlines()]
-        return sum(1 for line in lines if line and not re.fullmatch(r"\[[^\]]*\]", line))
+        return len(self.sung_lines)
+
+    @property
+    def first_words(self) -> str:
+        words = " ".join(" / ".join(self.sung_lines).split())
+        shown = words[:FIRST_WORDS_COLUMNS]
+        while columns_wide(shown) > FIRST_WORDS_COLUMNS:
+            shown = shown[:-1]
+        return shown if shown == words else shown.rstrip(" /") + "..."
 
 
 def columns_wide(text: str) -> int:
@@ -74,6 +87,7 @@ def table(songs: list[Learned]) -> list[str]:
             "song": song.name,
             "length": f"{minutes}:{seconds:02}",
             "lyrics": "none" if song.text.lyrics == INSTRUMENTAL else lines,
+            "first words": song.first_words or "-",
             "bpm": song.text.bpm or "-",
             "key": song.text.keyscale or "-",
             "language": "-" if song.text.language == "unknown" else song.text.language,
@@ -84,15 +98,31 @@ def table(songs: list[Learned]) -> list[str]:
     return aligned([row(song) for song in songs])
 
 
+def in_full(song: Learned) -> list[str]:
+    """The two texts that the model gets, letter for letter."""
+    return [
+        f"{inline(song.name)}, from {inline(provenance(song.sources) or 'no description')}",
+        "",
+        "--- The caption, as the model gets it ---",
+        *song.text.caption_prompt(int(song.seconds)).splitlines(),
+        "",
+        "--- The lyrics, as the model gets them ---",
+        *song.text.lyric_prompt().splitlines(),
+        "",
+    ]
+
+
 def caption_flag(song: Learned) -> str | None:
     text = song.text
     if text.custom_tag and text.tag_position == "replace":
         return None
+    lacks_its_own = text.caption in ("", text.custom_tag, text.genre)
+    if lacks_its_own and song.sources.get("lyrics") == "*.txt" and song.lyric_lines == 1:
+        return "it has no caption, and its .txt file is read as lyrics; if that is the caption, start it `caption:`"
     if text.caption in ("", text.custom_tag):
-        only_lyrics = song.lyric_lines == 1 and song.sources.get("lyrics") == "*.txt"
-        if only_lyrics:
-            return "it has no caption, and its .txt file is read as lyrics; if that is the caption, start it `caption:`"
         return "it has no caption; write one in a .caption.txt file beside the song"
+    if mark := LYRICS_MARK.search(text.caption):
+        return f"its caption has a line {mark[0]!r}, as lyrics do; if they are, put them in a .lyrics.txt file"
     vocals = SPEAKS_OF_VOCALS.search(MEANS_NO_WORDS.sub("", song.caption))
     if vocals and not song.lyric_lines:
         return (

@@ -9,12 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...console import warn
-from ...song_files import has_trigger
+from ...song_files import MAX_REPEATS, has_trigger
 from .languages import language_warning, read_language
 
 INSTRUMENTAL = "[Instrumental]"
 TAG_POSITIONS = ("prepend", "append", "replace")
 NOTHING = ("", "n/a", "na", "none", "null", "nan", "unknown", "-")
+# With the words that spreadsheets write in other languages.
+YES = ("true", "yes", "y", "1", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar", "истина")
+NO = ("false", "no", "n", "0", "falsch", "faux", "falso", "onwaar", "ложь")
+NO_LYRICS = (*NO, "instrumental", "inst", "no lyrics", "no vocals", "no words")
+LONGEST_META = 100
 # The wheel of keys that DJ software numbers from 1 to 12.
 CAMELOT = {"minor": "Ab Eb Bb F C G D A E B F# C#", "major": "B F# Db Ab Eb Bb F C G D A E"}
 
@@ -103,16 +108,16 @@ def read_prompt_override(text: str) -> str:
 
 
 def read_repeat(text: str) -> int:
-    match = re.fullmatch(r"([1-9]\d{0,3})(?:[.,]0{1,2})?", text)
-    if not match:
-        raise ValueError("write a whole number from 1 to 9999")
+    match = re.fullmatch(r"(\d+)(?:[.,]0{1,2})?", text)
+    if not match or not 1 <= int(match[1]) <= MAX_REPEATS:
+        raise ValueError(f"write a whole number from 1 to {MAX_REPEATS}")
     return int(match[1])
 
 
 def read_yes_or_no(text: str) -> bool:
-    if text.lower() not in ("true", "yes", "y", "1", "false", "no", "n", "0"):
+    if text.lower() not in YES + NO:
         raise ValueError("write true or false")
-    return text.lower() in ("true", "yes", "y", "1")
+    return text.lower() in YES
 
 
 READERS: dict[str, Callable[[str], Any]] = {
@@ -135,9 +140,15 @@ def read_value(name: str, given: object) -> Any:
     plain = " ".join(unicodedata.normalize("NFKC", text).split())
     if plain.lower() in NOTHING:
         return None
-    if name == "lyrics" and plain.lower().strip("[]() ") in ("instrumental", "inst"):
+    if name == "lyrics" and plain.lower().strip("[]() ♪♫*") in NO_LYRICS:
         return INSTRUMENTAL
-    return READERS[name](plain) if name in READERS else text
+    if name == "lyrics" and plain.lower() in YES:
+        raise ValueError("write the words that are sung")
+    if name not in READERS:
+        return text
+    if len(plain) > LONGEST_META:
+        raise ValueError("it is far too long")
+    return READERS[name](plain)
 
 
 def read_values(fields: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

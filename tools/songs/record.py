@@ -10,13 +10,15 @@ from typing import Any
 
 from ...console import InputError, inline, listing, warn
 from ...song_files import plain_name
-from .lyrics import split_language, without_stamps
-from .prompts import INSTRUMENTAL, read_value
+from .lyrics import quoted, read_lyrics, with_times_of
+from .prompts import INSTRUMENTAL, read_value, read_values
 
 Fields = dict[str, str]
 DRAFT = "draft"
+LRC_SUFFIXES = (".lrc", ".elrc")
 SPELLINGS = {
     "caption": ["captions"],
+    "prompt": ["description"],  # the caption, unless a song has one under that name
     "genre": ["genres"],
     "lyrics": ["lyric"],
     "bpm": ["tempo", "tempo (bpm)", "bpm (tempo)", "beats per minute"],
@@ -30,7 +32,7 @@ SPELLINGS = {
     "repeat": ["repeats", "num repeats"],
 }
 # Music libraries write these beside the usual key, with another value.
-SECOND_CHOICES = ("captions", "genres", "languages", "keysignature")
+SECOND_CHOICES = ("captions", "description", "genres", "languages", "keysignature")
 FILE_HEADINGS = ("file", "filename", "audiopath", "audiofile", "filepath", "path", "audio")
 # These say nothing that could be used: the length is measured.
 BOOKKEEPING = (*FILE_HEADINGS, "duration", "id", "labeled")
@@ -81,6 +83,14 @@ def meaning(name: str, text: str) -> Any:
         return text
 
 
+def is_same(name: str, first: str, second: str) -> bool:
+    """Of two values as they were given, so lyrics may still have their stamps."""
+    if name == "lyrics":
+        first = read_lyrics(first).text
+        second = read_lyrics(second).text
+    return first == second or meaning(name, first) == meaning(name, second)
+
+
 def tidied(value: object) -> str:
     return plain_name("\n".join(line.rstrip() for line in str(value).strip().splitlines()))
 
@@ -88,12 +98,12 @@ def tidied(value: object) -> str:
 def known_fields(pairs: Iterable[tuple[str, Any]], origin: Origin) -> Fields:
     """The values under our names, without those that say nothing. Any other key is named."""
     fields: Fields = {}
-    header_language = ""
     for key, value in sorted(pairs, key=lambda pair: heading(pair[0]) in SECOND_CHOICES):
         name = FIELD_OF.get(heading(key))
         if isinstance(value, list) and all(isinstance(part, str) for part in value):
             value = ("\n" if name == "lyrics" else ", ").join(value)
-        if value is None or not str(value).strip() or heading(key) in BOOKKEEPING:
+        is_empty = value is None or (isinstance(value, str) and not value.strip())
+        if is_empty or heading(key) in BOOKKEEPING:
             continue
         if not name:
             origin.note(f"{key.strip()[:40]!r} is not a known key and is left out")
@@ -104,15 +114,12 @@ def known_fields(pairs: Iterable[tuple[str, Any]], origin: Origin) -> Fields:
         if isinstance(value, dict | list):
             raise InputError(f"{origin.name}: {key} is neither text nor a number; correct it")
         text = tidied(value)
-        if name == "lyrics":
-            header_language, text = split_language(text)
-            text = without_stamps(text)
-        if meaning(name, text) is None:
+        switches_off = value is False and name not in ("lyrics", "is_instrumental")
+        if switches_off or meaning(name, text) is None:
             continue
-        if meaning(name, fields.setdefault(name, text)) != meaning(name, text):
-            raise InputError(f"{origin.name} gives two values for {name}, {fields[name]!r} and {text!r}; keep one")
-    if meaning("language", header_language):
-        fields.setdefault("language", header_language)
+        if name in fields and not is_same(name, fields[name], text):
+            raise InputError(f"{origin.name} gives two values for {name}, {quoted([fields[name], text])}; keep one")
+        fields.setdefault(name, text)
     return fields
 
 
@@ -126,9 +133,31 @@ class Entry:
     sources: dict[str, str] = field(default_factory=dict)  # where each field came from
     problem: str | None = None
     timed_lyrics: list[tuple[float, str]] = field(default_factory=list)  # seconds and line, if the lyrics have times
+    lyric_remarks: list[str] = field(default_factory=list)
+
+    def take_lyrics(self, given: str, source: str) -> Fields:
+        """Keeps their times and remarks. Returns the words as they are sung, and the language of their header."""
+        try:
+            lyrics = read_lyrics(given, is_lrc_file=source.lower().endswith(LRC_SUFFIXES))
+        except InputError as error:
+            self.problem = f"in {source}, {error}"
+            return {}
+        fields = {"lyrics": lyrics.text, "language": lyrics.language}
+        fields = {name: text for name, text in fields.items() if meaning(name, text) is not None}
+        if "lyrics" in fields:
+            self.timed_lyrics = lyrics.timed or with_times_of(self.timed_lyrics, lyrics.text)
+            self.lyric_remarks = lyrics.remarks
+        return fields
+
+    def note_lyrics(self, notes: Notes) -> None:
+        for remark in self.lyric_remarks:
+            notes.add(self.name, f"in the lyrics of {self.sources['lyrics']}, {remark}")
 
     def take(self, fields: Fields, source: str, notes: Notes) -> None:
         """Overrides what was taken before, and names what is lost by that."""
+        if "lyrics" in fields:
+            others = {name: text for name, text in fields.items() if name != "lyrics"}
+            fields = self.take_lyrics(fields["lyrics"], source) | others
         for name, text in fields.items():
             earlier = self.sources.get(name, DRAFT)
             if earlier != DRAFT and meaning(name, self.fields[name]) != meaning(name, text):
@@ -139,10 +168,14 @@ class Entry:
     def drop(self, name: str) -> None:
         del self.fields[name]
         del self.sources[name]
+        if name == "lyrics":
+            self.timed_lyrics = []
+            self.lyric_remarks = []
 
     @property
     def has_lyrics(self) -> bool:
-        return meaning("lyrics", self.fields.get("lyrics", "")) not in (None, INSTRUMENTAL)
+        values, _ = read_values({"lyrics": self.fields.get("lyrics")})
+        return values.get("lyrics", INSTRUMENTAL) != INSTRUMENTAL
 
     @property
     def is_marked_instrumental(self) -> bool:

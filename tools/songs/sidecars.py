@@ -1,25 +1,31 @@
 """A song folder: its songs, and what describes each.
 
-The order of precedence, weakest first: a draft, the audio file's tags, the files of SIDECARS in their order, the
-spreadsheets, the dataset JSON.
+The order of precedence, weakest first: a draft, subtitles, the audio file's tags, a folder of lyrics, the files of
+SIDECARS in their order, the tables, the dataset JSON.
 """
 
+import contextlib
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
-from ...console import InputError, listing, warn
+from ...console import InputError, listing
 from ...run_folder import INFO_FILE
-from ...song_files import AUDIO_SUFFIXES, MANIFEST_FILE, plain_name
+from ...song_files import AUDIO_SUFFIXES, plain_name
 from .forms import read_keyed, read_plain, read_song_txt
-from .lists import TABLE_SUFFIXES, DatasetFile, apply_tables
-from .record import DRAFT, Entry, Fields, Notes, Origin, folded, known_fields
-from .tags import read_tags
+from .lists import DatasetFile, apply_tables, is_table
+from .lyrics_folders import is_lyrics_folder, lyrics_by_song
+from .record import DRAFT, LRC_SUFFIXES, Entry, Fields, Notes, Origin, folded, known_fields
+from .tags import read_synced_lyrics, read_tags
 from .typed_text import read_typed, read_typed_json
+from .unread import name_unread
 
 DRAFT_SUFFIX = ".draft.txt"
 TAGS = "tags"
+SYNCED_TAG = "SYLT tag"
+SUBTITLES = (".vtt", ".srt", ".elrc")
 # Each with the field that it holds, or None where the content tells.
 SIDECARS = {
     ".lrc": "lyrics",
@@ -31,11 +37,6 @@ SIDECARS = {
     ".lyrics.txt": "lyrics",
     ".json": None,
 }
-# A file with such a suffix that nothing reads is named.
-DESCRIPTIONS = (".txt", ".json", ".jsonl", ".lyrics", ".caption", ".prompt", ".md", ".toml", ".xml", ".yaml", ".yml")
-SUBTITLES = (".lrc", ".srt", ".vtt", ".ttml")
-DOCUMENTS = (".rtf", ".doc", ".docx", ".odt", ".pages", ".pdf", ".xls", ".xlsx", ".ods", ".numbers")
-OTHER_AUDIO = (".wma", ".ape", ".wv", ".mp4", ".webm")
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -80,23 +81,32 @@ class Neighbours:
             raise InputError(f"{listing(path.name for path in found)} differ only in letter case; keep one")
         return found[0] if found else None
 
-    def plain_txt_field(self, song: Path, text: str) -> str:
-        """Plain text in `song.txt` is the lyrics, but SimpleTuner keeps the caption there."""
-        if self.beside(song, ".caption.txt"):
+    def plain_txt_field(self, song: Path, text: str) -> str | None:
+        """What a plain `song.txt` holds, if the files beside it tell. SimpleTuner keeps the caption there."""
+        if self.beside(song, ".caption.txt") or self.beside(song, "_prompt.txt"):
             return "lyrics"
         is_one_line = "\n" not in text.strip()
         # Its instrumentals have no `song.lyrics` to tell by.
         if self.beside(song, ".lyrics") or (self.is_simpletuners and is_one_line):
             return "caption"
-        return "lyrics"
+        return None
+
+
+@contextlib.contextmanager
+def left_out_if_bad(entry: Entry) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        entry.problem = entry.problem or str(error)
 
 
 class SongReader:
     """Reads what lies in and beside each song."""
 
-    def __init__(self, code_page: str | None, notes: Notes) -> None:
+    def __init__(self, code_page: str | None, notes: Notes, lyrics_elsewhere: dict[Path, list[Path]]) -> None:
         self.code_page = code_page
         self.notes = notes
+        self.lyrics_elsewhere = lyrics_elsewhere
         self.neighbours: dict[Path, Neighbours] = {}
         self.used: set[Path] = set()
 
@@ -105,17 +115,29 @@ class SongReader:
         if folder not in self.neighbours:
             self.neighbours[folder] = Neighbours(folder)
         self.take_sidecar(entry, DRAFT_SUFFIX, DRAFT)
-        entry.take(read_tags(entry.path, Origin(entry.name, self.notes)), TAGS, self.notes)
+        for suffix in SUBTITLES:
+            self.take_sidecar(entry, suffix, f"*{suffix}")
+        with left_out_if_bad(entry):
+            origin = Origin(entry.name, self.notes)
+            entry.take(read_synced_lyrics(entry.path, origin), SYNCED_TAG, self.notes)
+            entry.take(read_tags(entry.path, origin), TAGS, self.notes)
+        for path in self.lyrics_elsewhere.get(entry.path, []):
+            self.take_lyrics_file(entry, path)
         for suffix in SIDECARS:
             self.take_sidecar(entry, suffix, f"*{suffix}")
 
+    def take_lyrics_file(self, entry: Entry, path: Path) -> None:
+        self.used.add(path)
+        source = plain_name(f"{path.parent.name}/{path.name}")
+        with left_out_if_bad(entry):
+            fields = read_plain(read_typed(path, self.code_page), "lyrics", Origin(source, self.notes))
+            entry.take(fields, source, self.notes)
+
     def take_sidecar(self, entry: Entry, suffix: str, source: str) -> None:
-        try:
+        with left_out_if_bad(entry):
             if path := self.neighbours[entry.path.parent].beside(entry.path, suffix):
                 self.used.add(path)
                 entry.take(self.read_sidecar(entry, path, suffix), source, self.notes)
-        except InputError as error:
-            entry.problem = entry.problem or str(error)
 
     def read_sidecar(self, entry: Entry, path: Path, suffix: str) -> Fields:
         origin = Origin(plain_name(Path(entry.name).with_name(path.name).as_posix()), self.notes)
@@ -127,16 +149,27 @@ class SongReader:
         text = read_typed(path, self.code_page)
         if suffix == DRAFT_SUFFIX:
             return read_keyed(text, origin)
-        if field := SIDECARS[suffix]:
+        if field := SIDECARS.get(suffix, "lyrics"):
             return read_plain(text, field, origin)
         return read_song_txt(text, self.neighbours[path.parent].plain_txt_field(entry.path, text), origin)
 
 
+def settle_caption(entry: Entry, notes: Notes) -> None:
+    """A `prompt` or `description` may be anything, such as a video's blurb, so any caption outranks it."""
+    if "prompt" not in entry.fields:
+        return
+    source = entry.sources["prompt"]
+    if entry.fields.setdefault("caption", entry.fields["prompt"]) != entry.fields["prompt"]:
+        notes.add(entry.name, f"it has a caption, so the `prompt` or `description` of {source} is left out")
+    entry.sources.setdefault("caption", source)
+    entry.drop("prompt")
+
+
 def settle_instrumental(entry: Entry, notes: Notes) -> None:
     """A person's `is_instrumental` outranks lyrics that came with the file or were drafted, but not typed ones."""
-    source = entry.sources.get("lyrics")
+    source = entry.sources.get("lyrics", "")
     if entry.is_marked_instrumental and entry.has_lyrics:
-        if source not in (DRAFT, TAGS, "*.lrc"):
+        if source not in (DRAFT, TAGS, SYNCED_TAG) and not source.lower().endswith(LRC_SUFFIXES + SUBTITLES):
             notes.add(entry.name, "it is marked as instrumental but has lyrics; the lyrics are used")
             return
         entry.drop("lyrics")
@@ -146,33 +179,39 @@ def settle_instrumental(entry: Entry, notes: Notes) -> None:
         entry.drop("language")
 
 
-def name_unread(files: list[Path], folder: Path) -> None:
-    suffixes = DESCRIPTIONS + SUBTITLES + DOCUMENTS + OTHER_AUDIO
-    unread = [path for path in files if path.suffix.lower() in suffixes and path.name != MANIFEST_FILE]
-    if unread:
-        warn(
-            f"nothing reads {listing(path.relative_to(folder).as_posix() for path in unread)}. Beside song.wav go "
-            "song.caption.txt, song.lyrics.txt, song.txt or song.json; a dataset file needs --dataset-json"
-        )
+def files_in_lyrics_folders_beside(folder: Path) -> list[Path]:
+    """The folder that was named may be the audio's alone, as `album/mp3` is beside `album/lyrics`."""
+    try:
+        siblings = sorted(path for path in folder.parent.iterdir() if is_lyrics_folder(path) and path != folder)
+    except OSError:
+        return []
+    return [path for sibling in siblings for path in visible_files(sibling)]
 
 
-def read_songs(folder: Path, dataset: DatasetFile | None, code_page: str | None) -> list[Entry]:
+def read_songs(
+    folder: Path, dataset: DatasetFile | None, code_page: str | None, reads_cue_sheets: bool = False
+) -> list[Entry]:
+    """With `reads_cue_sheets` the caller reads those, so they are not named as unread."""
     files = visible_files(folder)
     entries = [Entry(path, plain_name(path.relative_to(folder).as_posix())) for path in files if is_audio(path)]
     notes = Notes()
-    reader = SongReader(code_page, notes)
+    reader = SongReader(code_page, notes, lyrics_by_song(files + files_in_lyrics_folders_beside(folder), entries))
     for entry in entries:
         reader.describe(entry)
     if entries:
-        tables = [path for path in files if path.suffix.lower() in TABLE_SUFFIXES]
-        apply_tables(tables, folder, entries, notes, code_page)
+        unread = [path for path in files if not is_audio(path) and path not in reader.used]
         if dataset:
-            reader.used.add(dataset.path)
-        name_unread([path for path in files if path not in reader.used], folder)
+            unread = [path for path in unread if os.path.realpath(path) != os.path.realpath(dataset.path)]
+        if reads_cue_sheets:
+            unread = [path for path in unread if path.suffix.lower() != ".cue"]
+        apply_tables([path for path in unread if is_table(path)], folder, entries, notes, code_page)
+        name_unread([path for path in unread if not is_table(path)], folder)
     if dataset:
         entries = dataset.choose(entries, folder, notes, reader.describe)
     for entry in entries:
+        settle_caption(entry, notes)
         settle_instrumental(entry, notes)
+        entry.note_lyrics(notes)
     notes.tell()
     return entries
 

@@ -1,10 +1,13 @@
 """What players and taggers store in the audio file itself."""
 
+import mmap
+import re
 from pathlib import Path
 
 from ...console import InputError
 from .audio import opened
-from .record import Fields, Origin, heading, known_fields, meaning
+from .id3 import lyrics_in, synced_frames
+from .record import Fields, Origin, heading, is_same, known_fields
 
 # FFmpeg gives some ID3 and MP4 tags a common name, and passes the others on as they are.
 TAG_NAMES = {
@@ -28,19 +31,64 @@ def stored_tags(path: Path) -> dict[str, str]:
         return {}
 
 
+def comment_values(path: Path, tag: str, joined: str) -> list[str]:
+    """FFmpeg joins repeated Vorbis comments with a semicolon. The length before each in the file tells them apart."""
+    if ";" not in joined:
+        return [joined]
+    content = joined.encode()
+    name = f"{tag}=".encode()
+    values = []
+    start = 0
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as stored:
+        for comment in re.finditer(b"\0" + re.escape(name), stored, re.IGNORECASE):
+            end = start + int.from_bytes(stored[comment.start() - 3 : comment.start() + 1], "little") - len(name)
+            if not start < end < len(content) or content[end] != ord(";"):
+                break
+            values.append(content[start:end].decode())
+            start = end + 1
+    return [*values, content[start:].decode()]
+
+
+def tag_values(path: Path, tag: str, field: str, joined: str) -> list[str]:
+    if field == "genre":
+        return [", ".join(genre.strip() for genre in joined.split(";"))]
+    if field != "lyrics":
+        return [joined]
+    values = comment_values(path, tag, joined)
+    has_a_line_each = not any(re.search("[\r\n]", value.strip()) for value in values)
+    return ["\n".join(values)] if has_a_line_each else values
+
+
 def read_tags(path: Path, origin: Origin) -> Fields:
     fields: Fields = {}
     # By length, so that ID3's `lyrics-eng` comes before a described `lyrics-translation-eng`.
-    for tag, value in sorted(stored_tags(path).items(), key=lambda item: len(item[0])):
+    for tag, joined in sorted(stored_tags(path).items(), key=lambda item: len(item[0])):
         field = "lyrics" if tag.lower().startswith("lyrics-") else FIELD_OF_TAG.get(heading(tag))
         if not field:
+            if "lyrics" in tag.lower() and "\n" in joined.strip():
+                origin.note(f"its tag {tag} is not read; if those are its lyrics, put them in a .lyrics.txt file")
             continue
-        if "\ufffd" in value:
+        if "\ufffd" in joined:
             origin.note(f"its tag {tag} is not Unicode and is left out; save it again with a tag editor")
             continue
-        if field == "genre":
-            value = ", ".join(genre.strip() for genre in value.split(";"))  # FFmpeg joins repeated tags so
-        for name, text in known_fields([(field, value)], origin).items():
-            if meaning(name, fields.setdefault(name, text)) != meaning(name, text):
-                origin.note(f"its tags give two values for {name}; that of {tag} is left out")
+        for number, value in enumerate(tag_values(path, tag, field, joined)):
+            for name, text in known_fields([(field, value)], origin).items():
+                if name in fields and not is_same(name, fields[name], text):
+                    which = f"a later {tag}" if number else tag
+                    origin.note(f"its tags give two values for {name}; that of {which} is left out")
+                fields.setdefault(name, text)
     return fields
+
+
+def read_synced_lyrics(path: Path, origin: Origin) -> Fields:
+    """Those of the first SYLT frame that has any."""
+    try:
+        texts = [text for frame in synced_frames(path) if (text := lyrics_in(frame))]
+    except ValueError:
+        origin.note("its tag SYLT cannot be read and is left out; save it again with a tag editor")
+        return {}
+    except OSError:  # it is reported when the audio is read
+        return {}
+    if len(texts) > 1:
+        origin.note("its tags give two values for lyrics; that of a later SYLT is left out")
+    return known_fields([("lyrics", text) for text in texts[:1]], origin)

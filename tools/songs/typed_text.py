@@ -1,6 +1,5 @@
 """Text and JSON files as people save them."""
 
-import importlib.util
 import json
 import locale
 import sys
@@ -10,49 +9,61 @@ from typing import Any
 from ...console import InputError, inline, warn
 from ...files import read_text
 
-WESTERN = "cp1252"
 # What Excel and older editors write, without saying so in the file.
-USUAL_CODE_PAGE = locale.getencoding() if sys.platform == "win32" else WESTERN
+USUAL_CODE_PAGE = locale.getencoding() if sys.platform == "win32" else "cp1252"
 
 
-def is_another_script(path: Path) -> bool:
-    # The detector has no wheels for Python 3.14 on Windows and macOS. There the warning has to do.
-    if not importlib.util.find_spec("chardetng_py"):
-        return False
-    from chardetng_py import detect
-
-    # The detector takes what to expect as a country's domain. Without one, "naïve" is Baltic.
-    return detect(path.read_bytes(), tld=b"fr") != "windows-1252"
+def read_in_code_page(path: Path, code_page: str | None) -> str:
+    try:
+        text = path.read_text(encoding=code_page or USUAL_CODE_PAGE)
+    except UnicodeError as error:
+        raise InputError(
+            f"{inline(path)} is neither UTF-8 nor {code_page or USUAL_CODE_PAGE} text; save it as UTF-8, or name its "
+            "code page with --encoding (cp1251 for Cyrillic, cp932 for Japanese, gbk for Chinese)"
+        ) from error
+    if not code_page:
+        example = " ".join(word for word in text.split() if not word.isascii())[:40]
+        remedy = f"if {example!r} looks wrong, give --encoding"
+        warn(f"{inline(path)} is not UTF-8 and was read as {USUAL_CODE_PAGE}; {remedy}")
+    return text
 
 
 def read_typed(path: Path, code_page: str | None) -> str:
     """Any Unicode form, or else the code page."""
     try:
-        return read_text(path)
+        text = read_text(path)  # this also refuses a file that is over the limit
     except InputError as error:
         if not isinstance(error.__cause__, UnicodeDecodeError):
             raise
-    unknown = InputError(
-        f"{inline(path)} is neither UTF-8 nor {code_page or USUAL_CODE_PAGE} text; save it as UTF-8, or name its "
-        "code page with --encoding (cp1251 for Cyrillic, cp932 for Japanese, gbk for Chinese)"
-    )
-    try:
-        text = path.read_text(encoding=code_page or USUAL_CODE_PAGE)
-    except UnicodeError as error:
-        raise unknown from error
-    if code_page:
-        return text
-    # Nearly any bytes decode as Western text, so that alone shows nothing.
-    if "\0" in text or (USUAL_CODE_PAGE == WESTERN and is_another_script(path)):
-        raise unknown
-    example = " ".join(word for word in text.split() if not word.isascii())[:40]
-    warn(f"{inline(path)} is not UTF-8 and was read as {USUAL_CODE_PAGE}; if {example!r} looks wrong, give --encoding")
-    return text
+        text = read_in_code_page(path, code_page)
+    if text.lstrip().startswith("{\\rtf"):
+        raise InputError(
+            f"{inline(path)} is rich text (RTF); save it as plain text (in TextEdit: Format, Make Plain Text)"
+        )
+    if "\0" in text.rstrip("\0"):
+        raise InputError(f"{inline(path)} is not plain text, or is damaged; save it as UTF-8 text")
+    return text.rstrip("\0")
 
 
-def read_typed_json(path: Path, code_page: str | None) -> Any:
-    text = read_typed(path, code_page)
+def parsed_json(text: str, where: str) -> Any:
     try:
         return json.loads(text, strict=False) if text.strip() else {}
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{inline(path)} is not valid JSON ({error}); correct it") from error
+        raise InputError(f"{where} is not valid JSON ({error}); correct it") from error
+
+
+def read_typed_json(path: Path, code_page: str | None) -> Any:
+    return parsed_json(read_typed(path, code_page), inline(path))
+
+
+def read_json_lines(path: Path, code_page: str | None) -> dict[int, dict[str, Any]]:
+    """Each line's object, by the line's number."""
+    objects = {}
+    for number, line in enumerate(read_typed(path, code_page).split("\n"), 1):
+        where = f"{inline(path)}, line {number},"
+        content = parsed_json(line, where)
+        if not isinstance(content, dict):
+            raise InputError(f"{where} should hold one JSON object, in curly brackets; correct it")
+        if content:
+            objects[number] = content
+    return objects

@@ -1,0 +1,203 @@
+"""The times in lyrics: LRC, subtitles, transcripts, and times that a person typed."""
+
+import itertools
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...console import InputError
+from ...files import MAX_TEXT_BYTES
+
+TIME = r"\d{1,3}(?::\d\d){1,2}(?:[.,]\d{1,3})?"
+SPAN = rf"({TIME})(?:\s*(?:-->|-|–)\s*{TIME})?"
+STAMP = re.compile(rf"[\[(]{SPAN}[\])]\s*")
+BARE_STAMP = re.compile(rf"{SPAN}(?:\s+-)?(?:\s+|$)")
+LONE_STAMP = re.compile(SPAN)
+WORD_STAMP = re.compile(rf"[<\[]{TIME}[>\]]")
+STAMPED_MARK = re.compile(rf"^(\[[^\W\d][^\]\n]*\]) *[\[(]?{SPAN}[\])]?$", re.MULTILINE)
+CUE_TIMES = re.compile(rf"({TIME}) *(?:--> *{TIME}(?: +\w+:\S+)*|,{TIME})")
+VTT_REMARK = re.compile(r"(?:WEBVTT|NOTE|STYLE|REGION)\b")
+LRC_KEYS = "ar|al|ti|au|by|re|ve|id|la|lang|language|lr|length|offset|tool|encoding|hash|sign|qq|total|kana|#"
+LRC_HEADER = re.compile(rf"\[({LRC_KEYS}):.*\]", re.IGNORECASE)
+LRC_STAMP = re.compile(r"\[\d+:\d\d[.,:]\d+\]")
+TWO_STAMPS = re.compile(rf"\[{TIME}\]\s*\[{TIME}\]")
+SECTION_MARK = re.compile(r"\[[^\]]*\]")
+# LRC names the singer as v1, or as male, female and duet. Whatever stands before the first word's time is a name too.
+VOICE_MARK = re.compile(rf"(?:[vV]\d+|[MFD男女合])[:：]|[^<>:：]{{1,30}}[:：] *(?=<{TIME}>)")
+
+
+class Line(NamedTuple):
+    words: str
+    seconds: float | None = None
+    voice: str = ""
+
+    @property
+    def is_sung(self) -> bool:
+        """Neither empty nor a mark such as [Chorus]."""
+        return bool(self.words.strip()) and not SECTION_MARK.fullmatch(self.words.strip())
+
+
+@dataclass
+class Sheet:
+    """Lyrics without their stamps."""
+
+    lines: list[Line]
+    is_timed: bool = False
+    is_lrc: bool = False
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+def seconds_of(time: str, has_hundredths: bool = False) -> float:
+    """Of mm:ss.xx or hh:mm:ss.xx. Some players write LRC's hundredths after a second colon."""
+    parts = [float(part) for part in time.replace(",", ".").split(":")]
+    if has_hundredths and len(parts) == 3 and not re.search("[.,]", time):
+        minutes, seconds, hundredths = parts
+        return 60 * minutes + seconds + hundredths / 100
+    return sum(part * 60**place for place, part in enumerate(reversed(parts)))
+
+
+def without_word_stamps(words: str) -> str:
+    return " ".join(WORD_STAMP.sub("", words).split())
+
+
+def read_subtitles(rows: list[str]) -> list[Line]:
+    """SRT, WebVTT and SBV: each cue is a line of times, with its number above and its words below."""
+    is_vtt = rows[0].startswith("WEBVTT")
+    times_words = any(WORD_STAMP.search(row) for row in rows)
+    lines: list[Line] = []
+    seconds = None
+    is_remark = False
+    for before, row, after in zip(["", *rows], rows, [*rows[1:], ""], strict=False):
+        if cue := CUE_TIMES.fullmatch(row):
+            seconds = seconds_of(cue[1])
+            is_remark = False
+            continue
+        if not before:
+            is_remark = is_vtt and VTT_REMARK.match(row) is not None
+        names_a_cue = CUE_TIMES.fullmatch(after) and (row.isdigit() or (is_vtt and not before))
+        # Automatic captions time each word of a new line, and show the line again while it scrolls away.
+        scrolls_away = times_words and lines and row == lines[-1].words and not WORD_STAMP.search(row)
+        if row and not (is_remark or names_a_cue or scrolls_away):
+            lines.append(Line(without_word_stamps(row), seconds))
+    return lines
+
+
+def read_transcript(rows: list[str]) -> list[Line]:
+    """Each time has a line of its own, above its words."""
+    lines = []
+    seconds = None
+    for row in rows:
+        if stamp := LONE_STAMP.fullmatch(row):
+            seconds = seconds_of(stamp[1])
+        elif row:
+            lines.append(Line(row, seconds))
+    return lines
+
+
+class StampedRow(NamedTuple):
+    times: list[float]
+    line: Line
+
+
+def split_stamps(row: str, stamp: re.Pattern[str], is_lrc: bool) -> StampedRow:
+    times: list[float] = []
+    start = 0
+    while match := stamp.match(row, start):
+        times.append(seconds_of(match[1], has_hundredths=is_lrc))
+        start = match.end()
+        if stamp is BARE_STAMP:  # a second time belongs to the words
+            break
+    voice = VOICE_MARK.match(row, start) if times and is_lrc else None
+    words = without_word_stamps(row[voice.end() if voice else start :])
+    return StampedRow(list(dict.fromkeys(times)), Line(words, times[0] if times else None, voice[0] if voice else ""))
+
+
+def starts_again(rows: list[StampedRow]) -> bool:
+    """Whether the times go back after a heading, such as [Side B]."""
+    latest = 0.0
+    is_after_heading = False
+    for times, line in rows:
+        if times:
+            if is_after_heading and times[0] < latest:
+                return True
+            latest = times[0]
+        if line.words:
+            is_after_heading = not (times and line.is_sung)
+            if is_after_heading and times and times[0] < latest:
+                return True
+    return False
+
+
+def in_the_order_sung(rows: list[StampedRow]) -> list[Line]:
+    """A line with several times comes once for each. Lines without one, such as [Chorus], go with the next."""
+    groups: list[tuple[float, list[Line]]] = []
+    waiting: list[Line] = []
+    size = 0
+    for times, line in rows:
+        waiting.append(line)
+        if times:
+            groups += [(time, waiting) for time in times]
+            size += len(times) * sum(len(line.words) + 1 for line in waiting)
+            waiting = []
+    if size > MAX_TEXT_BYTES:
+        raise InputError(f"the lyrics repeat past the limit of {MAX_TEXT_BYTES >> 20} MiB for text; correct the times")
+    groups.sort(key=lambda group: group[0])
+    ordered = []
+    for time, (*untimed, timed) in groups:
+        ordered += [*untimed, timed._replace(seconds=time)]
+    return ordered + waiting
+
+
+def read_stamped(rows: list[str], stamp: re.Pattern[str], is_lrc: bool) -> list[Line]:
+    stamped = [split_stamps(row, stamp, is_lrc) for row in rows]
+    repeats_lines = any(len(row.times) > 1 for row in stamped)
+    if is_lrc and (repeats_lines or not starts_again(stamped)):
+        return in_the_order_sung(stamped)
+    return [row.line for row in stamped]
+
+
+def read_sheet(text: str, is_lrc_file: bool) -> Sheet:
+    """Only LRC is sorted. Lyrics without times stay as they are."""
+    text = STAMPED_MARK.sub(r"\1", text)
+    rows = [row.strip() for row in text.split("\n")]
+    if any(CUE_TIMES.fullmatch(row) for row in rows):
+        return Sheet(read_subtitles(rows), is_timed=True)
+    if sum(1 for row in rows if LONE_STAMP.fullmatch(row)) > 1:
+        return Sheet(read_transcript(rows), is_timed=True)
+
+    has_header = bool(LRC_HEADER.fullmatch(rows[0])) and (is_lrc_file or rows[0].startswith(("[ar:", "[ti:", "[al:")))
+    stamped = [row for row in rows if STAMP.match(row)]
+    if stamped or has_header:
+        headers = {
+            header[1].lower(): row[header.end(1) + 1 : -1] for row in rows if (header := LRC_HEADER.fullmatch(row))
+        }
+        times_as_players_do = all(LRC_STAMP.match(row) for row in stamped) or any(map(TWO_STAMPS.match, stamped))
+        is_lrc = is_lrc_file or has_header or times_as_players_do
+        body = [row for row in rows if not LRC_HEADER.fullmatch(row)]
+        return Sheet(read_stamped(body, STAMP, is_lrc), bool(stamped), is_lrc, headers)
+
+    worded = [row for row in rows if row and not row.startswith("[")]
+    if len(worded) > 1 and all(BARE_STAMP.match(row) for row in worded):  # one line may be "3:00 in the morning"
+        return Sheet(read_stamped(rows, BARE_STAMP, is_lrc=False), is_timed=True)
+    return Sheet([Line(row) for row in text.split("\n")])
+
+
+def timed_lines(lines: list[Line]) -> list[tuple[float, str]]:
+    """Every line with a time, or none if most sung lines lack one or the times go back.
+
+    A sung line without a time goes with the line before it. Empty lines and marks go with the next sung line.
+    """
+    sung = [line for line in lines if line.is_sung]
+    stated = [line.seconds for line in sung if line.seconds is not None]
+    if 2 * len(stated) <= len(sung) or any(later < earlier for earlier, later in itertools.pairwise(stated)):
+        return []
+    if len(stated) > 1 and stated[0] == stated[-1]:  # some programs stamp every line with 00:00
+        return []
+    timed: list[tuple[float, str]] = []
+    seconds = stated[0]
+    for count, line in enumerate(lines, 1):
+        if line.is_sung and line.seconds is not None:
+            seconds = line.seconds
+        if line.is_sung or count == len(lines):
+            timed += [(seconds, waiting.words) for waiting in lines[len(timed) : count]]
+    return timed

@@ -1,0 +1,180 @@
+"""What stands among lyrics and is not sung: markup, a site's text, credits, translations and singers' names.
+
+Where the form of the text shows it, it is left out. Where only a guess could tell, it stays and is quoted.
+"""
+
+import html
+import itertools
+import re
+import unicodedata
+from collections import Counter
+
+from .stamps import TIME, Line
+
+HTML_BREAK = re.compile(r"(?:<br ?/?>|</p>|</div>)\n?", re.IGNORECASE)
+HTML_TAG = re.compile(
+    r"</?(?:[abipu]|em|strong|font|span|div|pre)(?: +[\w:-]+=[^<>\n]*)?>"  # an attribute tells it from <a cappella>
+    r"|</?[cv](?:[. ][^<>\n]*)?>|\{\\an\d\}",  # of subtitles
+    re.IGNORECASE,
+)
+HTML_ENTITY = re.compile(r"&(?:[a-zA-Z]{2,8}|#\d{1,7}|#x[\da-fA-F]{1,6});")
+
+# Genius's page, as scrapers copy it: its parts are glued to the lyrics.
+SITE_HEADING = re.compile(
+    r"\A(?:(?:\d+ Contributors?|Translations).{0,999}? Lyrics(?:(?s:.{0,999}?)Read More\b)?|.{1,200}? Lyrics(?=\[))"
+)
+SITE_COUNTER = re.compile(r"(?:\d{1,4}(?:\.\dK)?)?Embed(?:Share URLCopyEmbedCopy)?\Z")
+SITE_ADVERT = re.compile(r"See .{1,80}? LiveGet tickets as low as \$\d+|You might also like")
+
+LABEL = re.compile(r"[(（【]?([^:：()\[\]]{1,40})[:：](?!\d)")
+ROLE = re.compile(
+    r"\b(?:lyric(?:s|ist)?|words|music|(?:song)?writ(?:ers?|ten)|compos\w+|arrang\w+|produc\w+|mix(?:ed|ing|er)?"
+    r"|master\w*|record(?:ed|ing)|engineers?|publish\w+|perform\w+|translat\w+|artist|album|title|source|vocals?"
+    r"|guitars?|bass|drums|piano|strings|op|sp|isrc|text|texte|musik|komponist|paroles|musique|auteur|letra|música"
+    r"|autor|testo|musica|слова|музыка|автор|текст)\b"
+    r"|[词詞曲]|[演原主翻]唱|歌手|制作|製作|混音|[录錄]音|母[带帶]|[监監][制製]|出品|[发發]行|和[声聲]|吉他|[贝貝]斯|鼓|弦[乐樂]|[统統][筹籌]"
+    r"|작사|작곡|편곡",
+    re.IGNORECASE,
+)
+CREDITED_BY = re.compile(
+    r"\W{0,3}(?:lyrics|words|music|written|composed|arranged|produced|performed|translated|transcribed|synced|subtitles)"
+    r"(?: (?:and|&) \w+| provided)? by\b",
+    re.IGNORECASE,
+)
+NO_WORDS_NOTICE = re.compile(r"instrumental|[纯純]音[乐樂]|インスト|연주곡|инструментал", re.IGNORECASE)
+WORD_FOR_LYRICS = re.compile(
+    r"\b(?:lyrics?|lrc|songtexte?|liedtexte?|paroles|letras?|testo|testi|tekst|sözleri|lirik|текст песни)\b"
+    r"|歌[词詞]|가사",
+    re.IGNORECASE,
+)
+CHORD = r"[A-G][#b]?(?:m|maj|min|dim|aug|sus|add)?\d{0,2}(?:/[A-G][#b]?)?"
+FOREIGN_TO_A_SONG = re.compile(
+    r"[©℗]|(?i:\bcopyright\b|all rights reserved|https?:|www\.|\w\.(?:com|net|org|txt|lrc)\b)"  # notices, addresses
+    r"|(?i:\bbpm\W{1,3}\d|\d ?bpm\b|you might also like|\d contributors?\b)"
+    r"|</\w|<[!?]|^\{|^#+ |^```|^\*\*|^\[\d+,\d+\]|^\[[a-z]+:\S|^\w+ ?= ?\S"  # markup and settings
+    rf"|[\[(<]{TIME}[\])>]|-->"
+    rf"|^{CHORD}(?:[ |]+{CHORD})+$|\[{CHORD}\]\w"
+)
+
+
+def without_markup(text: str) -> str:
+    text = HTML_TAG.sub("", HTML_BREAK.sub("\n", text))
+    return HTML_ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
+
+
+def split_site_text(text: str) -> tuple[str, list[str]]:
+    """The lyrics and the site's own words. Without its heading or its counter, its advert may be a real line."""
+    if not SITE_HEADING.match(text) and not SITE_COUNTER.search(text):
+        return text, []
+    left_out = []
+    for part in (SITE_HEADING, SITE_COUNTER, SITE_ADVERT):
+        left_out += part.findall(text)
+        text = part.sub("", text)
+    return text.strip(), left_out
+
+
+def label_of(words: str) -> str:
+    label = LABEL.match(words.strip())
+    return label[1].strip() if label else ""
+
+
+def is_credit(words: str) -> bool:
+    label = label_of(words)
+    return bool((len(label.split()) <= 4 and ROLE.search(label)) or CREDITED_BY.match(words))
+
+
+def credits_at_start(lines: list[Line]) -> int:
+    """How many lines go by until the last credit that comes before any singing."""
+    count = 0
+    for number, line in enumerate(lines, 1):
+        is_title = not count and " - " in line.words
+        if is_credit(line.words) or line.words.startswith('{"'):  # NetEase writes its credits as JSON
+            count = number
+        elif line.is_sung and not is_title and not label_of(line.words):
+            break
+    return count
+
+
+def split_credits(lines: list[Line]) -> tuple[list[Line], list[str]]:
+    """Players' files give credits a time, before and after the singing. An instrumental's has a notice instead."""
+    start = credits_at_start(lines)
+    end = max(start, len(lines) - credits_at_start(lines[::-1]))
+    sung = [line for line in lines[start:end] if line.is_sung]
+    if len(sung) == 1 and NO_WORDS_NOTICE.search(sung[0].words):
+        end = start
+    outside = lines[:start] + lines[end:]
+    marks = [line for line in lines[:start] if line.words and not line.is_sung]
+    return marks + lines[start:end], [line.words for line in outside if line.is_sung]
+
+
+def moment(line: Line) -> tuple[float | None, str]:
+    return line.seconds, line.voice
+
+
+def sharing_a_time(lines: list[Line]) -> list[list[Line]]:
+    """The timed, sung lines in groups. Two voices may sing at once, so each has its own groups."""
+    timed = [line for line in lines if line.is_sung and line.seconds is not None]
+    return [list(group) for _, group in itertools.groupby(timed, moment)]
+
+
+def split_translation(lines: list[Line]) -> tuple[list[Line], list[str]]:
+    """LRC stamps a translation, and at times a romanisation, with the time of the line above."""
+    sizes = [len(group) for group in sharing_a_time(lines)]
+    doubled = sum(size in (2, 3) for size in sizes)
+    # If the first line stands alone and the last does too, each translation may carry the next line's time.
+    if doubled < 2 or 2 * doubled <= len(sizes) or sizes[0] == sizes[-1] == 1:
+        return lines, []
+    kept = []
+    left_out = []
+    lines_at: Counter[tuple[float | None, str]] = Counter()
+    for line in lines:
+        if line.is_sung and line.seconds is not None:
+            lines_at[moment(line)] += 1
+            if lines_at[moment(line)] > 1:
+                left_out.append(line.words)
+                continue
+        kept.append(line)
+    return kept, left_out
+
+
+def scripts_of(words: str) -> list[str]:
+    """Those of its first and its last letter. Japanese mixes scripts, and is told by its kana."""
+    if re.search("[ぁ-ヺ]", words):
+        return ["KANA", "KANA"]
+    letters = [letter for letter in words if letter.isalpha()] or [" "]
+    return [unicodedata.name(letter, "").partition(" ")[0] for letter in (letters[0], letters[-1])]
+
+
+def possible_translation(lines: list[Line], is_lrc: bool) -> list[str]:
+    """Lines that share their time with another, or that change script line by line or within every line."""
+    groups = sharing_a_time(lines)
+    if is_lrc and len(groups) > 1 and (seconds := [line.words for group in groups for line in group[1:]]):
+        return seconds
+    sung = [line.words for line in lines if line.is_sung]
+    if len(sung) < 3:
+        return []
+    scripts = [scripts_of(words) for words in sung]
+    if sum(above[0] != below[0] for above, below in itertools.pairwise(scripts)) >= 0.9 * (len(sung) - 1):
+        return sung[1::2]
+    return sung if sum(first != last for first, last in scripts) >= 0.9 * len(sung) else []
+
+
+def is_name(label: str) -> bool:
+    """As `Anna`, `Verse 2` and `bpm` are, and `She said` is not."""
+    words = label.split()
+    if len(words) == 1:
+        return len(label) <= (6 if label.lower() == label.upper() else 20)
+    return 0 < len(words) <= 4 and not any(word.islower() for word in words if word != "and")
+
+
+def doubtful_lines(lines: list[Line]) -> list[str]:
+    """Those that look like a credit, a heading, a singer's name, a setting or markup."""
+    worded = [line.words.strip() for line in lines if line.words.strip()]
+    edges = {*worded[:2], *worded[-2:]}
+    found = []
+    for words in worded:
+        is_heading = words in edges and WORD_FOR_LYRICS.search(words)
+        is_notice = len(worded) == 1 and Line(words).is_sung and NO_WORDS_NOTICE.search(words)
+        if is_heading or is_notice or is_credit(words) or is_name(label_of(words)) or FOREIGN_TO_A_SONG.search(words):
+            found.append(words)
+    return found
