@@ -218,3 +218,16 @@ def read_songs(
 
 def read_song_folder(folder: Path, dataset_json: Path | None = None, code_page: str | None = None) -> list[Entry]:
     return read_songs(folder, DatasetFile(dataset_json, code_page) if dataset_json else None, code_page)
+
+
+def lyrics_in_file(path: Path, code_page: str | None) -> Fields:
+    """The lyrics of one file, and their language if it gives one, as if it lay beside a song."""
+    entry = Entry(path, plain_name(str(path)))
+    notes = Notes()
+    fields = read_song_txt(read_typed(path, code_page), "lyrics", Origin(entry.name, notes))
+    entry.take(fields, plain_name(path.name), notes)
+    if entry.problem:
+        raise InputError(entry.problem)
+    entry.note_lyrics(notes)
+    notes.tell()
+    return {name: entry.fields[name] for name in ("lyrics", "language") if name in entry.fields}
