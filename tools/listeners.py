@@ -31,7 +31,7 @@ class LiveReport:
     def __call__(self, event: Event) -> None:
         if event["event"] == "end":
             self.writer.shutdown()
-            history = self.write()
+            history = self.write(event["outcome"])
             if history.validations and event["outcome"] in ("finished", "stopped_early"):
                 say(f"{verdict(history)} {advice(history)}")
             return
@@ -49,9 +49,10 @@ class LiveReport:
             else:
                 self.write()
 
-    def write(self) -> History:
+    def write(self, outcome: str = "training") -> History:
         started = time.monotonic()
         history = History.read(self.folder)
+        history.outcome = outcome
         try:
             adapter = history.read_newest_adapter()
         except (InputError, OSError):  # the run may have just pruned it

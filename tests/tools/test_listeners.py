@@ -11,11 +11,17 @@ from acestep_lora.tools.report.page import write_report
 from helpers import Page, metrics, stop_after
 
 
-def test_the_report_is_refreshed_during_the_run(configure, tmp_path, monkeypatch):
+@pytest.fixture
+def report(configure, monkeypatch):
+    """The run's report, written in the background whatever other listeners there are."""
+    live = listeners.LiveReport(configure(), in_background=True)
+    monkeypatch.setattr(listeners, "LiveReport", lambda config, in_background: live)
+    return live
+
+
+def test_the_report_is_refreshed_during_the_run(configure, report, tmp_path, monkeypatch):
     monkeypatch.setattr(listeners, "REPORT_SECONDS", 0)
     monkeypatch.setattr(listeners, "REPORT_TIME_SHARE", 1e9)
-    report = listeners.LiveReport(configure())
-    monkeypatch.setattr(listeners, "LiveReport", lambda config: report)
     shown = set()
 
     def look(event):
@@ -27,7 +33,7 @@ def test_the_report_is_refreshed_during_the_run(configure, tmp_path, monkeypatch
     assert sorted(shown) == list("0123456")
 
 
-def test_a_slow_report_holds_up_no_step(configure, tmp_path, monkeypatch):
+def test_a_slow_report_holds_up_no_step(configure, report, tmp_path, monkeypatch):
     monkeypatch.setattr(listeners, "REPORT_SECONDS", 0)
     last_step_done = threading.Event()
     waits = []
@@ -45,6 +51,25 @@ def test_a_slow_report_holds_up_no_step(configure, tmp_path, monkeypatch):
     assert all(waits) and len(waits) > 1
     assert "Step 6 of 6" in Page(tmp_path / "run").text
     assert not any(thread.name.startswith("report") for thread in threading.enumerate())
+
+
+def test_the_report_is_there_at_the_start_and_says_whether_the_run_goes_on(configure, cli, tmp_path):
+    run = tmp_path / "run"
+    texts = {}
+
+    def look(event):
+        texts[event["event"]] = Page(run).text
+
+    train(configure(), listeners=[look, stop_after(2)])
+    assert "While it trains" in texts["start"]
+    assert "was stopped" in texts["end"] and "While it trains" not in texts["end"]
+    cli("report", run)
+    assert "has not finished" in Page(run).text
+
+    train(configure(resume_from="latest"), listeners=[look])
+    assert "The run has ended." in texts["end"] and "reload" not in texts["end"]
+    train(configure(resume_from="latest", epochs=3), listeners=[look])
+    assert "While it trains" in texts["start"]
 
 
 def test_a_failing_report_ends_no_run(fit, monkeypatch, capsys):

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from acestep_lora.tools.report.history import History
+from acestep_lora.tools.report.markup import document, player, table
 from acestep_lora.tools.report.plots import Series, plot
 from acestep_lora.tools.report.verdict import advice
 from helpers import ROOT, Page, edit_song
@@ -72,3 +73,12 @@ def test_a_plot_stays_small_and_inside_its_frame(points):
     drawn = [tuple(map(float, pair.split(","))) for pair in re.search(r'points="(.*?)"', svg)[1].split()]
     assert len(svg) < 15_000 and all(0 <= x <= 520 and 0 <= y <= 250 for x, y in drawn)
     assert len({y for _, y in drawn}) == len({y for _, y in points})
+
+
+def test_a_page_with_players_gets_the_script_that_stops_the_others():
+    assert "other.pause()" in document("a", [table(["Sound"], [[player("a.wav")]])])
+    assert "<script" not in document("a", [table(["Sound"], [["<audio>"]])])
+
+
+def test_each_cell_knows_its_heading_for_a_narrow_window():
+    assert '<td data-heading="&quot;&gt;Waltz">1</td>' in table(["", '">Waltz'], [["step", 1]])

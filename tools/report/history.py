@@ -45,12 +45,17 @@ class Validation:
     by_time: dict[float, Score]
     by_song: dict[str, Score]  # empty in older histories
     loss_error: float | None  # None in older histories
+    hinted: "Validation | None" = None  # the same draws with the songs' hints, if they have any
 
     @classmethod
     def of(cls, line: dict[str, Any]) -> "Validation":
         by_time = {t: Score(loss, base_loss) for t, loss, base_loss in sorted(line.get("by_time", []))}
         by_song = {song: Score(loss, base_loss) for song, loss, base_loss in line.get("by_song", [])}
-        return cls(line["step"], line["val_loss"], line["base_val_loss"], by_time, by_song, line.get("gain_error"))
+        step = line["step"]
+        hinted = None
+        if "hinted_val_loss" in line:
+            hinted = cls(step, line["hinted_val_loss"], line["hinted_base_val_loss"], {}, {}, line["hinted_gain_error"])
+        return cls(step, line["val_loss"], line["base_val_loss"], by_time, by_song, line.get("gain_error"), hinted)
 
     @property
     def gain(self) -> float:
@@ -80,6 +85,7 @@ class History:
     settings: dict[str, Any]
     steps: list[dict[str, Any]]
     validations: list[Validation]
+    outcome: str | None = None  # only the run itself can tell: "training", or the outcome in its `end` event
 
     @classmethod
     def read(cls, folder: Path) -> "History":
@@ -98,6 +104,20 @@ class History:
     @property
     def step(self) -> int:
         return self.steps[-1]["step"] if self.steps else 0
+
+    @property
+    def is_finished(self) -> bool:
+        final = save_in(self.folder / "final")
+        return final is not None and final.step == self.step
+
+    @property
+    def split_is_trusted(self) -> bool:
+        """False if the adapter may have learned held-out songs before this run. Older runs did not keep track."""
+        return self.info.get("split_is_trusted", not self.settings.get("init_from"))
+
+    @property
+    def hint_ratio(self) -> float:
+        return self.settings.get("hint_ratio") or 0
 
     def draws(self) -> list[Draw]:
         return [Draw(line["step"], *draw) for line in self.steps for draw in line.get("draws", [])]
@@ -191,3 +211,8 @@ def without_song(draws: list[Draw]) -> list[Draw]:
     overall = mean_loss(draws)
     luck = {song: fmean(own) - overall for song, own in losses_by_song(draws).items() if len(own) >= 4}
     return [draw._replace(loss=draw.loss - luck.get(draw.song, 0)) for draw in draws]
+
+
+def evened_out(draws: list[Draw]) -> list[Draw]:
+    """The training loss as the verdict judges it and the report plots it."""
+    return without_song(without_time(draws)) if draws else []

@@ -6,36 +6,75 @@ from urllib.parse import quote
 
 STYLE = """
 :root { color-scheme: light dark; --ink: #1d2329; --faint: #66707a; --line: #dde1e6; --paper: #fff; --main: #1565c0;
-        --other: #c25e00; --raw: #a9c7ea }
+        --other: #c25e00; --good: #1b7a3d; --harm: #b3261e }
 @media (prefers-color-scheme: dark) { :root { --ink: #e6e9ec; --faint: #9aa4ae; --line: #333a42; --paper: #15191d;
-        --main: #6db3ff; --other: #ffab5e; --raw: #33506f } }
+        --main: #6db3ff; --other: #ffab5e; --good: #6fd391; --harm: #ff8a80 } }
 body { font: 15px/1.45 system-ui, sans-serif; color: var(--ink); background: var(--paper); max-width: 1240px;
        margin: 24px auto; padding: 0 20px; overflow-wrap: break-word }
 h1 { margin: 0; font-size: 24px }
 h2 { margin: 28px 0 6px; font-size: 18px }
 .faint { color: var(--faint) }
 .lines { white-space: pre-line }
-.verdict { font-size: 18px; border-left: 4px solid var(--main); padding: 4px 14px; white-space: pre-line }
-.plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(340px, 100%), 1fr)); gap: 18px 26px }
-figure { margin: 0 }
+.lead { font-size: 18px }
+.settings { columns: 340px; overflow-wrap: anywhere }
+.settings div { break-inside: avoid; padding: 3px 0; border-bottom: 1px solid var(--line) }
+
+.verdict { font-size: 17px; margin: 16px 0; padding: 2px 14px; border-left: 4px solid var(--tone, var(--faint)) }
+.verdict h2 { margin: 0; font-size: 20px; color: var(--tone, var(--ink)) }
+.verdict p { margin: 4px 0 }
+.good { --tone: var(--good) }
+.mixed { --tone: var(--other); border: 2px dashed var(--tone); padding: 8px 14px }
+.harmful { --tone: var(--harm); border: 4px solid var(--tone); padding: 0 14px 6px }
+.harmful h2 { margin: 0 -14px 8px; padding: 6px 14px 10px; color: var(--paper); background: var(--tone) }
+
+.plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)); gap: 18px 26px }
+figure { margin: 0; display: flex; flex-direction: column; justify-content: space-between }
 figcaption { font-weight: 600 }
 figcaption span { display: inline-block; font-weight: 400; font-size: 13px; margin-left: 10px; color: var(--faint) }
-figcaption span::before { content: ""; display: inline-block; width: 12px; margin: 0 4px 4px 0;
+figcaption span::before { content: ""; display: inline-block; width: 18px; margin: 0 4px 4px 0;
        border-top: 3px solid var(--colour) }
+figcaption .other::before { border-top-style: dashed }
 .main, .bars { --colour: var(--main) }
 .other { --colour: var(--other) }
-.raw, .band { --colour: var(--raw) }
+.level { --colour: var(--ink) }
 polyline, .bars { fill: none; stroke: var(--colour); stroke-width: 2.2 }
-polyline.raw { stroke-width: 1 }
+polyline.other { stroke-dasharray: 7 4 }
 circle, polygon { fill: var(--colour) }
-polygon { opacity: 0.5 }
+polygon { opacity: 0.2 }
 .grid { stroke: var(--line) }
-text { fill: var(--faint); font-size: 14px; text-anchor: middle }
+.zero { stroke: var(--ink) }
+.mark { stroke: var(--ink); stroke-dasharray: 2 4 }
+.hatching { stroke: var(--harm); opacity: 0.3 }
+text { fill: var(--faint); font-size: 16px; text-anchor: middle }
 text.y { text-anchor: end }
+text.note { fill: var(--ink); text-anchor: start; paint-order: stroke; stroke: var(--paper); stroke-width: 5 }
+text.note.y { text-anchor: end }
+
 table { border-collapse: collapse; display: block; overflow-x: auto }
 th, td { text-align: left; padding: 4px 22px 4px 0; border-bottom: 1px solid var(--line) }
 audio { display: block; height: 34px }
+/* In a narrow window each row becomes a card, with the headings beside the values. */
+@media (max-width: 860px) {
+  tbody, td { display: block }
+  tr { display: flex; flex-wrap: wrap; gap: 2px 14px; padding: 6px 0; border-bottom: 1px solid var(--line) }
+  tr:first-child, td:empty { display: none }
+  td { padding: 0; border: 0; overflow-wrap: anywhere }
+  td:first-child { font-weight: 600 }
+  td + td[data-heading]::before { content: attr(data-heading) " "; color: var(--faint) }
+  td:has(audio), audio { width: 100% }
+}
 """
+# One player at a time. Differences are easiest to hear when the same piece goes on from the same moment.
+SWITCHING = """<script>
+document.addEventListener("play", ({ target }) => {
+  for (const other of document.querySelectorAll("audio")) {
+    if (other !== target && !other.paused) {
+      other.pause();
+      if (other.dataset.piece === target.dataset.piece) target.currentTime = other.currentTime;
+    }
+  }
+}, true);
+</script>"""
 
 
 class Html(str):
@@ -51,21 +90,28 @@ def element(tag: str, content: object, css_class: str = "") -> Html:
     return Html(f"<{opening}>{joined([content])}</{tag}>")
 
 
-def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Html:
+def cell(heading: str, content: object) -> Html:
+    return Html(f'<td data-heading="{escape(heading)}">{joined([content])}</td>')
+
+
+def table(headings: list[str], rows: Iterable[Iterable[object]]) -> Html:
     lines = [joined(element("th", heading) for heading in headings)]
-    lines += [joined(element("td", cell) for cell in row) for row in rows]
+    lines += [joined(cell(heading, content) for heading, content in zip(headings, row, strict=True)) for row in rows]
     return element("table", joined(element("tr", line) for line in lines))
 
 
-def player(relative_path: str) -> Html:
-    return Html(f'<audio controls preload="none" src="{quote(relative_path)}"></audio>')
+def player(relative_path: str, piece: str = "") -> Html:
+    """piece: the same for all versions of one piece of music."""
+    return Html(f'<audio controls preload="none" data-piece="{escape(piece)}" src="{quote(relative_path)}"></audio>')
 
 
 def document(title: str, parts: Iterable[Html]) -> str:
+    body = joined(parts)
+    script = SWITCHING if "<audio" in body else ""
     page = (
         '<!DOCTYPE html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">\n'
         f'{element("title", title)}<link rel="icon" href="data:,"><style>{STYLE}</style>\n'
-        f"{joined(parts)}\n</html>\n"
+        f"{body}\n{script}</html>\n"
     )
     # On Linux a folder's name need not be valid Unicode.
     return page.encode("utf-8", "replace").decode()

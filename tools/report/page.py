@@ -3,9 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from itertools import accumulate
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from ...checkpoint import AdapterWeights
@@ -13,94 +11,26 @@ from ...console import InputError, inline, say, warn
 from ...decoder import FRAMES_PER_SECOND
 from ...files import write_text
 from ...run_folder import REPORT_FILE
-from ..adapters.facts import change_by_layer
 from ..arguments import command_parser, user_path
-from .history import Draw, History, by_time, mean_loss
+from .banner import verdict_box
+from .curves import plots
+from .history import History
 from .markup import Html, document, element, joined, player, table
-from .plots import Point, Series, plot
-from .verdict import advice, noise_of, verdict
+from .verdict import advice, verdict
 
+ENDINGS = {
+    "training": "While it trains, reload for newer figures.",
+    "finished": "The run has ended.",
+    "stopped_early": "The run has ended early.",
+    "stopped": "The run was stopped; --resume-from latest goes on with it.",
+    "failed": "The run has failed; its console says why.",
+    None: "The run has not finished. If it is still training, reload for newer figures.",
+}
 PREVIEWS_SHOWN = 12
 # A song goes by its place in run_info.json. A prompt's name has its number, its first words and a digest.
 PREVIEW_NAME = re.compile(
     r"(?:base|step_(?P<step>[0-9]+))_(?P<subject>song_(?P<song>[0-9]+)|prompt_(?P<prompt>[0-9]+)_(?P<words>.*)_\w+)"
 )
-
-
-# Plots
-
-
-def curve(lines: list[dict], key: str) -> list[Point]:
-    return [(line["step"], line[key]) for line in lines if key in line]
-
-
-def smoothed(points: list[Point]) -> list[Point]:
-    """A centred mean over a twentieth of the run, which does not lag."""
-    sums = [0.0, *accumulate(y for _, y in points)]
-    reach = max(2, len(points) // 40)
-    means = []
-    for place, (x, _) in enumerate(points):
-        start = max(0, place - reach)
-        end = min(len(points), place + reach + 1)
-        means.append((x, (sums[end] - sums[start]) / (end - start)))
-    return means
-
-
-def training_loss_plot(history: History) -> Html:
-    losses = curve(history.steps, "loss")
-    series = [
-        Series("raw", "raw", losses),
-        Series("smoothed", "main", smoothed(losses)),
-        Series("preservation", "other", smoothed(curve(history.steps, "preserve_loss"))),
-    ]
-    return plot("Training loss", "step", series)
-
-
-def gain_plot(history: History) -> Html:
-    """A real gain is too small to see in the loss itself."""
-    validations = history.validations
-    upper: list[Point] = [(one.step, 100 * (one.gain + noise_of(one))) for one in validations]
-    lower: list[Point] = [(one.step, 100 * (one.gain - noise_of(one))) for one in validations]
-    series = [
-        Series("noise", "band", upper + lower[::-1]),
-        Series("base", "other", [(0, 0.0), (history.step, 0.0)] if validations else []),
-        Series("adapter", "main", [(one.step, 100 * one.gain) for one in validations]),
-    ]
-    empty = "No validation yet." if history.settings.get("val_split") else "Add --val-split 0.1 to see this."
-    return plot("Held-out gain, %", "step", series, empty)
-
-
-def timestep_plot(history: History) -> Html:
-    x_label = "timestep (1 is pure noise)"
-    if history.validations:
-        gains = [(t, 100 * score.gain) for t, score in history.validations[-1].by_time.items()]
-        base = [(t, 0.0) for t, _ in gains]
-        return plot("Gain by timestep, %", x_label, [Series("base", "other", base), Series("now", "main", gains)])
-
-    def means(draws: list[Draw]) -> list[Point]:
-        return [(fmean(draw.t for draw in own), mean_loss(own)) for own in by_time(draws).values()]
-
-    draws = history.draws()
-    quarter = math.ceil(len(draws) / 4)
-    series = [Series("first quarter", "other", means(draws[:quarter])), Series("last", "main", means(draws[-quarter:]))]
-    return plot("Loss by timestep", x_label, series)
-
-
-def plots(history: History, adapter: AdapterWeights | None) -> Html:
-    changes: list[Point] = list(change_by_layer(adapter).items()) if adapter else []
-    saved_at = f"step {adapter.about.get('step', '?')}" if adapter else ""
-    figures = [
-        gain_plot(history),
-        training_loss_plot(history),
-        timestep_plot(history),
-        plot("Learning rate", "step", [Series("", "main", curve(history.steps, "lr"))]),
-        plot("Gradient norm, before clipping", "step", [Series("", "main", curve(history.steps, "grad_norm"))]),
-        plot("Size of change (RMS a weight)", "layer", [Series(saved_at, "bars", changes)], "No saved adapter yet."),
-    ]
-    return element("div", joined(figures), "plots")
-
-
-# Tables
 
 
 def title_of(song: dict[str, Any]) -> str:
@@ -138,6 +68,8 @@ def held_out_songs(history: History) -> list[Html]:
     if history.validations:
         last = history.validations[-1]
         losses = f"At step {last.step} their loss is {last.loss:.4f}, against the base model's {last.base_loss:.4f}."
+        if hinted := last.hinted:
+            losses += f" With hints it is {hinted.loss:.4f}, against {hinted.base_loss:.4f}."
         parts.append(element("p", losses, "faint"))
     return [*parts, table(["Song", "Gain", "Length", "Caption"], rows)]
 
@@ -158,7 +90,7 @@ def previews(history: History) -> list[Html]:
             headings[match["subject"]] = title_of(songs[int(match["song"])])
         else:
             headings[match["subject"]] = f"{match['prompt']}. {match['words'].replace('-', ' ')}"
-        players[step][match["subject"]] = player(f"samples/{file.name}")
+        players[step][match["subject"]] = player(f"samples/{file.name}", match["subject"])
     if not players:
         return []
 
@@ -178,21 +110,28 @@ def previews(history: History) -> list[Html]:
 
 def settings(history: History) -> list[Html]:
     given = {name: value for name, value in history.settings.items() if value is not None}
-    rows = [[name, " ".join(value) if isinstance(value, list) else value] for name, value in given.items()]
-    return [element("h2", "Settings"), table(["Setting", "Value"], rows)]
+    lines = []
+    for name, value in given.items():
+        shown = " ".join(value) if isinstance(value, list) else value
+        lines.append(element("div", joined([element("span", name, "faint"), shown])))
+    return [element("h2", "Settings"), element("div", joined(lines), "settings")]
+
+
+def progress(history: History) -> str:
+    total = history.info["total_steps"]
+    outcome = history.outcome
+    if not outcome and history.is_finished:
+        outcome = "finished" if history.step >= total else "stopped_early"
+    base = history.info["base_model"]["name"] or "a given decoder"
+    return f"Step {history.step} of {total}: {history.settings.get('adapter_type')} for {base}. {ENDINGS[outcome]}"
 
 
 def write_report(history: History, adapter: AdapterWeights | None) -> Path:
     """adapter: the one whose size of change is shown."""
-    base = history.info["base_model"]["name"] or "a given decoder"
-    progress = (
-        f"Step {history.step} of {history.info['total_steps']}: {history.settings.get('adapter_type')} for {base}. "
-        "While it trains, reload for newer figures."
-    )
     parts = [
         element("h1", history.folder.name),
-        element("p", progress, "faint"),
-        element("p", f"{verdict(history)}\n{advice(history)}", "verdict"),
+        element("p", progress(history), "faint"),
+        verdict_box(history),
         plots(history, adapter),
         *previews(history),
         *held_out_songs(history),

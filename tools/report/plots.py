@@ -9,19 +9,27 @@ from .markup import Html, element, joined
 WIDTH = 520
 HEIGHT = 250
 # The edges of the area that the data fills.
-LEFT = 62
-RIGHT = WIDTH - 16
+LEFT = 80
+RIGHT = WIDTH - 26
 TOP = 10
-BOTTOM = HEIGHT - 42
+BOTTOM = HEIGHT - 46
 MOST_POINTS = 800
 MOST_DOTS = 20
+HATCHING_GAP = 12
 Point = tuple[float, float]
 
 
 class Series(NamedTuple):
     label: str
-    style: str  # a CSS class; "bars" draws bars, and "band" fills the outline that the points give
+    style: str  # CSS classes; "bars" draws bars, and "band" fills the outline that the points give
     points: list[Point]
+
+
+class Mark(NamedTuple):
+    """A vertical line with a label."""
+
+    x: float
+    label: str
 
 
 class Frame(NamedTuple):
@@ -72,7 +80,7 @@ def axes(frame: Frame, x_label: str, x_ticks: list[float], y_ticks: list[float])
     parts = [f'<text x="{(LEFT + RIGHT) // 2}" y="{HEIGHT - 5}">{escape(x_label)}</text>']
     for x in x_ticks:
         if frame.x_low <= x <= frame.x_high:
-            parts.append(f'<text x="{frame.across(x)}" y="{BOTTOM + 17}">{x:g}</text>')
+            parts.append(f'<text x="{frame.across(x)}" y="{BOTTOM + 20}">{x:g}</text>')
     for y in y_ticks:
         parts.append(f'<path class="grid" d="M{LEFT} {frame.down(y)}H{RIGHT}"/>')
         parts.append(f'<text class="y" x="{LEFT - 7}" y="{frame.down(y) + 4}">{y:.5g}</text>')
@@ -85,28 +93,64 @@ def marks(frame: Frame, series: Series) -> list[str]:
         width = round(0.7 * (frame.across(1) - frame.across(0)), 1)
         strokes = "".join(f"M{frame.across(x)} {frame.down(0)}V{frame.down(y)}" for x, y in points)
         return [f'<path class="bars" style="stroke-width:{width}" d="{strokes}"/>']
-    if style == "band":
-        return [f'<polygon class="band" points="{frame.outline(thinned(points))}"/>']
+    if style.startswith("band"):
+        return [f'<polygon class="{style}" points="{frame.outline(thinned(points))}"/>']
     parts = [f'<polyline class="{style}" points="{frame.outline(thinned(points))}"/>']
     if len(points) <= MOST_DOTS:
         parts += [f'<circle class="{style}" cx="{frame.across(x)}" cy="{frame.down(y)}" r="3"/>' for x, y in points]
     return parts
 
 
-def plot(title: str, x_label: str, all_series: list[Series], empty: str = "Nothing yet.") -> Html:
+def base_line(frame: Frame) -> list[str]:
+    """For a plot of gains. What lies below zero is hatched, so that harm shows without colours too."""
+    zero = frame.down(0)
+    parts = [f'<path class="zero" d="M{LEFT} {zero}H{RIGHT}"/>']
+    if zero < BOTTOM:
+        strokes = "".join(f"M{x} {zero}V{BOTTOM}" for x in range(LEFT, RIGHT, HATCHING_GAP))
+        parts.append(f'<path class="hatching" d="{strokes}"/>')
+        parts.append(f'<text class="note" x="{LEFT + 6}" y="{BOTTOM - 6}">worse than the base model</text>')
+    return parts
+
+
+def marked(frame: Frame, mark: Mark) -> list[str]:
+    x = frame.across(mark.x)
+    is_on_the_right = x > (LEFT + RIGHT) / 2
+    placing = f'class="note y" x="{x - 6}"' if is_on_the_right else f'class="note" x="{x + 6}"'
+    return [
+        f'<path class="mark" d="M{x} {TOP}V{BOTTOM}"/>',
+        f'<text {placing} y="{(TOP + BOTTOM) // 2}">{escape(mark.label)}</text>',
+    ]
+
+
+def plot(
+    title: str,
+    x_label: str,
+    all_series: list[Series],
+    empty: str = "Nothing yet.",
+    shows_gains: bool = False,
+    mark: Mark | None = None,
+) -> Html:
     all_series = [series for series in all_series if series.points]
     if not all_series:
         return element("figure", joined([element("figcaption", title), element("p", empty, "faint")]))
     xs = [x for series in all_series for x, _ in series.points]
     ys = [y for series in all_series for _, y in series.points]
     has_bars = any(series.style == "bars" for series in all_series)
+    if mark:
+        xs.append(mark.x)
+    if has_bars or shows_gains:
+        ys.append(0)
     x_ticks = ticks(min(xs), max(xs), whole=all(isinstance(x, int) for x in xs))
-    y_ticks = ticks(0 if has_bars else min(ys), max(ys))
+    y_ticks = ticks(min(ys), max(ys))
     frame = Frame(min(x_ticks), max(x_ticks), min(y_ticks), max(y_ticks))
     if has_bars:
         frame = frame._replace(x_low=min(xs) - 0.6, x_high=max(xs) + 0.6)
 
     parts = axes(frame, x_label, x_ticks, y_ticks)
+    if shows_gains:
+        parts += base_line(frame)
+    if mark:
+        parts += marked(frame, mark)
     for series in all_series:
         parts += marks(frame, series)
     svg = Html(f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>')

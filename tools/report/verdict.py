@@ -4,7 +4,8 @@ import math
 from statistics import fmean, variance
 from typing import NamedTuple
 
-from .history import Draw, History, Save, Validation, error_along_time, without_song, without_time
+from ...console import planner_advice
+from .history import Draw, History, Save, Validation, error_along_time, evened_out
 
 HELD_OUT_ERRORS = 2  # a held-out difference counts when it is so many standard errors
 TRAINING_ERRORS = 3  # stricter, since neighbouring steps share their weights and their songs
@@ -12,6 +13,8 @@ NOTABLE_SHARE = 0.1  # of the best gain; two validations that are closer than th
 # The noise of a paired gain shrinks with the adapter's change, so it cannot tell that there is hardly any change.
 LEAST_EFFECT = 0.0005
 FEWEST_DRAWS = 40
+MEASURE_BETTER = "Hold out more songs to measure it better, and listen."
+UNKNOWN_PAST = "the run went on from an adapter that may have learned the held-out songs already"
 
 
 class Trend(NamedTuple):
@@ -34,7 +37,7 @@ def training_trend(draws: list[Draw], from_quarter: int = 0) -> Trend | None:
     """From one quarter of the draws to the last. None if there are too few."""
     if len(draws) < FEWEST_DRAWS:
         return None
-    losses = [draw.loss for draw in without_song(without_time(draws))]
+    losses = [draw.loss for draw in evened_out(draws)]
     size = len(losses) // 4
     before = losses[from_quarter * size : (from_quarter + 1) * size]
     after = losses[-size:]
@@ -70,27 +73,58 @@ def beside_the_base(validation: Validation) -> str:
     return f"{abs(validation.gain):.2%} {direction} the base model's (noise ±{noise_of(validation):.2%})"
 
 
+def is_past_its_best(validations: list[Validation]) -> bool:
+    best = max(validations, key=lambda validation: validation.gain)
+    last = validations[-1]
+    return any(map(helps, validations)) and (is_clearly_better(best, last) or harms(last))
+
+
 def verdict(history: History) -> str:
-    return held_out_verdict(history) if history.validations else training_verdict(history)
+    if not history.validations:
+        return training_verdict(history)
+    last = history.validations[-1]
+    loss = "the held-out loss without hints" if last.hinted else "the held-out loss"
+    now = f"{loss} is {beside_the_base(last)}"
+    text = held_out_verdict(history, now) if history.split_is_trusted else untrusted_verdict(last, now)
+    return f"{text} {hinted_verdict(last.hinted, history.split_is_trusted)}" if last.hinted else text
 
 
-def held_out_verdict(history: History) -> str:
+def untrusted_verdict(last: Validation, now: str) -> str:
+    """Songs that were learned flatter the adapter, so only bad news is certain."""
+    if harms(last):
+        return f"Harmful: {now}. That figure cannot be trusted, and the harm may be greater: {UNKNOWN_PAST}."
+    return f"This validation cannot be trusted: {UNKNOWN_PAST}. For what it is worth, {now}."
+
+
+def hinted_verdict(hinted: Validation, is_trusted: bool) -> str:
+    figures = f"With hints, as when an app plans the song, the loss is {beside_the_base(hinted)}"
+    if harms(hinted):
+        return f"{figures}: harmful."
+    if not is_trusted:
+        return f"{figures}."
+    return f"{figures}: {'a' if helps(hinted) else 'no'} clear gain."
+
+
+def held_out_verdict(history: History, now: str) -> str:
     validations = history.validations
     last = validations[-1]
-    now = f"the held-out loss is {beside_the_base(last)}"
     if not any(map(helps, validations)):
         return verdict_without_gain(history, now)
 
     best = max(validations, key=lambda validation: validation.gain)
-    if is_clearly_better(best, last):
+    if is_past_its_best(validations):
         figures = f"the gain was {best.gain:.2%} there, and now {now}"
         harm = ", and now harmful" if harms(last) else ""
         trend = training_trend(history.draws())
         if trend and trend.rose:
             return f"Unstable since step {best.step}{harm}: {figures}. The training loss rose too, so lower --lr."
         return f"Overfitting since step {best.step}{harm}: {figures}. Add songs, lower --lr, or train fewer epochs."
+    if not helps(last):
+        return f"No clear gain: {now}. {MEASURE_BETTER}"
 
     earlier = [validation for validation in validations if validation.step <= last.step * 2 / 3]
+    if not earlier:
+        return f"A clear gain: {now}. A trend takes two validations that lie well apart."
     if all(is_clearly_better(best, validation) for validation in earlier):
         return f"Still improving: {now}. More epochs may help."
     level = next(validation for validation in validations if not is_clearly_better(best, validation))
@@ -118,7 +152,7 @@ def verdict_without_gain(history: History, now: str) -> str:
             f"Overfitting: the training loss fell, but {now}. It learns its own songs and nothing that carries over. "
             "Add songs, or lower --lr."
         )
-    return f"No clear gain: {now}. Hold out more songs to measure it better, and listen."
+    return f"No clear gain: {now}. {MEASURE_BETTER}"
 
 
 def training_verdict(history: History) -> str:
@@ -157,8 +191,35 @@ def advice(history: History) -> str:
         return "There is no saved adapter to load."
     folder = f"{history.name_of(save)} (step {save.step})"
     validation = history.validation_nearest(save.step)
-    if not validation or helps(validation):
+    if not validation:
         return f"Load {folder}."
+    text = advice_on(folder, validation, history.split_is_trusted)
+    return f"{text} {measured_planning(validation)}".rstrip()
+
+
+def advice_on(folder: str, validation: Validation, is_trusted: bool) -> str:
+    songs = "the held-out songs without hints" if validation.hinted else "the held-out songs"
     if harms(validation):
-        return f"No saved adapter beats the base model on the held-out songs; the least harmful is {folder}."
-    return f"No saved adapter clearly beats the base model on the held-out songs; the one to try is {folder}."
+        return f"No saved adapter beats the base model on {songs}; the least harmful is {folder}."
+    if not is_trusted:
+        return f"Choose a save by ear, with `compare`; the one to try first is {folder}."
+    if helps(validation):
+        return f"Load {folder}."
+    return f"No saved adapter clearly beats the base model on {songs}; the one to try is {folder}."
+
+
+def measured_planning(validation: Validation) -> str:
+    """Empty unless the adapter does harm in just one of the two modes."""
+    if not validation.hinted or harms(validation) == harms(validation.hinted):
+        return ""
+    if harms(validation):
+        return "That save does no harm with hints, so play it with planning on."
+    return "That save is harmful with hints, so play it with planning off."
+
+
+def planning(history: History) -> str:
+    """Whether to let the apps plan the song. What was measured goes before how the adapter was trained."""
+    save = save_to_load(history)
+    validation = history.validation_nearest(save.step) if save else None
+    measured = measured_planning(validation) if validation else ""
+    return measured or planner_advice(history.hint_ratio)
