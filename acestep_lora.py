@@ -541,9 +541,7 @@ def train(
         if resumed:
             accept_resume(resumed, facts)
         console = Console(dataclasses.asdict(config), partial(peak_memory, device))
-        tool_listeners = (
-            tools.listeners(partial(evaluating, model, adapter), in_background=False) if tools else []
-        )
+        tool_listeners = tools.listeners(partial(evaluating, model, adapter), in_background=False) if tools else []
         events = Events([console, *tool_listeners, *listeners], stop)
         return fit(config, model, adapter, data, runner, peers, facts, resumed, events, loss)
 

@@ -9,6 +9,7 @@ from typing import Any
 from ..console import InputError, inline, say
 from ..foreign_adapters import PEFT_PICKLE
 from ..run_folder import INFO_FILE
+from .adapters.choice import note_on_choice
 from .adapters.facts import describe_adapter
 from .arguments import command_parser, user_path
 from .report.facts import describe_run
@@ -20,16 +21,22 @@ def holds_an_adapter(path: Path) -> bool:
     return path.is_file() or any(any(path.glob(pattern)) for pattern in patterns)
 
 
+def choice_in(path: Path) -> dict[str, str]:
+    note = note_on_choice(path)
+    return {"as_an_adapter": note} if note else {}
+
+
 def describe(path: Path) -> tuple[dict[str, Any], list[str]]:
     """The facts, and the tables that show a tensor folder's songs."""
     if (path / INFO_FILE).is_file():
-        return describe_run(path), []
+        facts = describe_run(path)
+        return facts | choice_in(path) if facts["final_adapter_step"] else facts, []
     if not path.exists():
         raise InputError(f"{path} does not exist; name a tensor folder, an adapter or a run")
     if path.suffix.lower() == ".pt" and path.is_file():
         raise InputError(f"{path} is a single tensor file; name its folder")
     if holds_an_adapter(path):
-        return describe_adapter(path), []
+        return describe_adapter(path) | choice_in(path), []
     tensors = TensorFacts(path)
     return tensors.as_dict(), tensors.tables()
 
@@ -52,6 +59,8 @@ def lines_of(facts: dict[str, Any], indent: str = "") -> Iterator[str]:
             yield from lines_of(value, indent + "  ")
         elif key in ("warnings", "problems") and value:
             yield "\n  ".join([label, *map(inline, value)])
+        elif key == "mix" and isinstance(value, list):
+            yield from lines_of({key: dict(enumerate(value, 1))}, indent)
         else:
             yield f"{label} {shown(value)}"
 

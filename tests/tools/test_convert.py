@@ -40,6 +40,7 @@ def test_the_file_for_comfyui_is_right_there_and_here(cli, model, tmp_path, kind
     if is_decomposed:
         assert "rescaled for ComfyUI" in after["loaders"]["official"]
     assert cli("convert", file, tmp_path / "back").status == 0
+    (tmp_path / "back/README.md").unlink()
     assert snapshot(tmp_path / "back") == snapshot(folder)
 
 

@@ -1,13 +1,15 @@
-"""`--adapter A [B ...] --strength S [S ...]`, for the commands that take several adapters."""
+"""Which adapters a command takes: `--adapter A [B ...] --strength S [S ...]`, and which save of a run's folder."""
 
 import argparse
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...base_model import Source
-from ...checkpoint import AdapterWeights, read_adapter
-from ...console import InputError, listing, warn
+from ...checkpoint import AdapterWeights, find_adapter, read_adapter
+from ...console import InputError, inline, listing, say, warn
 from ..arguments import number, user_path
+from ..report.history import History, save_in
+from ..report.verdict import advice, save_to_load
 from .facts import base_model_for, recorded
 
 
@@ -16,6 +18,56 @@ class ChosenAdapter:
     path: Path
     strength: float
     weights: AdapterWeights
+
+
+def history_in(folder: Path) -> History | None:
+    """None for other trainers' runs. A damaged history of ours is no reason to refuse the adapter either."""
+    try:
+        return History.read(folder)
+    except InputError:
+        return None
+
+
+def with_step(run: Path, name: str) -> str:
+    save = save_in(run / name)
+    return f"{name}/ (step {save.step})" if save else f"{name}/"
+
+
+def note_on_choice(path: Path) -> str | None:
+    """For a run's folder: which save it stands for, and what else there is. None for an adapter itself."""
+    history = history_in(path)
+    favoured = save_to_load(history) if history else None
+    try:
+        file = find_adapter(path)
+    except InputError:
+        if history and favoured and not (path / "final").exists():
+            raise InputError(
+                f"{inline(path)} has no final/, because its run has not finished; "
+                f"name one of its saves, such as {inline(favoured.path)}"
+            ) from None
+        raise
+    is_final = file.is_relative_to(path / "final")
+    if not is_final and not history:
+        return None
+    taken = with_step(path, "final") if is_final else inline(file.relative_to(path))
+    note = f"Taking {taken} of {inline(path)}."
+    if history and favoured and not file.is_relative_to(favoured.path):
+        return f"{note} Its verdict differs: {advice(history)} To take that one, name {inline(favoured.path)}"
+    if history and history.validations:
+        note += f" Its verdict: {advice(history)}"
+    if (path / "best").is_dir():
+        note += f" It also has {with_step(path, 'best')}."
+    return note
+
+
+def tell_choice(path: Path) -> None:
+    if note := note_on_choice(path):
+        say(note)
+
+
+def read_chosen(path: Path) -> AdapterWeights:
+    tell_choice(path)
+    return read_adapter(path)
 
 
 def add_adapter_flags(parser: argparse.ArgumentParser, required: bool) -> None:
@@ -32,8 +84,8 @@ def add_adapter_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     )
 
 
-def chosen_adapters(options: argparse.Namespace) -> list[ChosenAdapter]:
-    """Reads the adapters that the flags name. The list is empty without --adapter."""
+def paths_and_strengths(options: argparse.Namespace) -> list[tuple[Path, float]]:
+    """The list is empty without --adapter."""
     if not options.adapter:
         if options.strength:
             raise InputError("--strength needs an adapter; add --adapter")
@@ -50,7 +102,11 @@ def chosen_adapters(options: argparse.Namespace) -> list[ChosenAdapter]:
             f"--strength has {len(strengths)} values and --adapter has {len(paths)}; "
             "give one strength for each adapter, or one for all"
         )
-    return [ChosenAdapter(path, strength, read_adapter(path)) for path, strength in zip(paths, strengths, strict=True)]
+    return list(zip(paths, strengths, strict=True))
+
+
+def chosen_adapters(options: argparse.Namespace) -> list[ChosenAdapter]:
+    return [ChosenAdapter(path, strength, read_chosen(path)) for path, strength in paths_and_strengths(options)]
 
 
 def shared_base_model(chosen: list[ChosenAdapter], model: str | None, checkpoint_dir: str | None) -> Source:

@@ -1,44 +1,61 @@
 """Rewrites anyone's LoRA, DoRA or LoKr in the form that every loader reads alike, or as one file for ComfyUI."""
 
 import argparse
-import re
 from pathlib import Path
+from typing import Any
 
-from ...checkpoint import ADAPTER_FILES, AdapterWeights, read_adapter, rebuildable, write_adapter
+from ...checkpoint import ADAPTER_FILES, AdapterWeights, rebuildable, write_adapter
 from ...console import InputError, inline, listing, say, warn
-from ...files import whole
+from ...files import whole, write_text
 from ...foreign_adapters import PEFT_PICKLE, loader_warnings
 from ..arguments import add_model_flags, command_parser, user_path
+from .card import CARD_FILE, card_of, may_be_replaced
+from .choice import read_chosen
 from .comfyui import comfyui_lengths, write_for_comfyui
-from .facts import base_model_for, published_shapes
+from .facts import base_model_for, in_first_layer, published_shapes
 
 
 def read_for_ace_step(path: Path) -> AdapterWeights:
-    adapter = read_adapter(path)
+    adapter = read_chosen(path)
     known = published_shapes()["2B"]
-    foreign = [name for name in adapter.modules if re.sub(r"^layers\.\d+", "layers.0", name) not in known]
+    foreign = [name for name in adapter.modules if in_first_layer(name) not in known]
     if foreign:
         raise InputError(f"{path} changes {listing(foreign)}, which no ACE-Step 1.5 decoder has; use another")
     return adapter
+
+
+def check_new_folder(folder: Path) -> None:
+    if folder.is_file() or any((folder / name).exists() for name in [*ADAPTER_FILES, PEFT_PICKLE]):
+        raise InputError(f"{folder} is a file or already holds an adapter; choose a new folder")
+
+
+def warn_of_loaders(folder: Path, shape: dict[str, Any], modules: list[str]) -> None:
+    for text in loader_warnings(shape, modules):
+        warn(text)
+    if "." in folder.name:
+        name = inline(folder.name)
+        warn(f"the official app fails on the dot in the name {name}; rename the folder before loading it there")
 
 
 def convert_to_folder(options: argparse.Namespace) -> None:
     folder = options.output.resolve()
     if options.model or options.checkpoint_dir:
         raise InputError("--model and --checkpoint-dir serve only --for comfyui; add that, or leave them out")
-    if folder.is_file() or any((folder / name).exists() for name in [*ADAPTER_FILES, PEFT_PICKLE]):
-        raise InputError(f"{folder} is a file or already holds an adapter; choose a new folder")
+    check_new_folder(folder)
     adapter = rebuildable(read_for_ace_step(options.adapter))
+    writes_card = may_be_replaced(folder / CARD_FILE)
     with whole(folder) as draft:
         write_adapter(draft, adapter)
-    for text in loader_warnings(adapter.shape, list(adapter.modules)):
-        warn(text)
-    name = inline(folder.name)
+        if writes_card:
+            write_text(draft / CARD_FILE, card_of(adapter))
+    warn_of_loaders(folder, adapter.shape, list(adapter.modules))
     if folder.suffix.lower() == ".safetensors":
-        warn(f"{name} is now a folder; for one file of that name, remove it and add --for comfyui")
-    elif "." in name:
-        warn(f"the official app fails on the dot in the name {name}; rename the folder before loading it there")
+        warn(f"{inline(folder.name)} is now a folder; for one file of that name, remove it and add --for comfyui")
     say(f"Wrote {len(adapter.modules)} modules to {inline(folder)}")
+    if writes_card:
+        say(f"Its {CARD_FILE} is a model card for the Hub; before you share it, add a licence and what it sounds like")
+    else:
+        say(f"Kept the {CARD_FILE} that someone wrote or edited there; for a new card, convert into another folder")
 
 
 def convert_for_comfyui(options: argparse.Namespace) -> None:

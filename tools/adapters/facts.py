@@ -1,7 +1,9 @@
 """What can be told of an adapter without its base model's weights: its size of change, and which base it is for."""
 
 import math
+import re
 from collections import defaultdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch import nn
 
 from ...base_model import Source, find_model
 from ...checkpoint import AdapterWeights, find_adapter, kronecker_factors, layer_number, match_modules, read_adapter
-from ...console import InputError, inline, say, warn
+from ...console import InputError, inline, planner_advice, say, warn
 from ...decoder import Decoder
 from ...files import read_json
 from ...foreign_adapters import changed_shape, open_adapter_file
@@ -49,12 +51,22 @@ def adaptable_shapes(decoder: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name: tuple(layer.weight.shape) for name, layer in layers if isinstance(layer, nn.Linear | nn.Conv1d)}
 
 
+@cache
 def published_shapes() -> dict[str, dict[str, tuple[int, ...]]]:
     with torch.device("meta"):
         return {
             "2B": adaptable_shapes(Decoder(config_of(REAL_2B))),
             "XL": adaptable_shapes(Decoder(config_of(REAL_XL))),
         }
+
+
+def in_first_layer(module: str) -> str:
+    """All layers have the same shapes, so the first stands for them."""
+    return re.sub(r"^layers\.\d+", "layers.0", module)
+
+
+def targets_of(adapter: AdapterWeights) -> list[str]:
+    return sorted({name.rpartition(".")[2] for name in adapter.modules})
 
 
 def base_size(adapter: AdapterWeights) -> str:
@@ -98,6 +110,32 @@ def recorded(adapter: AdapterWeights, fact: str) -> str:
     return str(base.get(fact) or "") if isinstance(base, dict) else ""
 
 
+def recorded_settings(adapter: AdapterWeights) -> dict[str, Any]:
+    settings = adapter.about.get("settings")
+    return settings if isinstance(settings, dict) else {}
+
+
+def hint_ratio_of(adapter: AdapterWeights) -> float:
+    ratio = recorded_settings(adapter).get("hint_ratio")
+    return ratio if isinstance(ratio, int | float) else 0
+
+
+def learned_by(adapter: AdapterWeights) -> dict[str, Any]:
+    """The fingerprints of its songs. Other trainers and earlier releases record none."""
+    record = adapter.about.get("learned")
+    unknown = {"songs": [], "held_out": [], "complete": False}
+    return unknown | record if isinstance(record, dict) else unknown
+
+
+def training_facts(adapter: AdapterWeights) -> dict[str, Any] | None:
+    """Fingerprints tell a reader nothing, so they are counted."""
+    if "settings" not in adapter.about:
+        return None
+    learned = learned_by(adapter)
+    counts = {"songs": len(learned["songs"]), "held_out": len(learned["held_out"]), "complete": learned["complete"]}
+    return adapter.about | {"learned": counts if "learned" in adapter.about else "not recorded"}
+
+
 def check_fingerprint(adapter: AdapterWeights, source: Source, fingerprint: str) -> None:
     if recorded(adapter, "fingerprint") not in ("", fingerprint):
         warn(f"the adapter was trained on {recorded(adapter, 'name') or 'a model'} with other weights than {source}")
@@ -114,10 +152,11 @@ def describe_adapter(path: Path) -> dict[str, Any]:
         "trigger": adapter.about.get("trigger"),
         "base_size": base_size(adapter),
         "modules": len(adapter.modules),
-        "targets": sorted({name.rpartition(".")[2] for name in adapter.modules}),
+        "targets": targets_of(adapter),
         "parameters": sum(tensor.numel() for factors in adapter.modules.values() for tensor in factors.values()),
         "rms_change": root_mean_change(adapter, list(adapter.modules)),
         "rms_change_by_layer": change_by_layer(adapter),
-        "training": adapter.about if "settings" in adapter.about else None,
+        "training": training_facts(adapter),
+        "planner": planner_advice(hint_ratio_of(adapter)),
         "loaders": Verdicts(open_adapter_file(file), adapter).by_loader(),
     }

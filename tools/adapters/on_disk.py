@@ -1,0 +1,87 @@
+"""Adapters that are read and written one module at a time, so that memory does not grow with the size of a mix."""
+
+import dataclasses
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from ...checkpoint import LORA_CONFIG, LORA_FILE, AdapterWeights, metadata_of, peft_config, peft_tensors
+from ...files import TensorFile, write_json, write_tensors
+from ...foreign_adapters import CONVOLUTION, KERNEL_SIZE, Factors
+
+
+class StoredModules(Mapping[str, Factors]):
+    """Reads a module's factors each time that they are asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = TensorFile(path)
+        parts = defaultdict(list)
+        for key in self.file.tensors:
+            module, part = key.split("/")
+            parts[module].append(part)
+        self.parts = dict(parts)
+
+    def __getitem__(self, module: str) -> Factors:
+        return {part: self.file.read(f"{module}/{part}") for part in self.parts[module]}
+
+    def __contains__(self, module: object) -> bool:
+        return module in self.parts
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.parts)
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+
+def moved_to_disk(adapter: AdapterWeights, path: Path) -> AdapterWeights:
+    """The same adapter, for reading only, with its factors in a scratch file."""
+    tensors = {f"{name}/{part}": one for name, factors in adapter.modules.items() for part, one in factors.items()}
+    write_tensors(path, tensors, {})
+    return dataclasses.replace(adapter, modules=cast(dict[str, Factors], StoredModules(path)))
+
+
+def empty_factors(module: str, shape: tuple[int, int], rank: int) -> Factors:
+    """Without values, in the shapes that PEFT gives them."""
+    rows, columns = shape
+    with torch.device("meta"):
+        if module == CONVOLUTION:
+            down = torch.empty(rank, columns // KERNEL_SIZE, KERNEL_SIZE)
+            return {"lora_A": down, "lora_B": torch.empty(rows, rank, 1)}
+        return {"lora_A": torch.empty(rank, columns), "lora_B": torch.empty(rows, rank)}
+
+
+def reserve(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> TensorFile:
+    """A safetensors file with room for these fp32 tensors. The library writes only what is in memory all at once."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    offset = 0
+    for key, tensor in tensors.items():
+        header[key] = {"dtype": "F32", "shape": list(tensor.shape), "data_offsets": [offset, offset + tensor.nbytes]}
+        offset += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # so that the values are aligned
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + offset)
+    return TensorFile(path)
+
+
+def write_lora(
+    folder: Path, adapter: AdapterWeights, shapes: dict[str, tuple[int, int]], modules: Iterable[tuple[str, Factors]]
+) -> None:
+    """As `write_adapter`, for a LoRA whose modules are still to come. shapes: that of each one's change."""
+    empty = {module: empty_factors(module, shape, adapter.shape["rank"]) for module, shape in shapes.items()}
+    outline = dataclasses.replace(adapter, modules=empty)
+    folder.mkdir()
+    write_json(folder / LORA_CONFIG, peft_config(outline))
+    places = reserve(folder / LORA_FILE, peft_tensors(outline), metadata_of(outline)).tensors
+    with (folder / LORA_FILE).open("r+b") as file:
+        for module, factors in modules:
+            for key, tensor in peft_tensors(AdapterWeights(adapter.shape, {module: factors})).items():
+                file.seek(places[key].start)
+                file.write(tensor.contiguous().numpy().data)
