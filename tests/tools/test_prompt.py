@@ -1,5 +1,7 @@
 """The file that `--sample-prompts` names."""
 
+import re
+
 import pytest
 
 from acestep_lora import InputError
@@ -66,6 +68,29 @@ def test_a_file_that_could_be_misread_is_refused(read, text, message):
         read(text)
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("caption: a\nlyrics:\nla\nsede: 7", "line 4: 'sede: 7' is read as part of the lyrics; .* is seed"),
+        ("caption: a\nlyrics: la\n\nCaptoin = b", "line 4: 'Captoin = b' .* is caption"),
+        ("caption: a\nlyrics: la\nlang: en", "line 3: 'lang: en' .* is language"),
+        ("caption: a\nlyrics: la\nguidance: 7.5", "line 3: 'guidance: 7.5' is read as part of the lyrics"),
+        ("piano\npromt: drums", "line 2: 'promt: drums' is read as part of the caption; .* is prompt"),
+        ("caption: piano, seed: 7", "line 1: 'seed:' is read as part of the caption"),
+        ("piano | Duration=12", "line 1: 'Duration=' is read as part of the caption"),
+    ],
+)
+def test_a_key_that_is_taken_as_text_is_named_with_its_line(read, capsys, text, message):
+    read(text)
+    assert re.fullmatch(f"warning: .*prompts.txt, {message}.*\n", capsys.readouterr().err)
+
+
+def test_lyrics_with_colons_are_kept_without_a_warning(read, capsys):
+    lyrics = "Verse 1:\nListen: the tide\nShe said: wait till 3:00\nChorus:\nla"
+    assert read(f"caption: a\nlyrics:\n{lyrics}")[0].text.lyrics == lyrics
+    assert capsys.readouterr().err == ""
+
+
 def test_another_format_is_not_taken_for_captions(read):
     with pytest.raises(InputError, match="plain text"):
         read('[{"caption": "a"}]', name="prompts.json")
@@ -75,3 +100,8 @@ def test_another_format_is_not_taken_for_captions(read):
 def test_a_missing_trigger_is_mentioned(caption, is_missing, capsys):
     Prompt.of({"caption": caption}).mention_missing("zz")
     assert ('lacks the trigger word "zz"' in capsys.readouterr().err) == is_missing
+
+
+def test_each_trigger_of_a_mix_is_looked_for_by_itself(capsys):
+    Prompt.of({"caption": "band, piano, voice"}).mention_missing("voice, band, drums")
+    assert re.findall('trigger word "(.*)"', capsys.readouterr().err) == ["drums"]

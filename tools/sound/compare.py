@@ -12,8 +12,7 @@ from ..encoders.parts import require_audio_extra
 from ..report.history import History, Save
 from ..report.markup import Html, document, element, player, table
 from ..report.verdict import advice, save_to_load, verdict
-from .prompt import Prompt
-from .takes import Take, add_sampling_flags, prompt_of, write_takes
+from .takes import Request, Take, add_sampling_flags, request_of, write_takes
 
 PAGE_FILE = "compare.html"
 USUAL_SAVES = 5
@@ -72,7 +71,8 @@ def held_out_loss(history: History, row: Row) -> str:
     return text if row.strength == 1 else f"{text}, at strength 1"
 
 
-def page_of(history: History, prompt: Prompt, base: Take, rows: list[Row]) -> str:
+def page_of(history: History, request: Request, base: Take, rows: list[Row]) -> str:
+    prompt, original = request
     base_loss = f"{history.validations[-1].base_loss:.4f}" if history.validations else ""
     cells: list[list[object]] = [["base model", "", player(base.path.name), base_loss, ""]]
     for row in rows:
@@ -83,6 +83,8 @@ def page_of(history: History, prompt: Prompt, base: Take, rows: list[Row]) -> st
         f"Seed {prompt.seed}, {prompt.seconds} s. The folders are in {history.folder}. "
         "Start another player while one plays, and it goes on from the same moment."
     )
+    if original:
+        about = f"Covers of {original.path.name}, at a cover strength of {original.strength:g}. {about}"
     parts = [
         element("h1", history.folder.name),
         element("p", prompt.text.caption, "verdict"),
@@ -110,15 +112,15 @@ def main(arguments: list[str]) -> int:
     if folder.is_file():
         raise InputError(f"--output-dir {inline(folder)} is a file; name a folder")
     require_audio_extra("compare")
-    prompt = prompt_of(options)
+    request = request_of(options)
     history = History.read(options.run_dir)
     strengths = list(dict.fromkeys(options.strength))
     count = options.saves or (USUAL_SAVES if len(strengths) == 1 else 1)
 
     base = Take(folder / "base.wav", [])
     rows = rows_for(spread_of_saves(history, count), strengths, folder)
-    page = page_of(history, prompt, base, rows)
-    write_takes([base, *(row.take for row in rows)], prompt, options)
+    page = page_of(history, request, base, rows)
+    write_takes([base, *(row.take for row in rows)], request, options)
     write_text(folder / PAGE_FILE, page)
     say(f"Open {inline(folder / PAGE_FILE)} in a browser")
     return 0

@@ -1,9 +1,12 @@
 """What to generate: a prompt, the file of them that `--sample-prompts` names, and their encoding."""
 
+import difflib
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from ...console import InputError, inline, suggestion, warn
 from ...decoder import FRAMES_PER_SECOND
@@ -34,8 +37,10 @@ KEYS = {
     "signature": "timesignature",
     "language": "language",
 }
-KEYED_LINE = re.compile(r"(?P<key>\w[\w -]*?) ?[:=：] ?(?P<value>.*)")
+KEYED_LINE = re.compile(r"(?P<key>\w[\w -]{0,40}?) ?[:=：] ?(?P<value>.*)")
+KEY_AFTER_TEXT = re.compile(rf"[\s,;|]({'|'.join(KEYS)}) ?[:=：]", re.IGNORECASE)
 SKIPPED_LINE = re.compile(r"#.*|[-=_*]{3,}|```\w*")  # a comment, a rule, or the fence of a pasted block
+Fields = dict[str, list[str]]  # the lines of each field of a prompt
 
 
 @dataclass(frozen=True)
@@ -61,13 +66,17 @@ class Prompt:
         return self.frames // FRAMES_PER_SECOND
 
     def mention_missing(self, trigger: object) -> None:
-        """The trigger word may stand anywhere in the caption, but not inside another word."""
-        word = rf"(?<![A-Za-z0-9]){re.escape(str(trigger))}(?![A-Za-z0-9])"
-        if trigger and not re.search(word, self.text.caption):
-            warn(
-                f'the caption "{inline(self.text.caption)}" lacks the trigger word "{inline(trigger)}", '
-                "so the style may be faint; add it"
-            )
+        """A mix has several triggers, between commas. Each may stand anywhere, but not inside another word."""
+        for word in map(str.strip, str(trigger or "").split(",")):
+            if word and not re.search(rf"(?<![A-Za-z0-9]){re.escape(word)}(?![A-Za-z0-9])", self.text.caption):
+                warn(
+                    f'the caption "{inline(self.text.caption)}" lacks the trigger word "{inline(word)}", '
+                    "so the style may be faint; add it"
+                )
+
+
+def plain_inputs(prompt: Prompt, silence: Tensor, condition: Tensor) -> Inputs:
+    return Inputs(seeded_noise(prompt.frames, prompt.seed), context_for(silence, prompt.frames), condition)
 
 
 def encode_prompts(prompts: list[Prompt], conditioner: Conditioner) -> list[Inputs]:
@@ -77,7 +86,7 @@ def encode_prompts(prompts: list[Prompt], conditioner: Conditioner) -> list[Inpu
         name = f"prompt {number}" if len(prompts) > 1 else "the prompt"
         texts.append((conditioner.fitted(prompt.text, prompt.seconds, name), prompt.seconds, False))
     return [
-        Inputs(seeded_noise(prompt.frames, prompt.seed), context_for(conditioner.silence, prompt.frames), condition)
+        plain_inputs(prompt, conditioner.silence, condition)
         for prompt, condition in zip(prompts, conditioner.conditions(texts), strict=True)
     ]
 
@@ -93,7 +102,7 @@ def read_prompts(path: Path) -> list[Prompt]:
     prompts = []
     for number, fields in fields_by_line.items():
         where = f"{inline(path)}, the prompt at line {number}"
-        given = {name: value for name, value in fields.items() if value.strip()}
+        given = {name: "\n".join(value) for name, value in fields.items() if any(value)}
         if "caption" not in given:
             raise InputError(f"{where}: it has no caption; write one after `caption:`")
         try:
@@ -105,12 +114,30 @@ def read_prompts(path: Path) -> list[Prompt]:
     return prompts
 
 
-def field_of(line: str) -> str | None:
+def key_of(line: str) -> str:
+    """What stands before the colon, in one spelling. It is empty if the line has no such form."""
     match = KEYED_LINE.match(line)
-    return KEYS.get(re.sub(r"[ _-]", "", match["key"].lower())) if match else None
+    return re.sub(r"[ _-]", "", match["key"].lower()) if match else ""
 
 
-def bare_captions(lines: list[str], path: Path) -> dict[int, dict[str, str]]:
+def field_of(line: str) -> str | None:
+    return KEYS.get(key_of(line))
+
+
+def mention_key_in_text(line: str, field: str, where: str) -> None:
+    """For a line that is taken as text. Lyrics and captions may hold colons too, so it is kept."""
+    match = KEYED_LINE.match(line)
+    if match and not field_of(line):
+        looks_mistyped = difflib.get_close_matches(key_of(line), KEYS, cutoff=0.65)
+        if looks_mistyped or re.fullmatch(r"[\d.,/-]+", match["value"]):
+            advice = f"if {match['key']!r} is meant as a key, {suggestion(key_of(line), KEYS)}"
+            warn(f"{where}: {line[:60]!r} is read as part of the {field}; {advice}")
+            return
+    if later := KEY_AFTER_TEXT.search(match["value"] if match else line):
+        warn(f"{where}: {later[0][1:]!r} is read as part of the {field}; a key needs a line of its own")
+
+
+def bare_captions(lines: list[str], path: Path) -> dict[int, Fields]:
     """Each prompt's fields, by the number of its line."""
     prompts = {}
     for number, line in enumerate(lines, 1):
@@ -122,14 +149,15 @@ def bare_captions(lines: list[str], path: Path) -> dict[int, dict[str, str]]:
                 f"{inline(path)}, line {number}: options with -- are not read; "
                 "begin the line with `caption:`, and put a line such as `seed: 7` below it"
             )
-        prompts[number] = {"caption": line}
+        mention_key_in_text(line, "caption", f"{inline(path)}, line {number}")
+        prompts[number] = {"caption": [line]}
     return prompts
 
 
-def keyed_fields(lines: list[str], path: Path) -> dict[int, dict[str, str]]:
+def keyed_fields(lines: list[str], path: Path) -> dict[int, Fields]:
     """Each prompt's fields, by the number of its first line. Lyrics go on until the next key."""
-    prompts: dict[int, dict[str, str]] = {}
-    fields: dict[str, str] = {}
+    prompts: dict[int, Fields] = {}
+    fields: Fields = {}
     in_lyrics = False
     for number, line in enumerate(lines, 1):
         where = f"{inline(path)}, line {number}"
@@ -143,12 +171,15 @@ def keyed_fields(lines: list[str], path: Path) -> dict[int, dict[str, str]]:
                 raise InputError(f"{where}: {field} belongs to no prompt; begin each prompt with `caption:`")
             if field in fields:
                 raise InputError(f"{where}: this prompt already has {field}; begin each prompt with `caption:`")
-            fields[field] = match["value"]
+            if field in ("caption", "lyrics"):
+                mention_key_in_text(line, field, where)
+            fields[field] = [match["value"]]
             in_lyrics = field == "lyrics"
         elif SKIPPED_LINE.fullmatch(line):
             continue
         elif in_lyrics:
-            fields["lyrics"] += "\n" + line
+            mention_key_in_text(line, "lyrics", where)
+            fields["lyrics"].append(line)
         elif match:
             raise InputError(f"{where}: {match['key']!r} is no key; {suggestion(match['key'].lower(), KEYS)}")
         elif line:

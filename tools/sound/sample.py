@@ -1,10 +1,10 @@
-"""Makes audio from a caption, lyrics and metas, with or without adapters."""
+"""Makes audio from a caption, lyrics and metas, or a cover of a song, with or without adapters."""
 
 from ...console import InputError, inline
 from ..adapters.choice import add_adapter_flags, chosen_adapters
 from ..arguments import command_parser, user_path
 from ..encoders.parts import require_audio_extra
-from .takes import Take, add_sampling_flags, prompt_of, write_takes
+from .takes import Take, add_sampling_flags, request_of, write_takes
 
 
 def main(arguments: list[str]) -> int:
@@ -19,9 +19,9 @@ def main(arguments: list[str]) -> int:
     if options.compare and not options.adapter:
         raise InputError("--compare needs an adapter; add --adapter")
     require_audio_extra("sample")
-    prompt = prompt_of(options)
+    request = request_of(options)
     takes = [Take(options.output, chosen_adapters(options))]
     if options.compare:
         takes.insert(0, Take(options.output.with_suffix(".base.wav"), []))
-    write_takes(takes, prompt, options)
+    write_takes(takes, request, options)
     return 0

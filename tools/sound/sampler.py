@@ -22,6 +22,15 @@ class Inputs(NamedTuple):
     condition: Tensor  # [rows, width]
 
 
+class Cover(NamedTuple):
+    context: Tensor  # [T, 128], with a song's hints
+    condition: Tensor  # [rows, width], under the instruction that goes with hints
+    strength: float  # the share of the steps that get these two
+
+    def steps_of(self, steps: int) -> int:
+        return int(self.strength * steps)
+
+
 @dataclass(frozen=True)
 class Sampling:
     steps: int
@@ -50,13 +59,17 @@ def guided(velocity: Tensor, momentum: Tensor, guidance: float) -> Tensor:
 
 
 @torch.no_grad()
-def generate(model: BaseModel, noise: Tensor, context: Tensor, condition: Tensor, sampling: Sampling) -> Tensor:
+def generate(
+    model: BaseModel, noise: Tensor, context: Tensor, condition: Tensor, sampling: Sampling, cover: Cover | None = None
+) -> Tensor:
     """noise: [T, 64]; context: [T, 128]; condition: [rows, width]. The latents [T, 64], on the CPU."""
     x = noise[None].to(model.device)
-    context = context[None].to(model.device)
-    condition = condition.to(model.device)
+    plain = context[None].to(model.device), condition.to(model.device)
+    hinted = (cover.context[None].to(model.device), cover.condition.to(model.device)) if cover else plain
+    hinted_steps = cover.steps_of(sampling.steps) if cover else 0
     momentum = torch.zeros_like(x)
-    for now, later in progress_bar(list(pairwise(sampling.times())), "Sampling"):
+    for step, (now, later) in enumerate(progress_bar(list(pairwise(sampling.times())), "Sampling")):
+        context, condition = hinted if step < hinted_steps else plain
         t = torch.full([1], now, device=model.device)
         velocity = model.velocity(x, t, context, [condition])
         if sampling.guidance != 1 and model.null_condition is not None:

@@ -19,18 +19,25 @@ from ..adapters.choice import ChosenAdapter, shared_base_model
 from ..adapters.facts import adaptable_shapes, check_fingerprint
 from ..arguments import add_device_flag, add_encoding_flag, add_model_flags, number, user_path
 from ..encoders.conditioning import Conditioner, release
+from ..encoders.hints import Hinter
 from ..encoders.parts import VAE_FOLDER, find_part
 from ..encoders.vae import VAE_FILE, decode, load_half
 from ..songs.typed_text import read_typed
+from .cover import Original, encode_cover
 from .model import sampling_model
 from .prompt import DEFAULT_SECONDS, DEFAULT_SEED, SECONDS_LIMITS, SEED_LIMITS, Prompt, encode_prompts
-from .sampler import Inputs, Sampling, generate
+from .sampler import Cover, Inputs, Sampling, generate
 from .wav import write_wav
 
 
 class Take(NamedTuple):
     path: Path  # the wav file to write
     adapters: list[ChosenAdapter]  # none for the base model
+
+
+class Request(NamedTuple):
+    prompt: Prompt
+    original: Original | None  # the song, if it is a cover
 
 
 def add_sampling_flags(parser: Parser) -> None:
@@ -40,7 +47,10 @@ def add_sampling_flags(parser: Parser) -> None:
     add("--lyrics-file", type=user_path, help="default: instrumental")
     add_encoding_flag(parser)
     seconds = number(float, **SECONDS_LIMITS)
-    add("--duration", type=seconds, default=DEFAULT_SECONDS, help="in seconds (default: %(default)s)")
+    add("--duration", type=seconds, help=f"in seconds (default: {DEFAULT_SECONDS}, or the length of --cover)")
+    add("--cover", type=user_path, metavar="AUDIO", help="a song whose hints the music follows")
+    share = number(float, least=0, most=1)
+    add("--cover-strength", type=share, help="the share of the steps that follow it (default: 1)")
     add("--bpm")
     add("--keyscale", "--key", help="such as 'C# major'")
     add("--timesignature", "--time-signature", help="2, 3, 4 or 6")
@@ -55,12 +65,21 @@ def add_sampling_flags(parser: Parser) -> None:
     add("--offload-layers", "--blocks-to-swap", type=number(int, least=0), help="default: as memory requires")
 
 
-def prompt_of(options: argparse.Namespace) -> Prompt:
-    lyrics = read_typed(options.lyrics_file, options.encoding) if options.lyrics_file else None
+def request_of(options: argparse.Namespace) -> Request:
+    fields = {name: value for name, value in vars(options).items() if value is not None}
+    if options.lyrics_file:
+        fields["lyrics"] = read_typed(options.lyrics_file, options.encoding)
     try:
-        return Prompt.of(vars(options) | {"lyrics": lyrics})
+        prompt = Prompt.of(fields)
     except InputError as error:
         raise InputError(f"--{error}") from error
+    if not options.cover:
+        if "cover_strength" in fields:
+            raise InputError("--cover-strength needs a song; add --cover AUDIO")
+        return Request(prompt, None)
+    most_frames = prompt.frames if options.duration else None
+    original = Original.read(options.cover, most_frames, fields.get("cover_strength", 1.0))
+    return Request(dataclasses.replace(prompt, frames=original.frames), original)
 
 
 def adapters_in(takes: list[Take]) -> list[ChosenAdapter]:
@@ -78,12 +97,18 @@ def checked_base_model(adapters: list[ChosenAdapter], options: argparse.Namespac
 
 
 def latents_of(
-    takes: list[Take], inputs: Inputs, source: Source, device: torch.device, options: argparse.Namespace
+    takes: list[Take],
+    inputs: Inputs,
+    cover: Cover | None,
+    source: Source,
+    device: torch.device,
+    options: argparse.Namespace,
 ) -> list[Tensor]:
     precision, reason = choose_precision(options.precision, device)
     flags = {"steps": options.steps, "guidance": options.guidance, "shift": options.shift}
     given = {name: value for name, value in flags.items() if value is not None}
-    load = BatchSize(songs=1, frames=len(inputs.noise), rows=len(inputs.condition))
+    rows = max(len(inputs.condition), len(cover.condition) if cover else 0)
+    load = BatchSize(songs=1, frames=len(inputs.noise), rows=rows)
     int8 = options.quantize == "int8"
     with sampling_model(source, device, DTYPES[precision], int8, options.offload_layers, load) as model:
         sampling = dataclasses.replace(Sampling.usual(model), **given)
@@ -91,6 +116,8 @@ def latents_of(
             f"Sampling with {source} on {device}, in {precision} ({reason}): "
             f"{sampling.steps} steps, seed {options.seed}"
         )
+        if cover:
+            say(f"The first {cover.steps_of(sampling.steps)} of the {sampling.steps} steps follow the song's hints")
         # The saves of one run share their base model, and one warning does for them all.
         by_base = {str(adapter.weights.about.get("base_model")): adapter for adapter in adapters_in(takes)}
         for adapter in by_base.values():
@@ -100,18 +127,22 @@ def latents_of(
             with ExitStack() as applied:
                 for adapter in take.adapters:
                     applied.enter_context(attach(model.decoder, adapter.weights, adapter.strength, adapter.path))
-                results.append(generate(model, *inputs, sampling))
+                results.append(generate(model, *inputs, sampling, cover))
         return results
 
 
-def write_takes(takes: list[Take], prompt: Prompt, options: argparse.Namespace) -> None:
+def write_takes(takes: list[Take], request: Request, options: argparse.Namespace) -> None:
     """Each model loads once, and has left the device before the next one comes."""
+    prompt, original = request
+    if original and any(take.path.exists() and take.path.samefile(original.path) for take in takes):
+        raise InputError(f"the cover would replace its own song, {inline(original.path)}; choose another output")
     device = choose_device(options.device)
     adapters = adapters_in(takes)
     source = checked_base_model(adapters, options)
     for trigger in dict.fromkeys(str(adapter.weights.about.get("trigger") or "") for adapter in adapters):
         prompt.mention_missing(trigger)
     conditioner = Conditioner(source, options.checkpoint_dir, device)
+    hinter = Hinter(conditioner) if original else None
     vae = find_part(VAE_FOLDER, options.checkpoint_dir, source)
     # A missing VAE, or a folder that cannot be made, is told before the work.
     vae.file(VAE_FILE)
@@ -119,8 +150,11 @@ def write_takes(takes: list[Take], prompt: Prompt, options: argparse.Namespace) 
         take.path.parent.mkdir(parents=True, exist_ok=True)
 
     try:
-        [inputs] = encode_prompts([prompt], conditioner)
-        results = latents_of(takes, inputs, source, device, options)
+        if original and hinter:
+            inputs, cover = encode_cover(original, prompt, hinter, vae)
+        else:
+            inputs, cover = encode_prompts([prompt], conditioner)[0], None
+        results = latents_of(takes, inputs, cover, source, device, options)
         release(device)
         decoder = load_half(vae, "decoder", device)
         for take, latents in zip(takes, results, strict=True):
