@@ -6,8 +6,10 @@ import dataclasses
 import difflib
 import importlib
 import importlib.util
+import json
 import os
 import posixpath
+import pprint
 import re
 import shlex
 import signal
@@ -19,9 +21,9 @@ import typing
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
-from .console import InputError, RunError, inline, launch, listing, say, write_line
+from .console import InputError, RunError, inline, launch, listing, say, warn, write_line
 from .files import read_json, read_text
 from .options import DEFAULT_LR, DERIVED, FORMER_LOKR_LR, OPTIONS, TrainConfig, checked, flag, kind_of
 from .run_folder import CONFIG_FILE, INFO_FILE
@@ -48,26 +50,13 @@ ALIASES = {
     "sample_every_n_epochs": "sample_every",
     "blocks_to_swap": "offload_layers",
 }
-# Options of the official trainer and of Side-Step that change nothing in the result.
-NO_MEANING = [
+# Other trainers' options that change nothing here, some only with one value. tools/switching.py translates the rest.
+HARMLESS = [
     "num_workers", "pin_memory", "prefetch_factor", "persistent_workers", "offload_encoder", "plain", "yes", "log_dir",
-    "log_heavy_every", "run_name", "base_model", "ignore_fisher_map", "save_best",
-    "lokr_use_tucker", "lokr_bypass_mode",
+    "log_heavy_every", "run_name", "base_model", "ignore_fisher_map", "save_best", "lokr_use_tucker",
+    "lokr_bypass_mode", "bias=none", "num_inference_steps=8", "loss_fn=mse", "num_devices=1", "strategy=auto",
+    "lokr_use_scalar=false", "lokr_rs_lora=false", "preprocess=false",
 ]  # fmt: skip
-# Those that would change it, each with the values that mean what this trainer does anyway.
-LACKED = {
-    "bias": ["none"],
-    "num_inference_steps": ["8"],
-    "loss_fn": ["mse"],
-    "num_devices": ["1"],
-    "strategy": ["auto"],
-    "lokr_use_scalar": ["false"],
-    "lokr_rs_lora": ["false"],
-    "preprocess": ["false"],
-    "self_target_modules": [],
-    "cross_target_modules": [],
-    "max_latent_length": [],
-}
 
 
 # Flags and config files
@@ -86,17 +75,13 @@ def add_option(parser: Parser, name: str) -> None:
     default: Any = OPTIONS[name].default
     if kind is bool:
         parser.add_argument(*spellings, help=meaning, action=argparse.BooleanOptionalAction)
-        return
-    if typing.get_origin(kind) is tuple:
+    elif typing.get_origin(kind) is tuple:
         parser.add_argument(*spellings, help=f"{meaning} (default: {' '.join(default)})", nargs="+", metavar="NAME")
-        return
-    if default not in (None, dataclasses.MISSING):
-        meaning += f" (default: {default})"
-    if typing.get_origin(kind) is Literal:
-        placeholder = "|".join(typing.get_args(kind))
     else:
-        placeholder = {int: "N", float: "X", str: "TEXT"}[kind]
-    parser.add_argument(*spellings, help=meaning, metavar=placeholder)
+        if default not in (None, dataclasses.MISSING):
+            meaning += f" (default: {default})"
+        placeholder = {int: "N", float: "X", str: "TEXT"}.get(kind) or "|".join(typing.get_args(kind))
+        parser.add_argument(*spellings, help=meaning, metavar=placeholder)
 
 
 def training_parser() -> Parser:
@@ -111,7 +96,7 @@ def training_parser() -> Parser:
     parser.add_argument("--config", metavar="FILE", help="TOML or JSON of these names with underscores; flags win")
     for name in OPTIONS:
         add_option(parser, name)
-    for name in [*NO_MEANING, *LACKED]:
+    for name in [entry.partition("=")[0] for entry in HARMLESS]:
         parser.add_argument(flag(name), nargs="*", help=argparse.SUPPRESS)
         parser.add_argument(flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
     parser.add_argument("-r", dest="rank", help=argparse.SUPPRESS)
@@ -134,34 +119,20 @@ def unknown_flags(words: list[str], names: Iterable[str]) -> list[str]:
     return [unknown_name(word, "flag", choices) for word in wrong or words[:1]]
 
 
-def setting_name(key: str) -> str:
-    name = key.strip().lower().replace("-", "_")
-    return ALIASES.get(name, name)
-
-
-def as_text(value: Any) -> str:
-    words = value if isinstance(value, list) else [value]
-    return " ".join(map(str, words)).lower()
-
-
 def our_settings(given: Settings) -> Settings:
     """The checked values under the names of TrainConfig."""
     settings: Settings = {}
     problems = []
     for key, value in given.items():
-        name = setting_name(key)
+        spelling = key.strip().lower().replace("-", "_")
+        name = ALIASES.get(spelling, spelling)
+        words = " ".join(map(str, value)) if isinstance(value, list) else str(value)
         if name in settings:
             problems.append(f"{name} is set twice, once as {inline(key)}; keep one")
         elif name in OPTIONS:
             settings[name] = checked(name, value)
-        elif name in NO_MEANING:
+        elif name in HARMLESS or f"{name}={words.lower()}" in HARMLESS:
             say(f"Note: {flag(name)} has no meaning here and is ignored")
-        elif name in LACKED:
-            wish = inline(f"{flag(name)} {as_text(value)}".strip())
-            if as_text(value) in LACKED[name]:
-                say(f"Note: {wish} is what this trainer always does")
-            else:
-                problems.append(f"{wish} would change the result, and this trainer lacks it; leave it out")
         else:
             problems.append(unknown_name(key, "setting", OPTIONS))
     if problems:
@@ -172,14 +143,13 @@ def our_settings(given: Settings) -> Settings:
 def read_config_file(path: Path) -> Settings:
     """The keys and values as they were written."""
     text = read_text(path)
-    if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
-        return read_json(path, "correct it")
+    form = "JSON" if path.suffix.lower() == ".json" or text.lstrip().startswith("{") else "TOML"
     try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f"{path} is not valid TOML ({error}); put text in quotes, Windows paths in single ones"
-        ) from None
+        content = {**json.loads(text)} if form == "JSON" else tomllib.loads(text)  # ** refuses a list
+        pprint.saferepr(content)  # messages quote values, so those too deep or too long to print must fail here
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid {form} ({error}); put text in quotes, and write paths with /") from None
+    return content
 
 
 def file_settings(path: Path, given: Settings) -> Settings:
@@ -198,6 +168,9 @@ def parse_flags(arguments: list[str]) -> TrainConfig:
     namespace, left_over = training_parser().parse_known_args(arguments)
     if left_over:
         raise InputError("; ".join([*unknown_flags(left_over, [*OPTIONS, "config"]), "see --help"]))
+    folder_flags = [word for word in arguments if word.partition("=")[0] in ("--tensor-dir", "--dataset-dir")]
+    if len(folder_flags) > 1:
+        warn(f"only the last --tensor-dir is used, {inline(namespace.tensor_dir)}; put all songs in one folder")
     given = vars(namespace)
     config_file = given.pop("config", None)
     settings = our_settings(given)

@@ -102,12 +102,58 @@ def test_all_wrong_names_come_at_once_and_only_a_typo_gets_a_suggestion(cli, tmp
     assert "nearest" not in cli("dance").err
 
 
-def test_what_other_trainers_lines_hold_needs_no_tools(capsys):
-    words = ["--tensor-dir", "x", "-y", "-r", "8", "--bias", "none", "--no-pin-memory", "--no-preprocess"]
-    assert parse_flags(words) == TrainConfig(tensor_dir="x", rank=8)
-    assert "--bias none is what this trainer always does" in capsys.readouterr().out
-    with pytest.raises(InputError, match="(?s)--bias all would change.*--loss-fn huber would change"):
-        parse_flags([*words, "--bias", "all", "--loss-fn", "huber"])
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        "-y --plain --num-workers 4 --no-pin-memory --run-name my first run --lokr-use-tucker",
+        "--bias None --num-inference-steps=8 --loss-fn mse --num-devices 1 --strategy auto",
+        "--no-preprocess --lokr-use-scalar false --no-lokr-rs-lora",
+    ],
+)
+def test_other_trainers_harmless_flags_need_no_tools(theirs):
+    assert parse_flags(["--tensor-dir", "x", "-r", "8", *theirs.split()]) == TrainConfig(tensor_dir="x", rank=8)
+
+
+def test_other_trainers_harmless_settings_need_no_tools(tmp_path):
+    (tmp_path / "c.toml").write_text('dataset-dir = "x"\nBias = "none"\nnum_devices = 1\npreprocess = false\nyes = 1')
+    assert parse_flags(["--config", str(tmp_path / "c.toml")]) == TrainConfig(tensor_dir="x")
+
+
+@pytest.mark.parametrize("theirs", ["--bias all", "--preprocess", "--num-devices 2", "--max-latent-length 750"])
+def test_what_would_change_the_result_is_refused_without_tools_too(theirs):
+    with pytest.raises(InputError, match=theirs.split()[0][2:].replace("-", ".")):
+        parse_flags(["--tensor-dir", "x", *theirs.split()])
+
+
+def test_a_second_tensor_folder_is_mentioned(capsys):
+    parse_flags(["--tensor-dir", "a"])
+    assert capsys.readouterr().err == ""
+    assert parse_flags(["--tensor-dir", "a", "--dataset-dir=b"]).tensor_dir == "b"
+    assert "only the last --tensor-dir is used, b" in capsys.readouterr().err
+
+
+BEYOND_PYTHON = {
+    "deep_list.toml": "rank = " + "[" * 5000 + "]" * 5000,
+    "deep_key.toml": "rank" + ".a" * 1200 + " = 1",
+    "long.toml": "rank = " + "9" * 5000,
+    "long_hex.toml": "rank = 0x" + "f" * 5000,
+    "deep.json": '{"rank": ' + "[" * 100_000 + "]" * 100_000 + "}",
+    "nearly_too_deep.json": '{"rank": ' + "[" * 900 + "]" * 900 + "}",
+    "long.json": '{"rank": ' + "9" * 5000 + "}",
+    "list.json": "[]",
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_PYTHON)
+def test_a_config_that_is_too_deep_or_too_long_is_wrong_input(cli, tmp_path, name):
+    (tmp_path / name).write_text(BEYOND_PYTHON[name])
+    status, _, err = cli("--config", tmp_path / name)
+    assert status == 2 and f"{name} is not valid" in err
+
+
+def test_a_flag_of_thousands_of_digits_is_wrong_input(cli):
+    status, _, err = cli("--tensor-dir", "x", "--seed", "9" * 5000)
+    assert status == 2 and "--seed cannot be" in err
 
 
 def test_flags_without_meaning_get_a_note(cli, flags):

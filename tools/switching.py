@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from .. import cli
 from ..base_model import VARIANTS, find_model
 from ..cli import Settings
-from ..console import InputError, inline, launch, say
-from ..options import DEFAULT_LR, OPTIONS, checked, flag
+from ..console import InputError, inline, launch, say, warn
+from ..decoder import FRAMES_PER_SECOND
+from ..options import DEFAULT_LR, OPTIONS, checked, checked_number, flag
 from ..run_folder import CONFIG_FILE
 
 
@@ -25,15 +26,26 @@ DISCRETE = {"timestep_mode": "discrete", "cfg_ratio": 0}
 TRAINING_COMMANDS = {
     "fixed": Defaults("the official `fixed`", {"lr": 1e-4} | CONTINUOUS),
     "vanilla": Defaults("the official `vanilla`", {"lr": 1e-4} | DISCRETE),
-    "train": Defaults("Side-Step", {"model": "base", "lr": 3e-4, "target_mlp": True} | CONTINUOUS),
+    "train": Defaults(
+        "Side-Step", {"model": "base", "lr": 3e-4, "target_mlp": True, "epochs": 1000, "save_every": 50} | CONTINUOUS
+    ),
 }
+OFFICIAL_COMMANDS = ["fixed", "vanilla"]
 THEIR_COMMANDS = [*TRAINING_COMMANDS, "preprocess"]
+# Commands of theirs whose lines are not translated, each with what there is here.
+COUNTERPARTS = {
+    "export": "here it is `convert ADAPTER NAME.safetensors --for comfyui`",
+    "audio-analyze": "here `describe AUDIO_DIR` drafts each song's tempo and key",
+    "captions": "nothing here writes captions, so type them or give `prepare --caption`",
+    "analyze": "nothing here makes a Fisher map, and training uses none",
+    "estimate": "nothing here estimates gradients; choose the layers with --target-modules and --layers",
+}
 BEFORE_THE_COMMAND = ["--plain", "--yes", "-y"]
 
 SHORT_FLAGS = {
     "-a": "adapter_type", "-b": "batch_size", "-c": "checkpoint_dir", "-d": "tensor_dir", "-e": "epochs",
     "-g": "gradient_accumulation", "-i": "audio_dir", "-l": "lr", "-m": "max_steps", "-M": "model",
-    "-o": "output_dir", "-R": "dataset_repeats", "-s": "seed",
+    "-n": "run_name", "-o": "output_dir", "-R": "dataset_repeats", "-s": "seed",
 }  # fmt: skip
 RENAMED = {
     "adapter": "adapter_type",
@@ -57,7 +69,7 @@ RENAMED_VALUES = {
 LABELS = ["name", "description"]
 ZERO_IS_OFF = [
     "max_steps", "early_stop_patience", "sample_every", "save_best_after", "target_loss", "chunk_duration",
-    "max_latent_length", "max_duration", "genre_ratio",
+    "max_duration", "genre_ratio",
 ]  # fmt: skip
 
 # These say whether to prepare, from where and to where.
@@ -65,18 +77,20 @@ PREPARE_ORDERS = ["preprocess", "preprocess_only", "dry_run", "audio_dir", "tens
 PREPARE_FLAGS = ["dataset_json", "trigger", "tag_position", "genre_ratio", "max_duration", "normalize", "encoding"]
 SHARED_WITH_PREPARE = ["model", "checkpoint_dir", "device"]
 
+# The flat modules accept these by themselves. Each name stands with the one value that it may have, if any.
+HARMLESS = {name: value for name, _, value in (entry.partition("=") for entry in cli.HARMLESS)}
 NO_MEANING = [
-    *cli.NO_MEANING, "gradient_checkpointing_ratio", "save_best_after", "save_best_every_n_steps", "strict_resume",
+    *(name for name, value in HARMLESS.items() if not value),
+    "gradient_checkpointing_ratio", "save_best_after", "save_best_every_n_steps", "strict_resume",
 ]  # fmt: skip
-# Each with the values that mean what this trainer does anyway.
+# What would change the result, each with the values that mean what this trainer does anyway.
 LACKED: dict[str, list[str]] = {
-    **{name: cli.LACKED[name] for name in ("bias", "loss_fn", "num_inference_steps", "num_devices", "strategy")},
-    **{name: ["false"] for name in ("lokr_use_scalar", "lokr_rs_lora", "weight_quantize")},
+    **{name: [value] for name, value in HARMLESS.items() if value and name not in PREPARE_ORDERS},
+    "weight_quantize": ["false"],
     **{name: ["false"] for name in ("channel_balance", "dynamic_channel_balance", "vae_channel_prior")},
     **{name: ["0"] for name in ("adaptive_timestep_ratio", "chunk_decay_every", "ema_start_step", "latent_noise")},
     "t_bias": ["0"],
     "target_loss": [],
-    "max_latent_length": [],
     "warmup_start_factor": ["0.1"],
     "cosine_eta_min_ratio": ["0.01"],
     "timestep_mu": ["-0.4"],
@@ -85,7 +99,7 @@ LACKED: dict[str, list[str]] = {
     "target_db": ["-1"],
     "target_lufs": ["-14"],
     "legacy_loss": ["true"],
-    "crop_mode": ["full", "seconds"],
+    "crop_mode": ["full", "seconds", "latent"],
 }
 LACKED_CHOICES = {
     "adapter_type": ["loha", "oft"],
@@ -104,7 +118,7 @@ INSTEAD = {
     "num_devices": "torchrun starts several processes",
     "strategy": "torchrun starts several processes",
     "weight_quantize": "--quantize int8 stores the frozen weights in 8 bits",
-    "max_latent_length": "--chunk-duration takes seconds, of 25 frames each",
+    "run_name": "--output-dir names a run",
     "optimizer_type": "there are adamw and adamw8bit; Prodigy's --lr would be far too high for them",
     "scheduler_type": "there are cosine, linear and constant",
     "adapter_type": "there are lora, dora and lokr",
@@ -114,8 +128,10 @@ INSTEAD = {
 ATTENTION_LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj"]
 BLOCK_TARGETS = {"self_attn": "self_target_modules", "cross_attn": "cross_target_modules"}
 
-NAMES_OF_CLI = [*OPTIONS, *cli.NO_MEANING, *cli.LACKED]
-THEIR_NAMES = [*PREPARE_ORDERS, *PREPARE_FLAGS, *NO_MEANING, *LACKED, *DETAILS_OF_THE_LACKED, *BLOCK_TARGETS.values()]
+THEIR_NAMES = [
+    *PREPARE_ORDERS, *PREPARE_FLAGS, *NO_MEANING, *LACKED, *DETAILS_OF_THE_LACKED, *BLOCK_TARGETS.values(),
+    "max_latent_length",
+]  # fmt: skip
 
 
 # Reading their line and their preset
@@ -124,7 +140,7 @@ THEIR_NAMES = [*PREPARE_ORDERS, *PREPARE_FLAGS, *NO_MEANING, *LACKED, *DETAILS_O
 def their_parser() -> cli.Parser:
     parser = cli.training_parser()
     for name in dict.fromkeys(THEIR_NAMES):
-        if name not in NAMES_OF_CLI:
+        if name not in [*OPTIONS, *HARMLESS]:
             parser.add_argument(flag(name), nargs="*", help=argparse.SUPPRESS)
             parser.add_argument(flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
     for spelling, name in ({flag(theirs): ours for theirs, ours in RENAMED.items()} | SHORT_FLAGS).items():
@@ -141,14 +157,23 @@ def flag_value(value: Any) -> Any:
     return value
 
 
+def spelling_of(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
 def our_name(key: str) -> str:
-    name = cli.setting_name(key)
-    return RENAMED.get(name, name)
+    name = spelling_of(key)
+    return (cli.ALIASES | RENAMED).get(name, name)
+
+
+def as_text(value: Any) -> str:
+    words = value if isinstance(value, list) else [value]
+    return " ".join(map(str, words)).lower()
 
 
 def text_of(value: Any) -> str:
     """One spelling for 1, 1.0 and "1"."""
-    text = cli.as_text(value).strip()
+    text = as_text(value).strip()
     try:
         return f"{float(text):g}"
     except ValueError:
@@ -167,8 +192,8 @@ def needs_translating(flags: Settings, words: list[str], preset: Settings) -> bo
     if any(is_off(our_name(key), value) for key, value in preset.items()):
         return True
     for key, value in [*flags.items(), *preset.items()]:
-        name = cli.setting_name(key)
-        if name in cli.NO_MEANING or cli.as_text(value) in cli.LACKED.get(name, []):
+        name = spelling_of(key)
+        if HARMLESS.get(name) in ("", as_text(value)):
             continue  # a line of ours may hold these too
         if name in [*THEIR_NAMES, *RENAMED, *LABELS]:
             return True
@@ -193,6 +218,22 @@ def preset_settings(path: Path, preset: Settings) -> Settings:
 # What counts, and what is lacked
 
 
+def with_window_in_seconds(settings: Settings) -> Settings:
+    """Their --max-latent-length is our --chunk-duration, counted in frames."""
+    frames = settings.get("max_latent_length", 0)
+    settings = cli.without(settings, ["max_latent_length"])
+    mode = text_of(settings.get("crop_mode"))
+    if mode == "latent":
+        settings = cli.without(settings, ["chunk_duration"])
+    if mode in ("full", "seconds") or text_of(frames) == "0":
+        return settings
+    seconds = checked_number(frames, int, f"--max-latent-length cannot be {frames!r}", least=1) / FRAMES_PER_SECOND
+    if text_of(settings.get("chunk_duration", 0)) not in ("0", text_of(seconds)):
+        raise InputError("--max-latent-length and --chunk-duration ask for different windows; set one of them to 0")
+    say(f"Note: --max-latent-length {frames} is --chunk-duration {seconds:g} here")
+    return settings | {"chunk_duration": seconds}
+
+
 def inactive(settings: Settings) -> list[str]:
     """The settings that have no effect, given the others."""
 
@@ -208,7 +249,7 @@ def inactive(settings: Settings) -> list[str]:
     if value("chunk_duration") in ("", "0"):
         names.append("chunk_decay_every")
     if value("crop_mode") == "full":
-        names += ["chunk_duration", "chunk_decay_every", "max_latent_length"]
+        names += ["chunk_duration", "chunk_decay_every"]
     if value("scheduler_type") not in ("", "cosine"):
         names.append("cosine_eta_min_ratio")
     if value("normalize") != "peak":
@@ -228,6 +269,10 @@ def meaningless(settings: Settings) -> list[str]:
     return names
 
 
+def instead_of(name: str) -> str:
+    return f" ({INSTEAD[name]})" if name in INSTEAD else ""
+
+
 def lacked(settings: Settings) -> list[str]:
     """A line for each setting that would change the result in a way that this trainer cannot."""
     names = [name for name in settings if name in LACKED and text_of(settings[name]) not in LACKED[name]]
@@ -237,9 +282,8 @@ def lacked(settings: Settings) -> list[str]:
         names.append("early_stop_patience")
     lines = []
     for name in names:
-        wish = flag(name) if settings[name] is True else f"{flag(name)} {inline(cli.as_text(settings[name]))}"
-        hint = f" ({INSTEAD[name]})" if name in INSTEAD else ""
-        lines.append(f"{wish} would change the result, and this trainer lacks it; leave it out{hint}")
+        wish = flag(name) if settings[name] is True else f"{flag(name)} {inline(as_text(settings[name]))}"
+        lines.append(f"{wish} would change the result, and this trainer lacks it; leave it out{instead_of(name)}")
     return lines
 
 
@@ -309,11 +353,13 @@ def is_turbo(model: str, checkpoint_dir: str | None) -> bool:
 
 
 def announce_defaults(theirs: Defaults, given: Settings) -> None:
-    ours: Settings = {name: OPTIONS[name].default for name in ("model", "target_mlp")}
+    ours: Settings = {name: OPTIONS[name].default for name in ("model", "target_mlp", "epochs", "save_every")}
     ours["lr"] = DEFAULT_LR[given.get("adapter_type", "lora")]
     model = str(given.get("model", ours["model"]))
     ours |= DISCRETE if is_turbo(model, given.get("checkpoint_dir")) else CONTINUOUS
     differing = [name for name, value in theirs.settings.items() if name not in given and value != ours[name]]
+    if "max_steps" in given:
+        differing = [name for name in differing if name != "epochs"]
     if differing:
         used = " ".join(as_flags(only(ours, differing)))
         meant = " ".join(as_flags(only(theirs.settings, differing)))
@@ -332,11 +378,14 @@ def training_line(command: str | None, settings: Settings) -> list[str]:
 
 def note_ignored(names: list[str]) -> None:
     if names:
-        say(f"Note: ignoring what has no meaning here: {', '.join(map(flag, names))}")
+        say(f"Note: ignoring what has no meaning here: {', '.join(flag(name) + instead_of(name) for name in names)}")
 
 
 def our_lines(command: str | None, settings: Settings, ignored: list[str]) -> list[list[str]]:
     only_prepare = command == "preprocess" or is_on(settings, "preprocess_only") or is_on(settings, "dry_run")
+    if command in OFFICIAL_COMMANDS and is_on(settings, "preprocess"):
+        say("Note: --preprocess prepares and stops, as in the official trainer. To train, leave it out")
+        only_prepare = True
     if not only_prepare and not wants_preparing(settings):
         note_ignored([*ignored, *only(settings, ["audio_dir", "tensor_output", *PREPARE_FLAGS])])
         return [training_line(command, settings)]
@@ -363,6 +412,8 @@ def command_lines(arguments: list[str]) -> list[list[str]]:
     """The lines to run, in order. A line of ours comes back as it is."""
     words = [word for word in arguments if word not in BEFORE_THE_COMMAND]
     command = words.pop(0) if words and not words[0].startswith("-") else None
+    if command in COUNTERPARTS:
+        raise InputError(f"`{command}` is another trainer's command; {COUNTERPARTS[command]}")
     if command not in [None, *THEIR_COMMANDS]:
         return [arguments]
     if command == "preprocess":
@@ -383,7 +434,9 @@ def command_lines(arguments: list[str]) -> list[list[str]]:
         return [arguments]
 
     preset = preset_settings(preset_path, preset)
-    settings = preset | flags
+    if sum(word.partition("=")[0] in ("--tensor-dir", "--dataset-dir", "-d") for word in words) > 1:
+        warn(f"only the last --dataset-dir is used, {inline(flags['tensor_dir'])}; put all songs in one folder")
+    settings = with_window_in_seconds(preset | flags)
     for name, values in RENAMED_VALUES.items():
         if text_of(settings.get(name)) in values:
             settings[name] = values[text_of(settings[name])]

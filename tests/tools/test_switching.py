@@ -48,7 +48,13 @@ def preset(tmp_path, monkeypatch):
             "train -d x --timestep-mode discrete --shift 2 --num-inference-steps 8",
             {"timestep_mode": "discrete", "shift": 2},
         ),
-        ("train -d x --crop-mode full --chunk-duration 60", {}),
+        ("train -d x --crop-mode full --chunk-duration 60 --max-latent-length 750", {}),
+        ("--tensor-dir x --max-latent-length 1501", {"chunk_duration": 60.04}),
+        ("train -d x --max-latent-length 750 --chunk-duration 0", {"chunk_duration": 30}),
+        ("train -d x --max-latent-length 0 --chunk-duration 60", {"chunk_duration": 60}),
+        ("train -d x --crop-mode latent --max-latent-length 750 --chunk-duration 60", {"chunk_duration": 30}),
+        ("train -d x --crop-mode seconds --max-latent-length 750 --chunk-duration 60", {"chunk_duration": 60}),
+        ("train -d x -n first", {}),
         (
             "train -d x --target-modules o_proj up_proj --self-target-modules q_proj v_proj",
             {"target_modules": ["self_attn.q_proj", "self_attn.v_proj", "cross_attn.o_proj", "up_proj"]},
@@ -116,6 +122,9 @@ def test_all_that_is_lacked_is_named_at_once_and_before_preparing(preset):
         ({"name": "a", "rank": 0}, "-d x", "preset.json: --rank cannot be 0"),
         ({"name": "a", "dataset_dir": "D:\tensors"}, "", "preset.json: tensor_dir has a backslash"),
         ({"target_modules": ["q_proj"], "target_modules_str": "k_proj"}, "-d x", "target_modules is set twice"),
+        ({"chunk_duration": 60}, "-d x --max-latent-length 750", "different windows"),
+        ({}, "-d x --max-latent-length long", "--max-latent-length cannot be 'long'"),
+        ({}, "-d x --max-latent-length 750 --chunk-decay-every 10", "--chunk-decay-every 10 would change"),
         ({}, "--preprocess -d x", "--audio-dir"),
         ({}, "--audio-dir my songs", "spaces in quotes"),
         ({}, "--audio-dir a --val-every 2", "held-out songs"),
@@ -134,8 +143,17 @@ def test_a_wrong_value_is_named(preset, settings, words, message):
         ("fixed --model-variant xl_base", None, None),
         ("fixed --model-variant {xl_model}", None, None),
         ("vanilla", None, None),
-        ("train --model sft", "--lr=0.0001 --no-target-mlp", "--lr=0.0003 --target-mlp"),
-        ("train -l 1 --target-mlp --timestep-mode discrete --cfg-ratio 0", "--model=turbo", "--model=base"),
+        (
+            "train --model sft",
+            "--lr=0.0001 --no-target-mlp --epochs=100 --save-every=10",
+            "--lr=0.0003 --target-mlp --epochs=1000 --save-every=50",
+        ),
+        ("train -M sft -l 1 --target-mlp --max-steps 9", "--save-every=10", "--save-every=50"),
+        (
+            "train -l 1 --target-mlp --timestep-mode discrete --cfg-ratio 0 -e 5 --save-every 1",
+            "--model=turbo",
+            "--model=base",
+        ),
     ],
 )
 def test_one_line_says_where_the_defaults_differ(capsys, xl_model, theirs, used, meant):
@@ -152,8 +170,9 @@ def test_one_line_says_where_the_defaults_differ(capsys, xl_model, theirs, used,
         ("preprocess -i a -o t --normalize lufs --target-lufs -14", "--tensor-dir=t --normalize=loudness", None),
         ("preprocess a --tensor-output t --custom-tag zq --max-duration 0", "--tensor-dir=t --trigger=zq", None),
         ("train --preprocess-only --audio-dir a -d t -M sft", "--tensor-dir=t --model=sft", None),
-        ("fixed --preprocess --audio-dir a --tensor-output t --output-dir o", "--tensor-dir=t", "t"),
-        ("fixed --preprocess --dataset-json a/d.json --dataset-dir t", "--tensor-dir=t --dataset-json=a/d.json", "t"),
+        ("fixed --preprocess --audio-dir a --tensor-output t --dataset-dir t --output-dir o", "--tensor-dir=t", None),
+        ("vanilla --preprocess --dataset-json a/d.json -d t", "--tensor-dir=t --dataset-json=a/d.json", None),
+        ("train --preprocess --audio-dir a --tensor-output t --output-dir o", "--tensor-dir=t", "t"),
         ("--audio-dir a --tensor-dir t --max-duration 240", "--tensor-dir=t --max-duration=240", "t"),
     ],
 )
@@ -162,6 +181,31 @@ def test_preparing_comes_first(tmp_path, monkeypatch, theirs, flags, trains_on):
     prepare, *training = lines_of(theirs)
     assert prepare == ["prepare", str(tmp_path / "a"), *flags.split()]
     assert [parse_flags(line).tensor_dir for line in training] == ([trains_on] if trains_on else [])
+
+
+def test_the_official_preprocess_says_that_it_stops(capsys):
+    lines_of("--yes fixed --preprocess --audio-dir a --dataset-dir t --output-dir o")
+    assert "--preprocess prepares and stops" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [("export a --target comfyui", "`convert"), ("-y audio-analyze -i a", "`describe"), ("captions", "nothing here")],
+)
+def test_their_other_commands_name_what_there_is_here(cli, theirs, ours):
+    status, _, err = cli(*theirs.split())
+    assert status == 2 and "another trainer's command" in err and ours in err
+
+
+def test_a_run_name_points_to_the_output_folder(capsys):
+    lines_of("--tensor-dir x -n first")
+    assert "--run-name (--output-dir names a run)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("line", ["train -d a -d b", "--tensor-dir a -d b", "--tensor-dir a --tensor-dir b"])
+def test_a_second_tensor_folder_is_mentioned_once(capsys, line):
+    assert config_of(line).tensor_dir == "b"
+    assert capsys.readouterr().err.count("only the last") == 1
 
 
 def test_torchrun_does_not_prepare(monkeypatch):
