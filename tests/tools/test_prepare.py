@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import shutil
 import sys
 import wave
@@ -20,44 +19,19 @@ from acestep_lora.song_files import UNFINISHED_PREPARE
 from acestep_lora.tools.encoders import conditioning, vae
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.encoder import context_for
-from acestep_lora.tools.songs import preparation, prepare
+from acestep_lora.tools.songs import jobs, preparation, prepare
 from acestep_lora.tools.songs.audio import read_audio, survey
 from acestep_lora.tools.songs.prompts import SongText
 from helpers import edit_song, snapshot, tone, write_audio
+from preparing import cells, first_samples, forbid_encoding_audio, stored, without_the_vae, write_songs, write_texts
 
 pytestmark = pytest.mark.usefixtures("audio_install")
 CPU = torch.device("cpu")
 
 
-def stored(folder):
-    names = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))["samples"]
-    return {song["metadata"].get("filename"): song for song in (torch.load(folder / name) for name in names)}
-
-
-def cells(output):
-    return [re.split(r"  +", line) for line in output.splitlines()]
-
-
-def write_texts(folder, texts):
-    for name, text in texts.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes((text if isinstance(text, str) else json.dumps(text)).encode())
-
-
-def write_songs(folder, *names):
-    for number, name in enumerate(names, 1):
-        write_audio(folder / name, tone(0.2, level=0.05 * number))
-
-
-def first_samples(encoder, audio):
-    return audio[0, : audio.shape[1] // 1920 * 1920].reshape(-1, 1920)[:, :64].clone()
-
-
 @pytest.fixture
 def quickly(prepared, monkeypatch):
-    """With a stand-in for the VAE, which takes most of the time."""
-    monkeypatch.setattr(preparation, "load_half", lambda *arguments: first_samples)
-    monkeypatch.setattr(preparation, "encode", first_samples)
+    without_the_vae(monkeypatch)
     return prepared
 
 
@@ -113,7 +87,7 @@ def test_a_stopped_run_keeps_its_audio_and_one_model_is_loaded_at_a_time(prepare
         patch.setattr(Conditioner, "load_text_encoder", lambda self: 1 / 0)
         prepared()
     assert not list(tmp_path.glob("tensors/*.pt"))
-    monkeypatch.setattr(preparation, "encode", lambda *arguments: pytest.fail("the audio was encoded again"))
+    forbid_encoding_audio(monkeypatch)
     assert prepared().status == 0 and snapshot(tmp_path / "tensors") == snapshot(tmp_path / "whole")
 
 
@@ -201,7 +175,7 @@ def test_inspect_tensors(cli, songs):
     assert (first["seconds"], first["condition_rows"], first["padded_rows"]) == (1.2, 12, 757)
     assert facts["song_count"] == 5 and facts["problems"][0].startswith("bad.pt") and len(facts["warnings"]) == 2
     shown = cli("inspect", songs).out
-    assert ["song_0000.pt", "0:01", "none", "-", "-", "-", "stored", "demo style, warm piano"] in cells(shown)
+    assert ["song_0000.pt", "0:01", "none", "-", "-", "-", "-", "stored", "demo style, warm piano"] in cells(shown)
     assert ["song_0000.pt", "30", "0", "12", "757"] in cells(shown) and "run `prepare` again" in shown
     assert cli("inspect", songs / "nothing").status == 2
 
@@ -274,7 +248,9 @@ def test_other_tools_forms_reach_the_tensors_and_inspect(quickly, cli, tmp_path)
     assert result.out.count("--song-repeats") == 1
     sources = "*.txt (caption lyrics), draft (bpm key language)"
     for output in (result.out + result.err, cli("inspect", tmp_path / "tensors").out):
-        assert ["a.wav", "0:00", "2 lines", "92", "F major", "en", sources, "kvx, brushes"] in cells(output)
+        assert ["a.wav", "0:00", "2 lines", "one / two", "92", "F major", "en", sources, "kvx, brushes"] in cells(
+            output
+        )
         assert "b.wav: its caption says 'vocals', but it has no lyrics" in output
 
     write_texts(tmp_path / "audio", {"a.txt": texts["a.txt"].replace("2", "3")})
@@ -288,7 +264,7 @@ def test_a_dry_run_needs_no_model_and_writes_nothing(cli, tmp_path, monkeypatch)
     write_texts(tmp_path, {"a.json": {"caption": "calm", "bpm": 80, "lyrics": "la"}, "empty.mp3": ""})
     before = snapshot(tmp_path)
     status, out, err = cli("prepare", tmp_path, "--dry-run", "--trigger", "zz", "--tensor-dir", tmp_path / "tensors")
-    assert ["a.flac", "0:02", "1 line", "80", "-", "-", "*.json", "zz, calm"] in cells(out)
+    assert ["a.flac", "0:02", "1 line", "la", "80", "-", "-", "*.json", "zz, calm"] in cells(out)
     assert "copy.flac: it has no caption" in err and "a.flac, copy.flac are the same audio" in err
     assert status == 1 and "empty.mp3: it cannot be decoded as audio (the file is empty)" in err
     assert snapshot(tmp_path) == before and not (tmp_path / "tensors").exists()
@@ -299,7 +275,7 @@ def test_a_language_that_the_model_lacks_is_kept_and_named_once(cli, tmp_path):
     write_songs(tmp_path, "a.wav", "b.wav")
     write_texts(tmp_path, {"l.csv": "file,caption,language\na,calm,af\nb,loud,af"})
     _, out, err = cli("prepare", tmp_path, "--dry-run")
-    assert ["a.wav", "0:00", "none", "-", "-", "af", "l.csv", "calm"] in cells(out)
+    assert ["a.wav", "0:00", "none", "-", "-", "-", "af", "l.csv", "calm"] in cells(out)
     assert "a.wav, b.wav: language 'af' is used as it is" in err
     assert err.count("'af'") == 1
 
@@ -338,7 +314,7 @@ def test_progress_tells_the_song_and_the_time_left_without_a_terminal(quickly, t
         clock.now += 100
         return first_samples(*arguments)
 
-    monkeypatch.setattr(preparation, "time", clock)
+    monkeypatch.setattr(jobs, "time", clock)
     monkeypatch.setattr(preparation, "encode", slow_encode)
     write_audio(tmp_path / "audio/a.wav", tone(0.21))
     write_audio(tmp_path / "audio/b.wav", tone(0.61))
@@ -378,3 +354,37 @@ def test_a_line_break_in_a_name_stays_on_its_line(quickly, cli, tmp_path):
     result = quickly()
     output = result.out + result.err + cli("inspect", tmp_path / "tensors").out
     assert "\nforged" not in output and all(f"{name}\\nforged" in output for name in "abcd")
+
+
+def test_show_prints_the_very_prompts_that_are_encoded(quickly, tmp_path, monkeypatch):
+    write_audio(tmp_path / "audio/album/a.mp3", tone(1.99))  # with its padding, the file is over two seconds long
+    write_songs(tmp_path / "audio", "other.wav")
+    write_texts(tmp_path / "audio", {"album/a.lyrics.txt": "[Verse]\none\n\ntwo"})
+    flags = ["--trigger", "zz", "--caption", "calm"]
+    with monkeypatch.context() as patch:
+        patch.setattr(prepare, "find_model", lambda *arguments: pytest.fail("a model was looked for"))
+        shown = quickly("--show", "A", *flags)
+    assert shown.status == 0
+    assert "other.wav" not in shown.out
+    assert not (tmp_path / "tensors").exists()
+
+    encoded = []
+    text_states = Conditioner.text_states
+
+    def recorded(self, qwen, text, seconds):
+        encoded.append([text.caption_prompt(seconds), text.lyric_prompt()])
+        return text_states(self, qwen, text, seconds)
+
+    monkeypatch.setattr(Conditioner, "text_states", recorded)
+    quickly(*flags)
+    caption, lyrics = next(prompts for prompts in encoded if "one" in prompts[1])
+    assert "zz, calm" in caption
+    assert caption in shown.out
+    assert lyrics in shown.out
+
+
+def test_show_lists_the_songs_when_none_has_that_name(cli, tmp_path):
+    write_songs(tmp_path, "a.wav", "b.wav")
+    status, _, err = cli("prepare", tmp_path, "--show", "c")
+    assert status == 2
+    assert "has no song 'c'; name one of a.wav, b.wav" in err

@@ -1,10 +1,11 @@
 """Audio files, read as 48 kHz stereo."""
 
 import contextlib
+import ctypes
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ TAG_STARTS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 MOST_DAMAGED_PACKETS = 2
 LARGEST_OGG_PAGE = 65_307
 UNKNOWN_WAV_SIZE = 0x7FFF_0000  # programs that write to a pipe put this or more in the header
+NOT_FINITE = "its samples hold NaN or infinity; export it again"
 
 
 @contextlib.contextmanager
@@ -60,7 +62,7 @@ def check_length(samples: float) -> None:
         raise InputError(f"it is shorter than one frame of {1 / FRAMES_PER_SECOND} s; replace it")
     if samples > MOST_SAMPLES:
         minutes = MOST_SAMPLES // SAMPLE_RATE // 60
-        raise InputError(f"it is over the limit of {minutes} minutes; split it or give --max-duration")
+        raise InputError(f"it is over the limit of {minutes} minutes; give `prepare` --split or --max-duration")
 
 
 class Survey(NamedTuple):
@@ -77,7 +79,8 @@ def survey(path: Path, max_seconds: float | None = None) -> Survey:
     with opened(path) as container:
         stream = container.streams.audio[0]
         for packet in container.demux(stream):
-            ticks += packet.duration or 0
+            # An Ogg file's last packet may shorten the stream, and FFmpeg passes that on as an unsigned number.
+            ticks += ctypes.c_int32(packet.duration or 0).value
             fingerprint.update(packet)
         seconds = min(float(ticks * stream.time_base), max_seconds or math.inf)
         return Survey(seconds, stream.channels, fingerprint.hexdigest())
@@ -131,7 +134,7 @@ class Decoding:
         return 0 if is_estimate and self.container.format.name in ("mp3", "aac") else seconds
 
 
-def stereo_pieces(frames: Iterable[Any]) -> Iterator[np.ndarray]:
+def stereo_blocks(frames: Iterable[Any]) -> Iterator[np.ndarray]:
     """Each [samples, 2]. The rate and the channels may change on the way, as in joined mp3s."""
     import av
 
@@ -150,31 +153,78 @@ def peak_of(audio: Tensor) -> float:
     return float(np.maximum(samples.max(), -samples.min()))
 
 
-def read_audio(path: Path, max_seconds: float | None = None) -> Tensor:
-    """[2, samples]. Mono is doubled, and more channels are mixed down."""
-    limit = round(max_seconds * SAMPLE_RATE) if max_seconds else math.inf
-    data = bytearray()  # grows in place, where joining pieces would hold the song twice
-    with opened(path) as container:
-        decoding = Decoding(container)
-        is_mixed_down = decoding.stream.channels > 2
-        for piece in stereo_pieces(decoding.frames()):
-            data += piece.tobytes()
-            if len(data) > BYTES_A_SAMPLE * min(limit, MOST_SAMPLES):
-                break
-        promised = decoding.promised_seconds()
-    if decoding.damaged_packets > MOST_DAMAGED_PACKETS:
-        raise InputError(f"{decoding.damaged_packets} stretches of it are damaged; export it again")
-    samples = int(min(limit, len(data) // BYTES_A_SAMPLE))
-    check_length(samples)
-    seconds = samples / SAMPLE_RATE
-    is_cut_off = samples < limit and (seconds < 0.95 * promised - 0.5 or lacks_its_end(path))
-    if decoding.damaged_packets or is_cut_off:
-        warn(f"{inline(path)} may be damaged or cut off: {seconds:.1f} s of it could be read")
+class AudioReader:
+    """Goes through a file once, and holds only the stretch that is asked for. Close it after use."""
 
-    audio = torch.frombuffer(data, dtype=torch.float32).view(-1, 2)[:samples].T
-    peak = peak_of(audio)
-    if not math.isfinite(peak):
-        raise InputError("its samples hold NaN or infinity; export it again")
-    if is_mixed_down and peak > 1:  # the sum of several channels can pass full scale
-        audio.div_(peak)
-    return audio
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.position = 0  # in samples
+        self.blocks = self.decode()
+        self.left_over = bytearray()
+        self.is_mixed_down = False
+        self.damaged_packets = 0
+        self.is_cut_off = False
+
+    def decode(self) -> Generator[np.ndarray, None, None]:
+        samples = 0
+        with opened(self.path) as container:
+            decoding = Decoding(container)
+            self.is_mixed_down = decoding.stream.channels > 2
+            for block in stereo_blocks(decoding.frames()):
+                samples += len(block)
+                self.damaged_packets = decoding.damaged_packets
+                yield block
+            self.damaged_packets = decoding.damaged_packets
+            is_too_short = samples / SAMPLE_RATE < 0.95 * decoding.promised_seconds() - 0.5
+            self.is_cut_off = is_too_short or lacks_its_end(self.path)
+
+    def close(self) -> None:
+        self.blocks.close()
+
+    def read(self, samples: int) -> np.ndarray:
+        """[samples, 2], or fewer at the file's end. Mono is doubled, and more channels are mixed down."""
+        size = samples * BYTES_A_SAMPLE
+        data = self.left_over  # grows in place, where joining blocks would hold the song twice
+        while len(data) < size and (block := next(self.blocks, None)) is not None:
+            data += block.tobytes()
+        self.left_over = data[size:]
+        del data[size:]
+        self.position += len(data) // BYTES_A_SAMPLE
+        return np.frombuffer(data, np.float32).reshape(-1, 2)
+
+    def seconds_until(self, end: float) -> Iterator[np.ndarray]:
+        """A second at a time, up to that sample or the file's end."""
+        while self.position < end:
+            second = self.read(int(min(SAMPLE_RATE, end - self.position)))
+            if not len(second):
+                return
+            yield second
+
+    def check_damage(self) -> None:
+        """Of the part that has been read."""
+        if self.damaged_packets > MOST_DAMAGED_PACKETS:
+            raise InputError(f"{self.damaged_packets} stretches of it are damaged; export it again")
+        check_length(min(self.position, MOST_SAMPLES))
+        if self.damaged_packets or self.is_cut_off:
+            seconds = self.position / SAMPLE_RATE
+            warn(f"{inline(self.path)} may be damaged or cut off: {seconds:.1f} s of it could be read")
+
+    def as_audio(self, samples: np.ndarray) -> Tensor:
+        """[samples, 2] -> [2, samples], without a copy."""
+        check_length(len(samples))
+        audio = torch.from_numpy(samples).T
+        peak = peak_of(audio)
+        if not math.isfinite(peak):
+            raise InputError(NOT_FINITE)
+        if self.is_mixed_down and peak > 1:  # the sum of several channels can pass full scale
+            audio.div_(peak)
+        return audio
+
+
+def read_audio(path: Path, max_seconds: float | None = None) -> Tensor:
+    """[2, samples]"""
+    wanted = max_seconds * SAMPLE_RATE if max_seconds else math.inf
+    with contextlib.closing(AudioReader(path)) as reader:
+        samples = reader.read(round(min(wanted, MOST_SAMPLES + 1)))
+    reader.check_damage()
+    return reader.as_audio(samples)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...console import InputError
 from ...decoder import LATENT_CHANNELS
-from ...song_files import load_pickle, metadata_of, plain_name, stored_tensor
+from ...song_files import has_trigger, load_pickle, metadata_of, plain_name, stored_tensor
 from .record import Entry, Notes, Origin, known_fields
 
 STORED = "stored"
@@ -19,6 +19,17 @@ NOT_TRUSTED = ("is_instrumental", "prompt_override")
 def stored_metadata(path: Path) -> dict[str, Any]:
     stored = load_pickle(path)
     return metadata_of(stored) if isinstance(stored, dict) else {}
+
+
+def part_of(metadata: dict[str, Any], key: str) -> dict[str, Any]:
+    part = metadata.get(key)
+    return part if isinstance(part, dict) else {}
+
+
+def without_appended(caption: str, trigger: str) -> str:
+    """The caption as it was before the trigger word was put at its end, if it was."""
+    rest = caption.removesuffix(f", {trigger}")
+    return caption if has_trigger(rest, trigger) else rest
 
 
 def stored_latents(path: Path) -> Tensor:

@@ -1,8 +1,10 @@
 """The folder that `prepare` writes: its file names, what it already holds, and its manifest."""
 
 import contextlib
+import copy
 import hashlib
 import json
+import os
 import re
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -15,6 +17,8 @@ from ...files import TensorFile, is_being_read, remove, same_content, whole, wri
 from ...song_files import (
     MANIFEST_FILE,
     UNFINISHED_PREPARE,
+    is_tensor_file,
+    listed_songs,
     live_tensors,
     load_pickle,
     manifest_names,
@@ -22,6 +26,7 @@ from ...song_files import (
     plain_name,
     tensor_files_in,
 )
+from .record import Entry
 
 FORMAT_VERSION = 1
 
@@ -36,17 +41,66 @@ def tensor_name(song: str) -> str:
     return f"{stem}-{hashlib.sha256(song.encode()).hexdigest()[:8]}.pt"
 
 
+def file_name_for(entry: Entry) -> str:
+    """A repaired tensor file keeps its name."""
+    return entry.name if is_tensor_file(entry.path) else tensor_name(entry.name)
+
+
+def piece_name(whole_name: str, number: int) -> str:
+    return f"{whole_name.removesuffix('.pt')}-{number:03}.pt"
+
+
+def files_by_name(folder: Path) -> dict[str, Path]:
+    return {plain_name(file.name): file for file in tensor_files_in(folder)}
+
+
+def counted_files(folder: Path) -> list[Path]:
+    """Those that training would take. Where the manifest is damaged, all count."""
+    try:
+        return listed_songs(folder)[0]
+    except InputError:
+        return sorted(tensor_files_in(folder)) if os.access(folder, os.R_OK) and folder.is_dir() else []
+
+
+def save_song(path: Path, song: dict[str, Any]) -> None:
+    with whole(path) as draft, draft.open("wb") as file:
+        torch.save(song, file)
+
+
+def song_to_amend(path: Path) -> dict[str, Any]:
+    """A copy in memory, because Windows cannot replace a file that is mapped."""
+    return copy.deepcopy(load_pickle(path))
+
+
 def refuse_if_in_use(folder: Path) -> None:
     if is_being_read(folder):
         raise InputError(f"a run is training on {inline(folder)}; wait for it, stop it, or give another --tensor-dir")
 
 
+class Staging:
+    """On disk between the models, so that memory stays flat and a stopped command loses no finished work."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def put(self, key: str, tensors: dict[str, Tensor]) -> None:
+        with whole(self.path / key) as draft:
+            write_tensors(draft, tensors, {})
+
+    def has(self, key: str) -> bool:
+        return (self.path / key).is_file()
+
+    def get(self, key: str) -> dict[str, Tensor]:
+        return TensorFile(self.path / key).read_all()
+
+
 class TensorFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.staging = path / UNFINISHED_PREPARE
-        self.present = {plain_name(file.name): file for file in tensor_files_in(path)}
+        self.staging = Staging(path / UNFINISHED_PREPARE)
+        self.present = files_by_name(path)
         self.ours: dict[str, dict[str, Any]] = {}  # how each whole file of ours was made
+        self.song_ids: dict[str, str] = {}
         self.foreign = set()
         for name, file in self.present.items():
             with contextlib.suppress(InputError):  # a damaged file is made again
@@ -55,6 +109,7 @@ class TensorFolder:
                 if isinstance(made, dict):
                     live_tensors(stored)
                     self.ours[name] = made
+                    self.song_ids[name] = str(metadata_of(stored).get("song_id", ""))
                 else:
                     self.foreign.add(name)
         self.name_with_audio = {made.get("audio"): name for name, made in self.ours.items()}
@@ -64,13 +119,13 @@ class TensorFolder:
 
     def begin(self) -> None:
         """Marks the folder as unfinished, which training refuses. No run can start between the mark and the check."""
-        was_marked = self.staging.exists()
-        self.staging.mkdir(exist_ok=True)
+        was_marked = self.staging.path.exists()
+        self.staging.path.mkdir(exist_ok=True)
         try:
             refuse_if_in_use(self.path)
         except InputError:
             if not was_marked:
-                self.staging.rmdir()
+                self.staging.path.rmdir()
             raise
 
     def claim(self, name: str, song: Path) -> dict[str, Any]:
@@ -80,17 +135,6 @@ class TensorFolder:
         if name in self.foreign or (other.is_file() and not same_content(other, song)):
             raise InputError(f"{self.path / name} came from elsewhere and is kept; choose another --tensor-dir")
         return made
-
-    def stage(self, key: str, tensors: dict[str, Tensor]) -> None:
-        """On disk between the models, so that memory stays flat and a stopped command loses no finished work."""
-        with whole(self.staging / key) as draft:
-            write_tensors(draft, tensors, {})
-
-    def is_staged(self, key: str) -> bool:
-        return (self.staging / key).is_file()
-
-    def staged(self, key: str) -> dict[str, Tensor]:
-        return TensorFile(self.staging / key).read_all()
 
     def write_song(self, name: str, latents: Tensor, context: Tensor, condition: Tensor, metadata: dict) -> None:
         song = {
@@ -102,17 +146,21 @@ class TensorFolder:
             "metadata": metadata,
         }
         live_tensors(song)  # refuses NaN and infinity
-        with whole(self.file(name)) as draft, draft.open("wb") as file:
-            torch.save(song, file)
+        save_song(self.file(name), song)
+
+    def add_song_id(self, name: str, song_id: str) -> None:
+        song = song_to_amend(self.file(name))
+        song["metadata"]["song_id"] = song_id
+        save_song(self.file(name), song)
 
     def from_elsewhere(self, current: dict[str, str], source: Path) -> set[str]:
         """The files that count now, and that another tool or another folder of songs gave."""
-        audio_keys = set(current.values())
+        recordings = set(current.values())
         names = set(self.foreign)
         for name, made in self.ours.items():
             song = Path(str(made.get("file")))
             is_outside = song.exists() and not song.resolve().is_relative_to(source.resolve())
-            if is_outside and made.get("audio") not in audio_keys:
+            if is_outside and made.get("recording", made.get("audio")) not in recordings:
                 names.add(name)
         if (self.path / MANIFEST_FILE).exists():
             with contextlib.suppress(InputError):  # a damaged manifest is replaced, and then all count
@@ -120,13 +168,15 @@ class TensorFolder:
         return names
 
     def finish(self, current: dict[str, str], source: Path, about: dict[str, Any]) -> None:
-        """Lists the current songs, given with their audio keys, and whatever came from elsewhere. Deletes no song."""
+        """Lists the current songs, each with its recording's key, and whatever came from elsewhere. Deletes none."""
         elsewhere = self.from_elsewhere(current, source)
         names = sorted({*current, *elsewhere})
         if names:
             write_json(self.path / MANIFEST_FILE, {"metadata": about, "samples": names, "num_samples": len(names)})
+        elif self.present:
+            say("No song could be prepared, so the folder keeps the songs that it had")
         if kept := sorted(elsewhere - set(current)):
             say(f"The manifest also lists {listing(kept)}, which came from elsewhere")
         if names and (unlisted := sorted(self.present.keys() - set(names))):
             say(f"The manifest leaves out {listing(unlisted)}, which no present song gives")
-        remove(self.staging)
+        remove(self.staging.path)

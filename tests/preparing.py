@@ -1,0 +1,58 @@
+"""What the tests of `prepare` share."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from acestep_lora.tools.songs import preparation
+from helpers import tone, write_audio
+
+
+def stored(folder):
+    names = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))["samples"]
+    return {song["metadata"].get("filename"): song for song in (torch.load(folder / name) for name in names)}
+
+
+def cells(output):
+    return [re.split(r"  +", line) for line in output.splitlines()]
+
+
+def write_texts(folder, texts):
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes((text if isinstance(text, str) else json.dumps(text)).encode())
+
+
+def write_songs(folder, *names):
+    for number, name in enumerate(names, 1):
+        write_audio(folder / name, tone(0.2, level=0.05 * number))
+
+
+def first_samples(encoder, audio):
+    return audio[0, : audio.shape[1] // 1920 * 1920].reshape(-1, 1920)[:, :64].clone()
+
+
+def without_the_vae(monkeypatch):
+    """It takes most of the time. The stand-in's latents are the first samples of each frame."""
+    monkeypatch.setattr(preparation, "load_half", lambda *arguments: first_samples)
+    monkeypatch.setattr(preparation, "encode", first_samples)
+
+
+def forbid_encoding_audio(monkeypatch):
+    monkeypatch.setattr(preparation, "encode", lambda *arguments: pytest.fail("the audio was encoded again"))
+
+
+def captions(folder):
+    return {name: song["metadata"]["caption"] for name, song in stored(folder).items()}
+
+
+def as_an_earlier_version_wrote(folder, with_sources):
+    """Takes out what later versions add to a file's metadata. The first release recorded no sources either."""
+    for path in folder.glob("*.pt"):
+        song = torch.load(path)
+        del song["metadata"]["song_id"], song["metadata"]["prepared"]["tag_position"]
+        if not with_sources:
+            del song["metadata"]["prepared"]["sources"]
+        torch.save(song, path)

@@ -1,0 +1,133 @@
+"""Cue sheets, which say where the tracks of an album or a mix start in its one audio file."""
+
+import os
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from ...console import InputError, inline, warn
+from ...decoder import FRAMES_PER_SECOND
+from ...song_files import AUDIO_SUFFIXES
+from .record import Entry, folded
+from .sidecars import visible_files
+from .typed_text import read_typed
+
+CD_FRAMES_PER_SECOND = 75
+CUE_TIME = re.compile(r"(\d{1,4}):([0-5]?\d)(?::([0-6]?\d|7[0-4]))?")
+QUOTED = re.compile(r'["“](.*)["”]')
+FILE_TYPES = ("WAVE", "MP3", "AIFF", "FLAC", "BINARY", "MOTOROLA")
+
+
+class Track(NamedTuple):
+    start: int  # in the model's frames
+    title: str
+
+
+class Sheet(NamedTuple):
+    """What a cue sheet says of one audio file."""
+
+    name: str
+    tracks: list[Track]
+
+
+def unquoted(text: str) -> str:
+    quoted = QUOTED.match(text)
+    return quoted[1] if quoted else text
+
+
+def file_named(words: list[str]) -> str:
+    if words and words[-1].upper() in FILE_TYPES:
+        words = words[:-1]
+    return unquoted(" ".join(words)).replace("\\", "/")
+
+
+def start_frame(time: str, where: str) -> int:
+    match = CUE_TIME.fullmatch(time)
+    if not match:
+        raise InputError(f"{where}: {time[:20]!r} is not minutes:seconds:75ths, such as 63:05:74; correct it")
+    minutes, seconds, cd_frames = map(int, match.groups("0"))
+    return round((60 * minutes + seconds + cd_frames / CD_FRAMES_PER_SECOND) * FRAMES_PER_SECOND)
+
+
+def read_cue(text: str, name: str) -> dict[str, list[Track]]:
+    """The tracks of each file that the sheet names. A track starts at its INDEX 01, where a player starts it."""
+    tracks_in: dict[str, list[Track]] = defaultdict(list)
+    file = ""
+    title = ""
+    unplaced = ""  # the place of a TRACK line whose INDEX 01 has not come yet
+    for number, line in enumerate(text.split("\n"), 1):
+        command, *words = line.split() or [""]
+        command = command.upper()
+        where = f"{name}, line {number}"
+        if command == "FILE":
+            file = file_named(words)
+        elif command == "TRACK":
+            if unplaced:
+                break
+            unplaced = where
+            title = ""
+        elif command == "TITLE" and unplaced:
+            title = unquoted(" ".join(words))
+        elif command == "INDEX" and words[:1] in (["01"], ["1"]):
+            start = start_frame("".join(words[1:]), where)
+            if tracks_in[file] and start <= tracks_in[file][-1].start:
+                raise InputError(f"{where}: the track does not start after the one before it; correct the time")
+            tracks_in[file].append(Track(start, title))
+            unplaced = ""
+    if unplaced:
+        raise InputError(f"{unplaced}: the track has no start; add a line such as INDEX 01 03:20:00")
+    if not tracks_in:
+        raise InputError(f"{name} lists no tracks; correct or remove it")
+    return dict(tracks_in)
+
+
+def without_format(path: Path) -> str:
+    """A sheet often still names the wav that a flac was made from."""
+    if path.suffix.lower() in (*AUDIO_SUFFIXES, ".ape", ".wv"):
+        path = path.with_suffix("")
+    return " ".join(folded(os.path.normpath(path)).split())
+
+
+class CueSheets:
+    """The sheets in a folder of songs, each matched with the recording that it cuts."""
+
+    def __init__(self, folder: Path, entries: list[Entry], code_page: str | None) -> None:
+        self.of_recording: dict[Path, Sheet] = {}
+        self.entries_at: dict[str, list[Entry]] = defaultdict(list)
+        for entry in entries:
+            self.entries_at[without_format(entry.path)].append(entry)
+        for path in visible_files(folder):
+            if path.suffix.lower() == ".cue":
+                self.take(path, path.relative_to(folder).as_posix(), code_page)
+
+    def songs_at(self, *places: Path) -> list[Entry]:
+        """Those at the first of the places that has any."""
+        return next((songs for place in places if (songs := self.entries_at.get(without_format(place)))), [])
+
+    def take(self, path: Path, name: str, code_page: str | None) -> None:
+        namesake = path.with_suffix("")
+        try:
+            tracks_in = read_cue(read_typed(path, code_page), name)
+        except InputError as error:
+            for entry in self.songs_at(namesake):
+                entry.problem = entry.problem or str(error)
+            if not self.songs_at(namesake):
+                warn(f"{inline(error)}. The sheet is not used")
+            return
+        for file, tracks in tracks_in.items():
+            if len(tracks) == 1:  # an album with a file for each track needs no cuts
+                continue
+            places = [path.parent / file, path.parent / file.rpartition("/")[2]] if file else []
+            if len(tracks_in) == 1:
+                places.append(namesake)
+            songs = self.songs_at(*places)
+            if not songs:
+                warn(f"{inline(name)} is not used, since no song here is {file!r}; correct its FILE line")
+            for entry in songs:
+                self.assign(entry, Sheet(name, tracks))
+
+    def assign(self, entry: Entry, sheet: Sheet) -> None:
+        first = self.of_recording.setdefault(entry.path, sheet)
+        if [track.start for track in first.tracks] != [track.start for track in sheet.tracks]:
+            entry.problem = entry.problem or f"{first.name} and {sheet.name} give it different tracks; keep one"
