@@ -1,5 +1,6 @@
 """The `compare` command."""
 
+import json
 import shutil
 
 import pytest
@@ -51,6 +52,15 @@ def test_several_strengths_with_and_without_offloading(fit, compare, quantize, t
     assert files == snapshot(tmp_path / "2")
     assert page.links == ["base.wav", "step_000002.wav", "step_000002_strength_0.5.wav"]
     assert len({files[link] for link in page.links}) == 3
+
+
+def test_a_split_that_cannot_be_trusted_is_said_beside_the_losses_and_in_the_advice(fit, cli, tmp_path):
+    fit(max_steps=1, val_split=0.2, lr=1e-4)
+    info = tmp_path / "run/run_info.json"
+    info.write_text(json.dumps(json.loads(info.read_text()) | {"split_is_trusted": False}))
+    out = cli("compare", tmp_path / "run", "--output-dir", tmp_path / "out", *PROMPT).out
+    assert "Played final/. Choose a save by ear" in out
+    assert "%), not to be trusted" in (tmp_path / "out/compare.html").read_text("utf-8")
 
 
 def test_what_cannot_be_compared(fit, cli, songs, tmp_path):

@@ -89,6 +89,19 @@ def test_a_missing_trigger_and_a_replaced_file_are_mentioned(fit, songs, sample,
     assert second.err == "" and f"Replaced {tmp_path / 'a.wav'}" in second.out
 
 
+def test_a_lyrics_file_is_read_as_a_songs_is(sample, tmp_path):
+    (tmp_path / "plain.txt").write_text("one\ntwo")
+    (tmp_path / "timed.lrc").write_text("[ar:Someone]\n[la:en]\n[00:09.00]two\n[00:01.00]one", encoding="utf-16")
+    timed, _ = sample("--lyrics-file", tmp_path / "timed.lrc")
+    assert np.array_equal(timed, sample("--lyrics-file", tmp_path / "plain.txt", "--language", "en")[0])
+    assert not np.array_equal(timed, sample("--lyrics-file", tmp_path / "timed.lrc", "--language", "fr")[0])
+
+
+def test_a_lyrics_file_without_lyrics_is_mentioned(sample, tmp_path):
+    (tmp_path / "empty.txt").write_text("\n")
+    assert "empty.txt holds no lyrics" in sample("--lyrics-file", tmp_path / "empty.txt")[1].err
+
+
 def test_offloading_changes_no_sample(fit, sample):
     adapter = ["--adapter", fit(max_steps=2).adapter_path]
     kept = {}

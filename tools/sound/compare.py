@@ -4,29 +4,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...checkpoint import read_adapter
-from ...console import InputError, inline, say
+from ...console import InputError, inline, listing, say
 from ...files import write_text
 from ..adapters.choice import ChosenAdapter
 from ..arguments import command_parser, number, user_path
 from ..encoders.parts import require_audio_extra
-from ..report.history import History, Save
-from ..report.markup import Html, document, element, player, table
-from ..report.verdict import advice, save_to_load, verdict
+from ..report.banner import verdict_box
+from ..report.history import History, Save, Validation
+from ..report.markup import document, element, player, table
+from ..report.verdict import advice, save_to_load
 from .takes import Request, Take, add_sampling_flags, request_of, write_takes
 
 PAGE_FILE = "compare.html"
 USUAL_SAVES = 5
-# Differences are easiest to hear when the music goes on from the same moment.
-SWITCHING = """<script>
-document.addEventListener("play", ({ target }) => {
-  for (const other of document.querySelectorAll("audio")) {
-    if (other !== target && !other.paused) {
-      other.pause();
-      target.currentTime = other.currentTime;
-    }
-  }
-}, true);
-</script>"""
 
 
 class Row(NamedTuple):
@@ -61,23 +51,35 @@ def rows_for(saves: list[Save], strengths: list[float], folder: Path) -> list[Ro
     return rows
 
 
-def held_out_loss(history: History, row: Row) -> str:
-    validation = history.validation_nearest(row.save.step)
-    if not validation:
+def in_mode(validation: Validation, request: Request) -> Validation:
+    """A cover is played with hints, so the losses with hints speak of it, if the run measured them."""
+    return validation.hinted if request.original and validation.hinted else validation
+
+
+def held_out_loss(history: History, row: Row, request: Request) -> str:
+    nearest = history.validation_nearest(row.save.step)
+    if not nearest:
         return ""
-    text = f"{validation.loss:.4f} (gain {validation.gain:+.2%})"
+    validation = in_mode(nearest, request)
+    remarks = [f"{validation.loss:.4f} (gain {validation.gain:+.2%})"]
+    if validation is nearest.hinted:
+        remarks.append("with hints")
     if validation.step != row.save.step:
-        text += f", measured at step {validation.step}"
-    return text if row.strength == 1 else f"{text}, at strength 1"
+        remarks.append(f"measured at step {validation.step}")
+    if row.strength != 1:
+        remarks.append("at strength 1")
+    if not history.split_is_trusted:
+        remarks.append("not to be trusted")
+    return ", ".join(remarks)
 
 
 def page_of(history: History, request: Request, base: Take, rows: list[Row]) -> str:
     prompt, original = request
-    base_loss = f"{history.validations[-1].base_loss:.4f}" if history.validations else ""
+    base_loss = f"{in_mode(history.validations[-1], request).base_loss:.4f}" if history.validations else ""
     cells: list[list[object]] = [["base model", "", player(base.path.name), base_loss, ""]]
     for row in rows:
         folder = history.name_of(row.save)
-        loss = held_out_loss(history, row)
+        loss = held_out_loss(history, row, request)
         cells.append([f"step {row.save.step}", f"{row.strength:g}", player(row.take.path.name), loss, folder])
     about = (
         f"Seed {prompt.seed}, {prompt.seconds} s. The folders are in {history.folder}. "
@@ -87,14 +89,12 @@ def page_of(history: History, request: Request, base: Take, rows: list[Row]) -> 
         about = f"Covers of {original.path.name}, at a cover strength of {original.strength:g}. {about}"
     parts = [
         element("h1", history.folder.name),
-        element("p", prompt.text.caption, "verdict"),
+        verdict_box(history),
+        element("p", prompt.text.caption, "lead"),
         element("p", about, "faint"),
         table(["Save", "Strength", "Sound", "Held-out loss", "Folder"], cells),
-        element("h2", "What the losses say"),
-        element("p", f"{verdict(history)} {advice(history)}"),
         element("h2", "Lyrics"),
         element("p", prompt.text.lyrics, "lines"),
-        Html(SWITCHING),
     ]
     return document(f"{history.folder.name}: comparison", parts)
 
@@ -118,9 +118,11 @@ def main(arguments: list[str]) -> int:
     count = options.saves or (USUAL_SAVES if len(strengths) == 1 else 1)
 
     base = Take(folder / "base.wav", [])
-    rows = rows_for(spread_of_saves(history, count), strengths, folder)
+    saves = spread_of_saves(history, count)
+    rows = rows_for(saves, strengths, folder)
     page = page_of(history, request, base, rows)
     write_takes([base, *(row.take for row in rows)], request, options)
     write_text(folder / PAGE_FILE, page)
+    say(f"Played {listing(map(history.name_of, saves))}. {advice(history)}")
     say(f"Open {inline(folder / PAGE_FILE)} in a browser")
     return 0

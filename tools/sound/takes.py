@@ -12,7 +12,7 @@ from torch import Tensor
 from ...base_model import Source, empty_decoder, find_model
 from ...checkpoint import attach, match_modules
 from ...cli import Parser
-from ...console import InputError, RunError, inline, say
+from ...console import InputError, RunError, inline, say, warn
 from ...data import BatchSize
 from ...device import DTYPES, choose_device, choose_precision, is_out_of_memory
 from ..adapters.choice import ChosenAdapter, shared_base_model
@@ -22,7 +22,7 @@ from ..encoders.conditioning import Conditioner, release
 from ..encoders.hints import Hinter
 from ..encoders.parts import VAE_FOLDER, find_part
 from ..encoders.vae import VAE_FILE, decode, load_half
-from ..songs.typed_text import read_typed
+from ..songs.sidecars import lyrics_in_file
 from .cover import Original, encode_cover
 from .model import sampling_model
 from .prompt import DEFAULT_SECONDS, DEFAULT_SEED, SECONDS_LIMITS, SEED_LIMITS, Prompt, encode_prompts
@@ -68,7 +68,9 @@ def add_sampling_flags(parser: Parser) -> None:
 def request_of(options: argparse.Namespace) -> Request:
     fields = {name: value for name, value in vars(options).items() if value is not None}
     if options.lyrics_file:
-        fields["lyrics"] = read_typed(options.lyrics_file, options.encoding)
+        fields = lyrics_in_file(options.lyrics_file, options.encoding) | fields
+        if "lyrics" not in fields:
+            warn(f"{inline(options.lyrics_file)} holds no lyrics, so the music is instrumental")
     try:
         prompt = Prompt.of(fields)
     except InputError as error:
