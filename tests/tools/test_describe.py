@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -126,6 +127,23 @@ def test_whisper_is_not_loaded_for_songs_that_need_none(cli, album, text):
     (album / "a.1.txt").write_text(f"caption: mine\nbpm: 90\nkey: Am\n{text}")
     status, out, _ = cli("describe", album, "--whisper-model", "nowhere")
     assert status == 0 and out == "1/1 a.1.wav: lacks nothing\n"
+
+
+@pytest.mark.parametrize("stage", ["loading", "listening"])
+def test_whisper_out_of_memory_gives_the_remedy(cli, album, monkeypatch, stage):
+    from acestep_lora.tools.describe import lyrics
+
+    def run_out(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    (album / "a.1.txt").write_text("bpm: 90\nkey: Am")
+    if stage == "loading":
+        monkeypatch.setattr(lyrics.WhisperProcessor, "from_pretrained", run_out)
+    else:
+        monkeypatch.setattr(lyrics, "Whisper", lambda *arguments: SimpleNamespace(hear=run_out))
+    status, _, err = cli("describe", album, "--lyrics")
+    assert status == 1
+    assert "out of memory" in err and "--device cpu" in err
 
 
 def test_remarks_and_credits_are_no_lyrics():

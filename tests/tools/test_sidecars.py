@@ -5,8 +5,9 @@ import json
 import pytest
 
 from acestep_lora import InputError
+from acestep_lora.song_files import MAX_REPEATS
 from acestep_lora.tools.songs import lists
-from acestep_lora.tools.songs.prompts import SongText, song_text
+from acestep_lora.tools.songs.prompts import SongText, read_values, song_text
 from acestep_lora.tools.songs.sidecars import read_song_folder
 
 pytest.importorskip("av")
@@ -228,6 +229,20 @@ duration: 150\nlyrics:\n{VERSE}"""
         ({"a.json": {"keyScale": "Am", "key": "A minor"}}, SongText(keyscale="A minor")),
         ({"a.json": {"vocal_language": "jp"}}, SongText(language="ja")),
         ({"l.csv": "File Name,Tempo (BPM),Lyric,key_scale\na,90,la,Am"}, SongText("", "la", 90, "A minor")),
+        ({"a.txt": 'caption = "fog"\nbpm = 92'}, SongText("fog", bpm=92)),
+        ({"a.txt": "caption: fog\nlyrics: |\n  one\n\n  two"}, SongText("fog", "one\n\ntwo")),
+        ({"a.caption.txt": "caption: fog\nbpm: 92"}, SongText("fog", bpm=92)),
+        ({"a.caption.txt": "fog\nMood: grey\nBPM: 92\nLang = en"}, SongText("fog\nMood: grey", bpm=92, language="en")),
+        ({"a.json": {"description": "fog", "genre": "drone"}}, SongText("fog", genre="drone")),
+        ({"a.txt": "Prompt: fog\n  and rain"}, SongText("fog\n  and rain")),
+        ({"a.json": {"caption": "fog", "lyrics": False, "trigger": False}}, SongText("fog")),
+        ({"l.csv": "file;lyrics\na;No"}, SongText()),
+        ({"l.csv": "file;lyrics\na;FALSCH"}, SongText()),
+        ({"Metadata.JSONL": '\n{"File_Name": "a.wav", "prompt": "fog", "bpm": 92}\n\n'}, SongText("fog", bpm=92)),
+        ({"a.elrc": "[00:01.00]<00:01.00>one"}, SongText(lyrics="one")),
+        ({"Lyrics/A.LRC": "[00:01.00]one", "Lyrics/a.txt": "one"}, SongText(lyrics="one")),
+        ({"a.txt": "la, la, la"}, SongText(lyrics="la, la, la")),
+        ({"a.txt": "go, run, hide", "a.caption.txt": "fog"}, SongText("fog", "go, run, hide")),
         ({"a.txt": "lang: en", "a.json": {"language": "unknown", "bpm": 0}}, SongText(language="en")),
     ],
 )  # fmt: skip
@@ -326,3 +341,100 @@ def test_the_work_for_a_csv_grows_with_its_rows_and_not_their_square(read, monke
     table = "file,bpm\n" + "".join(f"{name},{60 + number}\n" for number, name in enumerate(names))
     songs = read(dict.fromkeys(names, "") | {"l.csv": table})
     assert [songs[name].bpm for name in names] == list(range(60, 160)) and 100 <= len(compared) < 1000
+
+
+@pytest.mark.parametrize(
+    ("files", "expected", "named"),
+    [
+        (
+            {"a.txt": f"lyrics:\n{VERSE}\n\ncaption: fog\n  and rain\nbpm: 92"},
+            SongText("fog\n  and rain", VERSE, 92),
+            "read as keys and not sung: 'caption: fog'",
+        ),
+        ({"a.txt": "lyrics:\none\nbpm: 92\ntwo"}, SongText(lyrics="one\nbpm: 92\ntwo"), "not sung: 'bpm: 92'"),
+        ({"a.txt": "one\ntwo\nLyrics: Eve"}, SongText(lyrics="one\ntwo\nLyrics: Eve"), "not sung: 'Lyrics: Eve'"),
+        ({"a.txt": "Lyrics: Eve\n\none"}, SongText(lyrics="Eve\n\none"), "'Eve' is sung"),
+        ({"a.txt": "Him: hello\nHer: bye"}, SongText(lyrics="Him: hello\nHer: bye"), "not sung: 'Him: hello'"),
+        ({"a.caption.txt": "fog\nTempo: slow"}, SongText("fog\nTempo: slow"), "part of the caption: 'Tempo: slow'"),
+        ({"a.txt": "古筝，慢板，雨声"}, SongText("古筝，慢板，雨声"), "so it is read as the caption"),
+        ({"a.caption.txt": "fog", "a.json": {"description": "Out now!"}}, SongText("fog"), "of *.json is left out"),
+        ({"l.csv": "file,lyrics\na,words/a.txt"}, SongText(lyrics="words/a.txt"), "not sung: 'words/a.txt'"),
+    ],
+)
+def test_a_guess_is_named(read, capsys, files, expected, named):
+    assert read({"a.wav": ""} | files)["a.wav"] == expected
+    assert named in capsys.readouterr().err
+
+
+def test_lyrics_of_true_are_not_understood():
+    text, (doubt,) = song_text({"lyrics": True})
+    assert text == SongText()
+    assert "write the words" in doubt
+
+
+def test_only_the_lyrics_that_are_used_are_doubted_or_timed(read, tmp_path, capsys):
+    read({"a.wav": "", "a.lrc": "[00:00.00]Music: Eve\n[00:01.00]one", "a.lyrics.txt": "two"})
+    assert "Eve" not in capsys.readouterr().err
+    (entry,) = read_song_folder(tmp_path)
+    assert entry.timed_lyrics == []
+
+
+def test_a_folder_of_lyrics_serves_the_songs_that_it_names_clearly(read, capsys):
+    songs = dict.fromkeys(["flac/one/01.wav", "flac/two/01.wav", "flac/two/02.wav", "live/mp3/03.wav"], "")
+    lyrics = {
+        "Songtexte/one/01.txt": "eins",
+        "Songtexte/02.lyrics.txt": "zwei",
+        "live/歌词/03.lrc": "[00:01.00]三",
+        "Songtexte/01.txt": "whose?",
+        "Songtexte/three/02.txt": "another album's",
+        "lyrics translated/03.txt": "three",
+    }
+    found = read(songs | lyrics)
+    assert [found[name].lyrics for name in songs] == ["eins", "[Instrumental]", "zwei", "三"]
+    assert (
+        "nothing reads Songtexte/01.txt, Songtexte/three/02.txt, lyrics translated/03.txt." in capsys.readouterr().err
+    )
+
+
+def test_a_folder_of_lyrics_may_lie_beside_the_one_that_is_named(read, tmp_path):
+    read({"mp3/a.wav": "", "lyrics/a.txt": "one"})
+    (entry,) = read_song_folder(tmp_path / "mp3")
+    assert entry.fields == {"lyrics": "one"}
+    assert entry.sources == {"lyrics": "lyrics/a.txt"}
+
+
+@pytest.mark.parametrize("name", ["metadata.jsonl", "train.jsonl"])
+def test_json_lines_as_the_dataset_file(read, tmp_path, capsys, name):
+    songs = read({"audio/a.wav": "", name: '{"audio": "audio/a.wav", "prompt": "fog"}'}, dataset_json=tmp_path / name)
+    assert songs == {"audio/a.wav": SongText("fog")}
+    assert not capsys.readouterr().err
+
+
+def test_every_other_file_is_named_with_its_remedy(read, capsys):
+    read(dict.fromkeys(["a.wav", "a.qrc", "a.en.srt", "words", "b.dsf", "a.cue"], ""))
+    assert [line.split(" ")[3:7] for line in capsys.readouterr().err.splitlines()] == [
+        ["a.cue.", "To", "cut", "a"],
+        ["a.en.srt,", "a.qrc,", "words.", "Beside"],
+        ["b.dsf.", "If", "that", "is"],
+    ]
+
+
+def test_an_ordinary_album_gives_no_warning(read, capsys):
+    others = ["Cover.JPG", "Scans/back.png", "Album.m3u8", "Album.log", "Thumbs.db", "desktop.ini", ".DS_Store"]
+    read(dict.fromkeys(["01 Rain.wav", *others], "") | {"01 Rain.lrc": "[ti:Rain]\n[00:01.00]one\n[00:05.00]two"})
+    assert not capsys.readouterr().err
+
+
+def test_repeat_has_the_trainers_limit():
+    assert read_values({"repeat": MAX_REPEATS}) == ({"repeat": MAX_REPEATS}, [])
+    for too_many in (MAX_REPEATS + 1, "9" * 5000):
+        values, (doubt,) = read_values({"repeat": too_many})
+        assert not values
+        assert "is not understood" in doubt
+
+
+@pytest.mark.parametrize("value", ["9" * 5000, "[" * 100_000], ids=["digits", "nesting"])
+@pytest.mark.parametrize("name", ["metadata.jsonl", "d.json"])
+def test_a_list_with_a_huge_number_or_deep_nesting_is_refused(read, tmp_path, name, value):
+    with pytest.raises(InputError, match=f"{name}.* is not valid JSON"):
+        read({"a.wav": "", name: f'{{"file": "a.wav", "bpm": {value}}}'}, dataset_json=tmp_path / name)

@@ -5,7 +5,7 @@ import pytest
 from acestep_lora.tools.songs.audio import survey
 from acestep_lora.tools.songs.prompts import SongText, song_text
 from acestep_lora.tools.songs.sidecars import read_song_folder
-from helpers import tone
+from helpers import tone, write_audio
 
 av = pytest.importorskip("av")
 CODECS = {".flac": "flac", ".opus": "libopus", ".m4a": "aac", ".mp3": "libmp3lame"}
@@ -74,3 +74,74 @@ def test_tags_that_cannot_be_used_are_named(tmp_path, capsys):
 def test_a_copy_with_other_tags_is_the_same_audio(tmp_path):
     first, second = (write_tagged(tmp_path / f"{title}.mp3", {"title": title}) for title in ("a", "a copy"))
     assert first.read_bytes() != second.read_bytes() and survey(first).fingerprint == survey(second).fingerprint
+
+
+def synced_frame(pieces, codec="utf-8", unit=2, content=1):
+    """SYLT's content, from texts and their times."""
+    number = ["latin-1", "utf-16", "utf-16-be", "utf-8"].index(codec)
+    end = b"\0\0" if codec.startswith("utf-16") else b"\0"
+    timed = b"".join(text.encode(codec) + end + time.to_bytes(4) for text, time in pieces)
+    return bytes([number]) + b"eng" + bytes([unit, content]) + "x".encode(codec) + end + timed
+
+
+LINES = [("één", 255), ("twee", 65_000)]
+
+
+@pytest.mark.parametrize("codec", ["latin-1", "utf-16", "utf-16-be", "utf-8"])
+@pytest.mark.parametrize("pieces", [LINES, [("é", 255), ("én", 900), ("\ntw", 65_000), ("ee", 66_000)]])
+def test_synchronised_lyrics_by_line_or_by_syllable(tmp_path, capsys, codec, pieces):
+    write_id3(tmp_path / "a.mp3", [(b"TBPM", b"\x0092"), (b"SYLT", synced_frame(pieces, codec))])
+    (entry,) = read_song_folder(tmp_path)
+    assert entry.fields["lyrics"] == "één\ntwee"
+    assert entry.timed_lyrics == [(0.255, "één"), (65, "twee")]
+    assert not capsys.readouterr().err
+
+
+def test_synchronised_lyrics_in_an_unsynchronised_tag_of_a_wav(tmp_path):
+    frame = synced_frame(LINES, "utf-16")
+    body = (b"SYLT" + len(frame).to_bytes(4) + b"\0\0" + frame).replace(b"\xff", b"\xff\0")
+    tag = b"ID3\3\0\x80" + len(body).to_bytes(4) + body
+    with write_audio(tmp_path / "a.wav").open("ab") as file:
+        file.write(b"id3 " + len(tag).to_bytes(4, "little") + tag)
+    assert described(tmp_path).lyrics == "één\ntwee"
+
+
+def test_plain_lyrics_win_over_synchronised_ones_and_get_their_times(tmp_path):
+    plain = "[Verse]\nÉén,\ntwee!"
+    write_id3(tmp_path / "a.mp3", [(b"USLT", b"\3eng\0" + plain.encode()), (b"SYLT", synced_frame(LINES))])
+    (entry,) = read_song_folder(tmp_path)
+    assert entry.fields["lyrics"] == plain
+    assert entry.timed_lyrics == [(0.255, "[Verse]"), (0.255, "Één,"), (65, "twee!")]
+
+
+def test_synchronised_chords_are_no_lyrics(tmp_path):
+    write_id3(tmp_path / "a.mp3", [(b"SYLT", synced_frame([("Am", 0)], content=5))])
+    assert described(tmp_path) == SongText()
+
+
+def test_damaged_synchronised_lyrics_are_named(tmp_path, capsys):
+    write_id3(tmp_path / "a.mp3", [(b"SYLT", synced_frame(LINES)[:-3])])
+    assert described(tmp_path) == SongText()
+    assert "a.mp3: its tag SYLT cannot be read" in capsys.readouterr().err
+
+
+def write_flac_comments(path, comments):
+    """By hand, since FFmpeg writes a name only once. The block goes after the 42 bytes that start every FLAC."""
+    block = bytes(4) + len(comments).to_bytes(4, "little")
+    block += b"".join(len(text.encode()).to_bytes(4, "little") + text.encode() for text in comments)
+    audio = write_tagged(path, {}).read_bytes()
+    path.write_bytes(audio[:42] + b"\4" + len(block).to_bytes(3) + block + audio[42:])
+
+
+@pytest.mark.parametrize(
+    ("comments", "lyrics", "is_named"),
+    [
+        (["LYRICS=één;twee\ndrie", "Lyrics=one;two\nthree"], "één;twee\ndrie", True),
+        (["UNSYNCEDLYRICS=one;two\nthree"], "one;two\nthree", False),
+        (["LYRICS=one", "LYRICS=two; three"], "one\ntwo; three", False),
+    ],
+)
+def test_repeated_comments_are_told_from_a_semicolon_in_the_lyrics(tmp_path, capsys, comments, lyrics, is_named):
+    write_flac_comments(tmp_path / "a.flac", comments)
+    assert described(tmp_path).lyrics == lyrics
+    assert ("two values for lyrics; that of a later" in capsys.readouterr().err) == is_named

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...console import InputError
-from .lyrics import quoted
+from .lyrics import TRANSCRIBER_HEADER, quoted
 from .prompts import READERS, read_values
 from .record import BOOKKEEPING, FIELD_OF, Fields, Origin, heading, known_fields
 from .stamps import Line
@@ -101,6 +101,8 @@ def split_keyed(text: str) -> Split:
 def is_keyed(text: str) -> bool:
     """A line of a song may start with `Key:` too, so without a caption or lyrics key all lines must be values."""
     split = split_keyed(text)
+    if TRANSCRIBER_HEADER.match(text.strip()):
+        return False
     if split.unkeyed and split.fields == {"lyrics"} and Line(split.values[-1].lines[0]).is_sung:
         return False  # `Lyrics: Anna Berg`, below a title or a song, is a credit
     if "caption" in split.fields or "lyrics" in split.fields:
@@ -116,10 +118,11 @@ def end_of_lyrics(lines: list[str], given: set[str]) -> int:
     for number in reversed(range(1, len(lines))):
         line = lines[number]
         keyed = keyed_line(line)
-        if keyed and keyed.field not in given and keyed.is_understood and not line[0].isspace():
-            end = number
-        elif not keyed and line and not line.startswith((" ", "\t", "#")):
+        may_follow_a_key = keyed.field not in given if keyed else line[:1] in ("", " ", "\t", "#")
+        if not may_follow_a_key:
             break
+        if keyed and keyed.is_understood and not line[0].isspace():
+            end = number
     return end
 
 

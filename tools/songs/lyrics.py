@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ...console import listing
 from .prompts import INSTRUMENTAL
-from .stamps import Line, read_sheet, timed_lines
+from .stamps import Line, going_back, read_sheet, timed_lines
 from .unsung import (
     doubtful_lines,
     possible_translation,
@@ -71,6 +71,7 @@ def read_lyrics(text: str, is_lrc_file: bool = False) -> Lyrics:
         "left out, as a lyrics site's own text: {}": site_text,
         "left out, as credits or a notice: {}": credits,
         "left out, as a translation, since each has the time of the line before: {}": translation,
+        "kept in the order typed, though the times start again at {}": going_back(lines) if sheet.is_lrc else [],
         "kept, but perhaps a translation: {}. Delete what is not sung": possible_translation(lines, sheet.is_lrc),
         "kept, but perhaps not sung: {}. Delete such lines, and write a section or a singer as [Chorus] or [Anna]": (
             doubtful_lines(lines)
@@ -86,6 +87,8 @@ def letters_of(line: Line) -> str:
 
 def with_times_of(timed: list[tuple[float, str]], text: str) -> list[tuple[float, str]]:
     """Typed lyrics get the times of others whose sung lines are the same, but for case and punctuation."""
+    if not timed:
+        return []
     known = [line for seconds, words in timed if (line := Line(words, seconds)).is_sung]
     lines = [Line(words) for words in text.split("\n")]
     if list(map(letters_of, known)) != [letters_of(line) for line in lines if line.is_sung]:

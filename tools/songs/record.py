@@ -119,7 +119,7 @@ def known_fields(pairs: Iterable[tuple[str, Any]], origin: Origin) -> Fields:
             continue
         if name in fields and not is_same(name, fields[name], text):
             raise InputError(f"{origin.name} gives two values for {name}, {quoted([fields[name], text])}; keep one")
-        fields.setdefault(name, text)
+        fields[name] = text
     return fields
 
 

@@ -19,8 +19,8 @@ CUE_TIMES = re.compile(rf"({TIME}) *(?:--> *{TIME}(?: +\w+:\S+)*|,{TIME})")
 VTT_REMARK = re.compile(r"(?:WEBVTT|NOTE|STYLE|REGION)\b")
 LRC_KEYS = "ar|al|ti|au|by|re|ve|id|la|lang|language|lr|length|offset|tool|encoding|hash|sign|qq|total|kana|#"
 LRC_HEADER = re.compile(rf"\[({LRC_KEYS}):.*\]", re.IGNORECASE)
-LRC_STAMP = re.compile(r"\[\d+:\d\d[.,:]\d+\]")
-TWO_STAMPS = re.compile(rf"\[{TIME}\]\s*\[{TIME}\]")
+LRC_STAMP = re.compile(r"\[\d+:\d\d[.,]\d+\]")
+ONLY_IN_LRC = re.compile(rf"\[{TIME}\]\s*\[{TIME}\]|\[\d+:\d\d:[6-9]\d\]")  # two times, or hundredths after a colon
 SECTION_MARK = re.compile(r"\[[^\]]*\]")
 # LRC names the singer as v1, or as male, female and duet. Whatever stands before the first word's time is a name too.
 VOICE_MARK = re.compile(rf"(?:[vV]\d+|[MFD男女合])[:：]|[^<>:：]{{1,30}}[:：] *(?=<{TIME}>)")
@@ -117,14 +117,12 @@ def starts_again(rows: list[StampedRow]) -> bool:
     latest = 0.0
     is_after_heading = False
     for times, line in rows:
-        if times:
-            if is_after_heading and times[0] < latest:
-                return True
+        is_after_heading = is_after_heading or bool(SECTION_MARK.fullmatch(line.words) or (line.words and not times))
+        if times and is_after_heading and times[0] < latest:
+            return True
+        if times and line.is_sung:
             latest = times[0]
-        if line.words:
-            is_after_heading = not (times and line.is_sung)
-            if is_after_heading and times and times[0] < latest:
-                return True
+            is_after_heading = False
     return False
 
 
@@ -171,7 +169,7 @@ def read_sheet(text: str, is_lrc_file: bool) -> Sheet:
         headers = {
             header[1].lower(): row[header.end(1) + 1 : -1] for row in rows if (header := LRC_HEADER.fullmatch(row))
         }
-        times_as_players_do = all(LRC_STAMP.match(row) for row in stamped) or any(map(TWO_STAMPS.match, stamped))
+        times_as_players_do = all(LRC_STAMP.match(row) for row in stamped) or any(map(ONLY_IN_LRC.match, stamped))
         is_lrc = is_lrc_file or has_header or times_as_players_do
         body = [row for row in rows if not LRC_HEADER.fullmatch(row)]
         return Sheet(read_stamped(body, STAMP, is_lrc), bool(stamped), is_lrc, headers)
@@ -182,6 +180,12 @@ def read_sheet(text: str, is_lrc_file: bool) -> Sheet:
     return Sheet([Line(row) for row in text.split("\n")])
 
 
+def going_back(lines: list[Line]) -> list[str]:
+    """The sung lines whose time is earlier than that of the line before."""
+    timed = [(line.seconds, line.words) for line in lines if line.is_sung and line.seconds is not None]
+    return [words for (earlier, _), (later, words) in itertools.pairwise(timed) if later < earlier]
+
+
 def timed_lines(lines: list[Line]) -> list[tuple[float, str]]:
     """Every line with a time, or none if most sung lines lack one or the times go back.
 
@@ -189,9 +193,9 @@ def timed_lines(lines: list[Line]) -> list[tuple[float, str]]:
     """
     sung = [line for line in lines if line.is_sung]
     stated = [line.seconds for line in sung if line.seconds is not None]
-    if 2 * len(stated) <= len(sung) or any(later < earlier for earlier, later in itertools.pairwise(stated)):
+    if 2 * len(stated) <= len(sung) or going_back(lines):
         return []
-    if len(stated) > 1 and stated[0] == stated[-1]:  # some programs stamp every line with 00:00
+    if len(stated) > 1 and not stated[-1]:  # some programs stamp every line with 00:00
         return []
     timed: list[tuple[float, str]] = []
     seconds = stated[0]

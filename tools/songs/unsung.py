@@ -141,8 +141,8 @@ def scripts_of(words: str) -> list[str]:
     """Those of its first and its last letter. Japanese mixes scripts, and is told by its kana."""
     if re.search("[ぁ-ヺ]", words):
         return ["KANA", "KANA"]
-    letters = [letter for letter in words if letter.isalpha()] or [" "]
-    return [unicodedata.name(letter, "").partition(" ")[0] for letter in (letters[0], letters[-1])]
+    ends = (next(filter(str.isalpha, letters)) for letters in (words, words[::-1]))
+    return [unicodedata.name(letter, "").partition(" ")[0] for letter in ends]
 
 
 def possible_translation(lines: list[Line], is_lrc: bool) -> list[str]:
@@ -150,7 +150,7 @@ def possible_translation(lines: list[Line], is_lrc: bool) -> list[str]:
     groups = sharing_a_time(lines)
     if is_lrc and len(groups) > 1 and (seconds := [line.words for group in groups for line in group[1:]]):
         return seconds
-    sung = [line.words for line in lines if line.is_sung]
+    sung = [line.words for line in lines if line.is_sung and any(map(str.isalpha, line.words))]
     if len(sung) < 3:
         return []
     scripts = [scripts_of(words) for words in sung]
@@ -172,7 +172,7 @@ def doubtful_lines(lines: list[Line]) -> list[str]:
     worded = [line.words.strip() for line in lines if line.words.strip()]
     edges = {*worded[:2], *worded[-2:]}
     found = []
-    for words in worded:
+    for words in dict.fromkeys(worded):
         is_heading = words in edges and WORD_FOR_LYRICS.search(words)
         is_notice = len(worded) == 1 and Line(words).is_sung and NO_WORDS_NOTICE.search(words)
         if is_heading or is_notice or is_credit(words) or is_name(label_of(words)) or FOREIGN_TO_A_SONG.search(words):
