@@ -10,7 +10,7 @@ from ..console import Event, InputError, Listener, launch, say, warn
 from ..options import TrainConfig
 from .report.history import History
 from .report.page import write_report
-from .report.verdict import advice, verdict
+from .report.verdict import advice, training_loss_rose, verdict
 from .sound.previews import Evaluating, Previews
 
 REPORT_SECONDS = 30
@@ -32,7 +32,8 @@ class LiveReport:
         if event["event"] == "end":
             self.writer.shutdown()
             history = self.write(event["outcome"])
-            if history.validations and event["outcome"] in ("finished", "stopped_early"):
+            is_complete = event["outcome"] in ("finished", "stopped_early")
+            if is_complete and (history.validations or training_loss_rose(history)):
                 say(f"{verdict(history)} {advice(history)}")
             return
         has_preview = event["event"] == "epoch" and self.sample_every and event["epoch"] % self.sample_every == 0

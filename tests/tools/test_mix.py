@@ -8,7 +8,7 @@ import torch
 
 from acestep_lora import load_adapter, load_decoder
 from acestep_lora.checkpoint import AdapterWeights, read_adapter, write_adapter
-from acestep_lora.tools.adapters.mix import low_rank
+from acestep_lora.tools.adapters import low_rank
 from helpers import decoder_inputs, distance, output_of, snapshot
 from loaders import through_comfyui, through_diffusers, through_peft, write_random_adapter
 
@@ -92,12 +92,34 @@ def test_the_share_that_is_lost_is_the_true_one(mix, model, tmp_path, kind):
     assert snapshot(tmp_path / "again") == snapshot(tmp_path / "mix")
 
 
-def test_the_randomised_svd_is_nearly_the_best():
+def test_both_ways_to_the_svd_find_the_best_approximation():
     generator = torch.Generator().manual_seed(0)
-    change = torch.kron(torch.randn(16, 16, generator=generator), torch.randn(32, 24, generator=generator))
-    up, down = low_rank(change, 32)
-    least = torch.linalg.svdvals(change)[32:].norm()
-    assert (change - up @ down).norm() < 1.01 * least
+    first = torch.randn(16, 20, generator=generator)
+    second = torch.randn(32, 24, generator=generator)
+    change = torch.kron(first, second)
+    least = float(torch.linalg.svdvals(change)[32:].norm())
+    by_tolerance = {1e-4: low_rank.of_kronecker_product(first, second, 32), 1e-2: low_rank.of_matrix(change, 32)}
+    for tolerance, found in by_tolerance.items():
+        loss = float((change - found.up @ found.down).norm())
+        assert loss == pytest.approx(least, rel=tolerance)
+        assert found.squared_loss == pytest.approx(loss**2, rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["dora", "lokr"])
+def test_the_convolution_goes_through_the_svd_too(mix, model, tmp_path, kind):
+    from peft import LoKrConfig, LoraConfig, get_peft_model
+
+    settings = {"r": 2, "target_modules": ["proj_in.1", "q_proj"]}
+    config = LoraConfig(use_dora=True, **settings) if kind == "dora" else LoKrConfig(**settings)
+    theirs = get_peft_model(load_decoder(model), config)
+    generator = torch.Generator().manual_seed(0)
+    for weight in theirs.parameters():
+        if weight.requires_grad:
+            weight.data += torch.randn(weight.shape, generator=generator) / 10
+    theirs.save_pretrained(tmp_path / "theirs")
+    assert mix(tmp_path / "theirs", "--model", model).status == 0
+    mixed = through_peft(load_decoder(model), tmp_path / "mix")(**decoder_inputs())[0]
+    assert distance(mixed, theirs.eval()(**decoder_inputs())[0]) < 1e-5
 
 
 def test_a_dora_finds_its_recorded_model_or_asks_for_it(mix, model, tmp_path):

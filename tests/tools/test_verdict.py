@@ -219,3 +219,11 @@ def test_the_verdict_on_training_loss_sees_through_times_and_songs(trend, beginn
         draws.append([[song, t, 3 * t + 0.2 * song + trend(step / 800) + rng.gauss(0, 0.03)]])
     assert verdict(history_of(draws, [], 800)).startswith(beginning)
     assert verdict(history_of(draws[:9], [], 800)).startswith("Too early")
+
+
+def test_without_validation_a_rising_loss_is_no_save_to_load_unheard():
+    history = with_saves(recorded("overfit"), final=240)
+    history.validations.clear()
+    assert (headline(history).text, advice(history)) == ("? Not validated", "Load final/ (step 240).")
+    history.steps = [line | {"step": step} for step, line in enumerate(reversed(history.steps), 1)]
+    assert (headline(history).tone, advice(history)) == ("harmful", "Listen before you use final/ (step 240).")

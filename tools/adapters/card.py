@@ -130,6 +130,8 @@ def card_of(adapter: AdapterWeights) -> str:
         "",
         "## Settings",
         "",
+        "These say how it was made. The file has its scale built in, so none of them is needed to play it.",
+        "",
         *(f"- {name}: {code(value)}" for name, value in shown_settings(adapter).items()),
     ]
     text = "\n".join(lines) + "\n\n"

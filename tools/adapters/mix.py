@@ -12,12 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...base_model import Source, empty_decoder
-from ...checkpoint import AdapterWeights, match_modules
+from ...checkpoint import AdapterWeights, kronecker_factors, match_modules
 from ...console import InputError, inline, progress_bar, say, warn
-from ...device import CPU, return_freed_pages, seeded
+from ...device import return_freed_pages
 from ...files import whole
 from ...foreign_adapters import Factors, changed_shape
 from ..arguments import add_model_flags, command_parser, number, user_path
+from . import low_rank
 from .choice import ChosenAdapter, add_adapter_flags, paths_and_strengths, shared_base_model
 from .convert import check_new_folder, read_for_ace_step, warn_of_loaders
 from .facts import adaptable_shapes, recorded
@@ -26,18 +27,19 @@ from .origins import about_the_mix, check_same_model
 
 DEFAULT_RANK = 128
 NOTABLE_LOSS = 0.1
-# The randomised SVD looks at this many directions beyond the rank, and refines them so many times.
-SPARE_DIRECTIONS = 64
-REFINEMENTS = 3
 
 
-def low_rank(change: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """up [out, rank] and down [rank, in], whose product is close to change [out, in]."""
-    directions = min(rank + SPARE_DIRECTIONS, *change.shape)
-    with seeded(CPU, 0):  # so that the same command writes the same file
-        left, sizes, right = torch.svd_lowrank(change, q=directions, niter=REFINEMENTS)
-    roots = sizes[:rank].sqrt()
-    return left[:, :rank] * roots, (right[:, :rank] * roots).T
+class BaseWeights:
+    """A model's weights, read one at a time."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.shapes = adaptable_shapes(empty_decoder(source))
+
+    def read(self, module: str) -> Tensor:
+        key = f"decoder.{module}.weight"
+        file, stored_key = self.source.locate({key: self.shapes[module]})[key]
+        return file.read(stored_key).float()
 
 
 @dataclass
@@ -61,44 +63,39 @@ class Ingredient:
         weights = self.adapter.weights
         if module not in weights.modules:
             return 0
-        if self.is_plain_lora:
-            return weights.shape["rank"]
-        return min(self.svd_rank, *changed_shape(weights.modules[module]))
+        factors = weights.modules[module]
+        if weights.is_lokr or "dora_scale" in factors:
+            return min(self.svd_rank, *changed_shape(factors))
+        return len(factors["lora_A"])
 
-    def up_and_down(self, module: str, base_weight: Tensor) -> tuple[Tensor, Tensor]:
-        """At strength 1. base_weight: [out, in], whose values matter only to weight decomposition."""
+    def up_and_down(self, module: str, base: BaseWeights | None) -> tuple[Tensor, Tensor]:
+        """At strength 1. Only weight decomposition needs the base model."""
         weights = self.adapter.weights
-        if self.is_plain_lora:
-            factors = weights.modules[module]
+        factors = weights.modules[module]
+        if "dora_scale" in factors:
+            assert base is not None
+            change = weights.change(module, base.read(module))
+            found = low_rank.of_matrix(change.flatten(1), self.svd_rank)
+        elif weights.is_lokr:
+            first, second = kronecker_factors(factors)
+            found = low_rank.of_kronecker_product(weights.scale(module) * first, second, self.svd_rank)
+        else:
             return factors["lora_B"].flatten(1), factors["lora_A"].flatten(1)
-        change = weights.change(module, base_weight)
-        up, down = low_rank(change, self.rank_in(module))
-        self.squared_change += float(change.square().sum())
-        remainder = change.addmm_(up, down, alpha=-1)
-        self.squared_loss += float(remainder.square().sum())
-        return up, down
-
-
-def base_weight_of(module: str, shape: tuple[int, int], source: Source, shapes: dict[str, tuple[int, ...]]) -> Tensor:
-    key = f"decoder.{module}.weight"
-    file, stored_key = source.locate({key: shapes[module]})[key]
-    return file.read(stored_key).float().view(shape)
+        self.squared_change += found.squared_change
+        self.squared_loss += found.squared_loss
+        return found.up, found.down
 
 
 def mixed_modules(
-    ingredients: list[Ingredient], shapes: dict[str, tuple[int, int]], rank: int, source: Source | None
+    ingredients: list[Ingredient], modules: list[str], rank: int, base: BaseWeights | None
 ) -> Iterator[tuple[str, Factors]]:
     """Factors side by side add their products. Zeros fill each module up to the one rank that every loader needs."""
-    base_shapes = adaptable_shapes(empty_decoder(source)) if source else {}
-    for module, shape in progress_bar(shapes.items(), "Mixing"):
+    for module in progress_bar(modules, "Mixing"):
         present = [one for one in ingredients if module in one.adapter.weights.modules]
-        base_weight = torch.zeros(1, 1).expand(shape)
-        if source and any("dora_scale" in one.adapter.weights.modules[module] for one in present):
-            base_weight = base_weight_of(module, shape, source, base_shapes)
         ups = []
         downs = []
         for one in present:
-            up, down = one.up_and_down(module, base_weight)
+            up, down = one.up_and_down(module, base)
             ups.append(one.adapter.strength * up)
             downs.append(down)
         spare = rank - sum(len(down) for down in downs)
@@ -109,20 +106,20 @@ def mixed_modules(
         return_freed_pages()
 
 
-def base_for(chosen: list[ChosenAdapter], options: argparse.Namespace) -> Source | None:
+def base_for(chosen: list[ChosenAdapter], options: argparse.Namespace) -> BaseWeights | None:
     """Only weight decomposition needs one. A model that is named all the same must fit."""
     decomposed = [adapter for adapter in chosen if adapter.weights.is_decomposed]
     if not decomposed and not options.model:
         return None
     source = shared_base_model(decomposed + chosen, options.model, options.checkpoint_dir)
-    shapes = adaptable_shapes(empty_decoder(source))
+    base = BaseWeights(source)
     for adapter in chosen:
-        match_modules(adapter.weights, shapes, adapter.path)
+        match_modules(adapter.weights, base.shapes, adapter.path)
     for adapter in decomposed:
         name = recorded(adapter.weights, "name")
         if name not in ("", source.name):
             warn(f"{inline(adapter.path)} was trained on {inline(name)}, but is mixed as on {inline(source)}")
-    return source
+    return base
 
 
 def tell_result(ingredients: list[Ingredient], mix: AdapterWeights, folder: Path) -> None:
@@ -143,7 +140,7 @@ def tell_result(ingredients: list[Ingredient], mix: AdapterWeights, folder: Path
 
 def write_mix(chosen: list[ChosenAdapter], options: argparse.Namespace, folder: Path) -> None:
     check_same_model(chosen)
-    source = base_for(chosen, options)
+    base = base_for(chosen, options)
     ingredients = [Ingredient(adapter, options.rank or DEFAULT_RANK) for adapter in chosen]
     if options.rank and all(one.is_plain_lora for one in ingredients):
         warn("--rank is not used: it is for DoRAs and LoKrs, and LoRAs are mixed exactly, at the sum of their ranks")
@@ -151,7 +148,7 @@ def write_mix(chosen: list[ChosenAdapter], options: argparse.Namespace, folder: 
     rank = max(sum(one.rank_in(module) for one in ingredients) for module in shapes)
     mix = AdapterWeights({"adapter_type": "lora", "rank": rank, "alpha": rank}, {}, about_the_mix(chosen))
     with whole(folder) as draft:
-        write_lora(draft, mix, shapes, mixed_modules(ingredients, shapes, rank, source))
+        write_lora(draft, mix, shapes, mixed_modules(ingredients, list(shapes), rank, base))
     tell_result(ingredients, mix, folder)
     warn_of_loaders(folder, mix.shape, list(shapes))
 

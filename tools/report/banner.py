@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .history import History
 from .markup import Html, element, joined
-from .verdict import advice, harms, helps, is_past_its_best, planning, training_trend, verdict
+from .verdict import advice, harms, helps, is_past_its_best, planning, training_loss_rose, verdict
 
 
 class Headline(NamedTuple):
@@ -14,8 +14,7 @@ class Headline(NamedTuple):
 
 def headline(history: History) -> Headline:
     if not history.validations:
-        trend = training_trend(history.draws())
-        if trend and trend.rose:
+        if training_loss_rose(history):
             return Headline("harmful", "✕ The training loss rose")
         return Headline("unknown", "? Not validated")
     last = history.validations[-1]

@@ -28,7 +28,8 @@ h2 { margin: 28px 0 6px; font-size: 18px }
 .harmful h2 { margin: 0 -14px 8px; padding: 6px 14px 10px; color: var(--paper); background: var(--tone) }
 
 .plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)); gap: 18px 26px }
-figure { margin: 0; display: flex; flex-direction: column; justify-content: space-between }
+figure { margin: 0; display: flex; flex-direction: column }
+svg { margin-top: auto }
 figcaption { font-weight: 600 }
 figcaption span { display: inline-block; font-weight: 400; font-size: 13px; margin-left: 10px; color: var(--faint) }
 figcaption span::before { content: ""; display: inline-block; width: 18px; margin: 0 4px 4px 0;

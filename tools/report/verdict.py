@@ -45,6 +45,11 @@ def training_trend(draws: list[Draw], from_quarter: int = 0) -> Trend | None:
     return Trend(fmean(before), fmean(after), noise)
 
 
+def training_loss_rose(history: History) -> bool:
+    trend = training_trend(history.draws())
+    return trend is not None and trend.rose
+
+
 def noise_of(validation: Validation) -> float:
     return HELD_OUT_ERRORS * validation.error
 
@@ -115,8 +120,7 @@ def held_out_verdict(history: History, now: str) -> str:
     if is_past_its_best(validations):
         figures = f"the gain was {best.gain:.2%} there, and now {now}"
         harm = ", and now harmful" if harms(last) else ""
-        trend = training_trend(history.draws())
-        if trend and trend.rose:
+        if training_loss_rose(history):
             return f"Unstable since step {best.step}{harm}: {figures}. The training loss rose too, so lower --lr."
         return f"Overfitting since step {best.step}{harm}: {figures}. Add songs, lower --lr, or train fewer epochs."
     if not helps(last):
@@ -192,7 +196,7 @@ def advice(history: History) -> str:
     folder = f"{history.name_of(save)} (step {save.step})"
     validation = history.validation_nearest(save.step)
     if not validation:
-        return f"Load {folder}."
+        return f"Listen before you use {folder}." if training_loss_rose(history) else f"Load {folder}."
     text = advice_on(folder, validation, history.split_is_trusted)
     return f"{text} {measured_planning(validation)}".rstrip()
 
