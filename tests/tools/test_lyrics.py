@@ -78,6 +78,7 @@ def test_stamps_and_markup_go_without_a_remark(stamped, sung):
         "it is\n4:44\n\nagain",
         "9:05 train\n  is  late\n\n\n[Al: softly]\nla",
         "[Verse 1: Anna]\nShe said: go home\nR&B; rock & roll <3\n<a cappella>\n[Chorus]\n(ooh) A B\n#1 in my heart",
+        "Music by the river\nHome - at last",
         "그대 손을 잡고\nBaby hold on\n밤이 깊어가\n우리 둘만 tonight",
     ],
 )
@@ -130,7 +131,8 @@ def test_each_line_gets_its_time(text, timed):
     ("text", "sung", "named"),
     [
         ("[00:00.00]雨 - 某人\n[00:01.00]词：甲\n[00:02.00]混音师：乙\n[00:09.00]下雨了", "下雨了", "雨 - 某人"),
-        ("[00:00.00]작사: 가\n[00:09.00]비가 와\n[03:00.00]Produced by Kim", "비가 와", "'Produced by Kim'"),
+        ("[00:00.00]작사: 가\n[00:09.00]비가 와\n[03:00.00]Mixing: Kim", "비가 와", "'Mixing: Kim'"),
+        ("[00:00.00]作曲：田中\n[00:01.00]歌：鈴木\n[00:02.00]Produced by Kim\n[00:09.00]雨", "雨", "'歌：鈴木'"),
         ('{"t":0,"c":[{"tx":"x"}]}\n[00:09.00]one', "one", '{"t":0'),
         ("[00:00.00]Composer: Eve\n[00:05.00]This track is an instrumental", "[Instrumental]", "an instrumental"),
         ("[00:01.00]uno\n[00:01.00]one\n[00:05.00]dos\n[00:05.00]two\n[00:09.00]oh", "uno\ndos\noh", "'one', 'two'"),
@@ -159,6 +161,11 @@ def test_what_the_form_shows_to_be_unsung_is_left_out_and_quoted(text, sung, nam
         "Him: hello",
         "Anna & Ben: hello",
         "Chorus:",
+        "(Repeat chorus)",
+        "Sáng tác: Trần Văn",
+        "Writer(s): Eve Holm",
+        "Tin Cup - The Band",
+        "[b]loud[/b]",
         "bpm = 92",
         "120 BPM",
         "You might also like",
@@ -186,9 +193,11 @@ def test_what_only_a_guess_could_tell_is_kept_and_quoted(line):
         ("[00:01.00]uno\n[00:05.00]one\n[00:05.00]dos\n[00:09.00]two\n[00:09.00]tres\n[00:12.00]three\n"
          "[00:12.00]cuatro\n[00:15.00]four", 8, "translation"),
         ("один\none\nдва\ntwo", 4, "translation: 'one', 'two'"),
-        ("[00:01.00]one / 一\n[00:05.00]two / 二\n[00:09.00]three / 三", 3, "translation: 'one / 一'"),
+        ("[00:01.00]uno\n[00:01.01]one\n[00:05.00]dos\ntwo", 4, "translation: 'one', 'two'"),
+        ("[00:01.00]Words by Heart\n[00:05.00]two", 2, "not sung: 'Words by Heart'"),
+        ("one / 一\ntwo / 二\nthree / 三\nfour / 四", 4, "translation: 'one / 一'"),
         ("[00:01.00]one\n[00:05.00]Music: all I need\n[00:09.00]two", 3, "'Music: all I need'"),
-        ("[00:01.00]Lyrics: Eve\n[00:05.00]Anna: one\n[00:09.00]two", 2, "not sung: 'Anna: one'"),
+        ("[00:01.00]Lyrics: Eve\n[00:05.00]Anna: one\n[00:09.00]Anna: two", 2, "not sung: 'Anna: one'"),
     ],
 )  # fmt: skip
 def test_lines_that_may_be_sung_are_not_dropped(text, lines, named):

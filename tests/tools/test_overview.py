@@ -16,7 +16,7 @@ def flagged(text, sources=None):
 )
 def test_vocals_over_no_lyrics_are_flagged(caption):
     assert "no lyrics" in flagged(SongText(caption)) and "no lyrics" in flagged(SongText(caption, "[Intro]\n[Verse]"))
-    assert not flagged(SongText(caption, "la"))
+    assert not flagged(SongText(caption, "la la"))
 
 
 @pytest.mark.parametrize(
@@ -70,3 +70,8 @@ def test_a_txt_read_as_lyrics_is_flagged_when_the_genre_stands_in():
 
 def test_lyrics_in_the_caption_are_flagged():
     assert "'[Verse 1]', as lyrics do" in flagged(SongText("[Verse 1]\nRain on the roof"))
+
+
+@pytest.mark.parametrize("word", ["TBD", "nein", "暂无歌词"])
+def test_lyrics_of_one_short_word_are_flagged(word):
+    assert f"its whole lyrics are {word!r}" in flagged(SongText("piano", word))

@@ -8,7 +8,17 @@ from typing import NamedTuple
 from ...console import InputError
 from .lyrics import TRANSCRIBER_HEADER, quoted
 from .prompts import READERS, read_values
-from .record import BOOKKEEPING, FIELD_OF, Fields, Origin, heading, known_fields
+from .record import (
+    BOOKKEEPING,
+    CAPTION_OR_LYRICS,
+    FIELD_OF,
+    STYLE_FIELDS,
+    Fields,
+    Origin,
+    heading,
+    known_fields,
+    tidied,
+)
 from .stamps import Line
 from .unsung import is_credit
 
@@ -18,7 +28,6 @@ CLOSING_TAG = re.compile(r"</(\w+)>")
 OPENING_TAG = re.compile(r"^[ \t]*<(\w+)>", re.MULTILINE)
 HASHTAGS = re.compile(r"#\w[^:]*")
 YAML_BLOCK = re.compile(r"[|>][+-]?")
-STYLE_FIELDS = ("caption", "prompt", "genre")
 LYRICS_HINT = "if they are lyrics, put a `lyrics:` line before them"
 
 
@@ -238,7 +247,8 @@ def read_plain(text: str, field: str, origin: Origin) -> Fields:
 def lists_styles(text: str) -> bool:
     """One line of a few short, different phrases between commas, as in `dub techno, tape hiss, deep kick`."""
     phrases = [phrase.strip().lower() for phrase in re.split("[,，、]", text) if phrase.strip()]
-    if "\n" in text.strip() or not 3 <= len(phrases) <= 40 or re.search(r"[\[\]<>!?]|\. ", text):
+    fewest = 1 if re.search(r"\d ?bpm\b", text, re.IGNORECASE) else 3
+    if "\n" in text.strip() or not fewest <= len(phrases) <= 40 or re.search(r"[\[\]<>!?]|\. ", text):
         return False
     return len(set(phrases)) == len(phrases) and len(text.split()) <= 4 * len(phrases)
 
@@ -250,8 +260,7 @@ def read_song_txt(text: str, plain_field: str | None, origin: Origin) -> Fields:
     if is_keyed(text):
         return read_keyed(text, origin)
     if not plain_field and lists_styles(text):
-        origin.note("it is one line that lists styles, so it is read as the caption; if it is sung, start it `lyrics:`")
-        plain_field = "caption"
+        return {CAPTION_OR_LYRICS: tidied("caption", text)}
     if plain_field == "caption":
         return read_caption(text, origin)
     if key := next((keyed.key for keyed in split_keyed(text).values if keyed.field), None):

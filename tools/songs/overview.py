@@ -132,8 +132,15 @@ def caption_flag(song: Learned) -> str | None:
     return None
 
 
+def lyrics_flag(song: Learned) -> str | None:
+    """A stand-in such as `TBD`, or `no` in any language, is one short word."""
+    if re.fullmatch(r"\w{1,10}", song.text.lyrics):
+        return f"its whole lyrics are {song.text.lyrics!r}; if nothing is sung, write [Instrumental]"
+    return None
+
+
 def flags(songs: list[Learned]) -> list[str]:
-    found = [f"{inline(song.name)}: {flag}" for song in songs if (flag := caption_flag(song))]
+    found = [f"{inline(song.name)}: {flag}" for song in songs if (flag := caption_flag(song) or lyrics_flag(song))]
     names_of = defaultdict(list)
     for song in songs:
         names_of[song.fingerprint].append(song.name)

@@ -12,10 +12,15 @@ from ...console import InputError, inline, listing, warn
 from ...song_files import plain_name
 from .lyrics import quoted, read_lyrics, with_times_of
 from .prompts import INSTRUMENTAL, read_value, read_values
+from .unsung import without_markup
 
 Fields = dict[str, str]
 DRAFT = "draft"
+CAPTION_OR_LYRICS = "caption or lyrics"  # a field that is settled once all else about the song is known
 LRC_SUFFIXES = (".lrc", ".elrc")
+STYLE_FIELDS = ("caption", "prompt", "genre")
+# A terminal's colours, and what is left where files were joined.
+INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\0\ufeff]")
 SPELLINGS = {
     "caption": ["captions"],
     "prompt": ["description"],  # the caption, unless a song has one under that name
@@ -91,8 +96,12 @@ def is_same(name: str, first: str, second: str) -> bool:
     return first == second or meaning(name, first) == meaning(name, second)
 
 
-def tidied(value: object) -> str:
-    return plain_name("\n".join(line.rstrip() for line in str(value).strip().splitlines()))
+def tidied(name: str, value: object) -> str:
+    text = str(value)
+    if name in STYLE_FIELDS:
+        text = without_markup(text)
+    text = INVISIBLE.sub("", text).replace("\N{NO-BREAK SPACE}", " ")
+    return plain_name("\n".join(line.rstrip() for line in text.strip().splitlines()))
 
 
 def known_fields(pairs: Iterable[tuple[str, Any]], origin: Origin) -> Fields:
@@ -113,7 +122,7 @@ def known_fields(pairs: Iterable[tuple[str, Any]], origin: Origin) -> Fields:
             continue
         if isinstance(value, dict | list):
             raise InputError(f"{origin.name}: {key} is neither text nor a number; correct it")
-        text = tidied(value)
+        text = tidied(name, value)
         switches_off = value is False and name not in ("lyrics", "is_instrumental")
         if switches_off or meaning(name, text) is None:
             continue

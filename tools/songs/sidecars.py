@@ -17,7 +17,7 @@ from ...song_files import AUDIO_SUFFIXES, plain_name
 from .forms import read_keyed, read_plain, read_song_txt
 from .lists import DatasetFile, apply_tables, is_table
 from .lyrics_folders import is_lyrics_folder, lyrics_by_song
-from .record import DRAFT, LRC_SUFFIXES, Entry, Fields, Notes, Origin, folded, known_fields
+from .record import CAPTION_OR_LYRICS, DRAFT, LRC_SUFFIXES, Entry, Fields, Notes, Origin, folded, known_fields
 from .tags import read_synced_lyrics, read_tags
 from .typed_text import read_typed, read_typed_json
 from .unread import name_unread
@@ -165,6 +165,22 @@ def settle_caption(entry: Entry, notes: Notes) -> None:
     entry.drop("prompt")
 
 
+def settle_list_of_styles(entry: Entry, notes: Notes) -> None:
+    """A `song.txt` that is one line of phrases is the caption, unless the song has one."""
+    if CAPTION_OR_LYRICS not in entry.fields:
+        return
+    text = entry.fields[CAPTION_OR_LYRICS]
+    source = entry.sources[CAPTION_OR_LYRICS]
+    entry.drop(CAPTION_OR_LYRICS)
+    if "caption" in entry.fields and entry.sources.get("lyrics", DRAFT) != DRAFT:
+        outcome = "left out"
+    else:
+        field = "lyrics" if "caption" in entry.fields else "caption"
+        entry.take({field: text}, source, notes)
+        outcome = f"read as the {field}"
+    notes.add(entry.name, f"its .txt, one line of phrases, is {outcome}; start it `caption:` or `lyrics:` to be sure")
+
+
 def settle_instrumental(entry: Entry, notes: Notes) -> None:
     """A person's `is_instrumental` outranks lyrics that came with the file or were drafted, but not typed ones."""
     source = entry.sources.get("lyrics", "")
@@ -210,6 +226,7 @@ def read_songs(
         entries = dataset.choose(entries, folder, notes, reader.describe)
     for entry in entries:
         settle_caption(entry, notes)
+        settle_list_of_styles(entry, notes)
         settle_instrumental(entry, notes)
         entry.note_lyrics(notes)
     notes.tell()

@@ -23,7 +23,7 @@ LRC_STAMP = re.compile(r"\[\d+:\d\d[.,]\d+\]")
 ONLY_IN_LRC = re.compile(rf"\[{TIME}\]\s*\[{TIME}\]|\[\d+:\d\d:[6-9]\d\]")  # two times, or hundredths after a colon
 SECTION_MARK = re.compile(r"\[[^\]]*\]")
 # LRC names the singer as v1, or as male, female and duet. Whatever stands before the first word's time is a name too.
-VOICE_MARK = re.compile(rf"(?:[vV]\d+|[MFD男女合])[:：]|[^<>:：]{{1,30}}[:：] *(?=<{TIME}>)")
+VOICE_MARK = re.compile(rf"(?:[vV]\d+|[MFD男女合])[:：]|[(（【][男女合][)）】]|[^<>:：]{{1,30}}[:：] *(?=<{TIME}>)")
 
 
 class Line(NamedTuple):

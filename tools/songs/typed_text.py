@@ -28,6 +28,17 @@ def read_in_code_page(path: Path, code_page: str | None) -> str:
     return text
 
 
+def plain_text(text: str, path: Path) -> str:
+    """Refuses what only has the name of a text file."""
+    if text.lstrip().startswith("{\\rtf"):
+        raise InputError(
+            f"{inline(path)} is rich text (RTF); save it as plain text (in TextEdit: Format, Make Plain Text)"
+        )
+    if "\0" in text.rstrip("\0"):
+        raise InputError(f"{inline(path)} is not plain text, or is damaged; save it as UTF-8 text")
+    return text.rstrip("\0")
+
+
 def read_typed(path: Path, code_page: str | None) -> str:
     """Any Unicode form, or else the code page."""
     try:
@@ -36,13 +47,7 @@ def read_typed(path: Path, code_page: str | None) -> str:
         if not isinstance(error.__cause__, UnicodeDecodeError):
             raise
         text = read_in_code_page(path, code_page)
-    if text.lstrip().startswith("{\\rtf"):
-        raise InputError(
-            f"{inline(path)} is rich text (RTF); save it as plain text (in TextEdit: Format, Make Plain Text)"
-        )
-    if "\0" in text.rstrip("\0"):
-        raise InputError(f"{inline(path)} is not plain text, or is damaged; save it as UTF-8 text")
-    return text.rstrip("\0")
+    return plain_text(text, path)
 
 
 def parsed_json(text: str, where: str) -> Any:

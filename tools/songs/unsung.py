@@ -11,6 +11,7 @@ from collections import Counter
 
 from .stamps import TIME, Line
 
+SHORTEST_LINE_SECONDS = 0.15
 HTML_BREAK = re.compile(r"(?:<br ?/?>|</p>|</div>)\n?", re.IGNORECASE)
 HTML_TAG = re.compile(
     r"</?(?:[abipu]|em|strong|font|span|div|pre)(?: +[\w:-]+=[^<>\n]*)?>"  # an attribute tells it from <a cappella>
@@ -21,12 +22,12 @@ HTML_ENTITY = re.compile(r"&(?:[a-zA-Z]{2,8}|#\d{1,7}|#x[\da-fA-F]{1,6});")
 
 # Genius's page, as scrapers copy it: its parts are glued to the lyrics.
 SITE_HEADING = re.compile(
-    r"\A(?:(?:\d+ Contributors?|Translations).{0,999}? Lyrics(?:(?s:.{0,999}?)Read More\b)?|.{1,200}? Lyrics(?=\[))"
+    r"\A(?:(?:\d+ Contributors?\n?|Translations).{0,999}? Lyrics(?:(?s:.{0,999}?)Read More\b)?|.{1,200}? Lyrics(?=\[))"
 )
-SITE_COUNTER = re.compile(r"(?:\d{1,4}(?:\.\dK)?)?Embed(?:Share URLCopyEmbedCopy)?\Z")
+SITE_COUNTER = re.compile(r"(?<! )(?:\d{1,4}(?:\.\dK)?\n?)?Embed(?:Share URLCopyEmbedCopy)?\Z")
 SITE_ADVERT = re.compile(r"See .{1,80}? LiveGet tickets as low as \$\d+|You might also like")
 
-LABEL = re.compile(r"[(（【]?([^:：()\[\]]{1,40})[:：](?!\d)")
+LABEL = re.compile(r"[(（【]?([^:：\[\]]{1,40})[:：](?!\d)(.*)")
 ROLE = re.compile(
     r"\b(?:lyric(?:s|ist)?|words|music|(?:song)?writ(?:ers?|ten)|compos\w+|arrang\w+|produc\w+|mix(?:ed|ing|er)?"
     r"|master\w*|record(?:ed|ing)|engineers?|publish\w+|perform\w+|translat\w+|artist|album|title|source|vocals?"
@@ -37,10 +38,10 @@ ROLE = re.compile(
     re.IGNORECASE,
 )
 CREDITED_BY = re.compile(
-    r"\W{0,3}(?:lyrics|words|music|written|composed|arranged|produced|performed|translated|transcribed|synced|subtitles)"
-    r"(?: (?:and|&) \w+| provided)? by\b",
-    re.IGNORECASE,
+    r"(?i:\W{0,3}(?:lyrics|words|music|written|composed|arranged|produced|performed|translated|transcribed|synced"
+    r"|subtitles)(?: (?:and|&) \w+| provided)? by) (?!(?:the|an?|my|your) [a-z])"
 )
+ARTIST = re.compile(r"(?:.+ [-–] |[bB]y )(.+)")  # after a title, or below it
 NO_WORDS_NOTICE = re.compile(r"instrumental|[纯純]音[乐樂]|インスト|연주곡|инструментал", re.IGNORECASE)
 WORD_FOR_LYRICS = re.compile(
     r"\b(?:lyrics?|lrc|songtexte?|liedtexte?|paroles|letras?|testo|testi|tekst|sözleri|lirik|текст песни)\b"
@@ -51,7 +52,8 @@ CHORD = r"[A-G][#b]?(?:m|maj|min|dim|aug|sus|add)?\d{0,2}(?:/[A-G][#b]?)?"
 FOREIGN_TO_A_SONG = re.compile(
     r"[©℗]|(?i:\bcopyright\b|all rights reserved|https?:|www\.|\w\.(?:com|net|org|txt|lrc)\b)"  # notices, addresses
     r"|(?i:\bbpm\W{1,3}\d|\d ?bpm\b|you might also like|\d contributors?\b)"
-    r"|</\w|<[!?]|^\{|^#+ |^```|^\*\*|^\[\d+,\d+\]|^\[[a-z]+:\S|^\w+ ?= ?\S"  # markup and settings
+    r"|</\w|<[!?]|^\{|^#+ |^```|^\*\*|^\[\d+,\d+\]|^\[[a-z]+:\S|^\w+ ?= ?\S|\[/\w|^【"  # markup, settings
+    r"|(?i:^[(<*]*(?:intro|verse|(?:repeat |pre-)?chorus|refrain|bridge|instrumental|outro)(?: ?x?\d)?[)>*]*$)"
     rf"|[\[(<]{TIME}[\])>]|-->"
     rf"|^{CHORD}(?:[ |]+{CHORD})+$|\[{CHORD}\]\w"
 )
@@ -59,7 +61,7 @@ FOREIGN_TO_A_SONG = re.compile(
 
 def without_markup(text: str) -> str:
     text = HTML_TAG.sub("", HTML_BREAK.sub("\n", text))
-    return HTML_ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
+    return HTML_ENTITY.sub(lambda entity: html.unescape(entity[0]).replace("\N{NO-BREAK SPACE}", " "), text)
 
 
 def split_site_text(text: str) -> tuple[str, list[str]]:
@@ -73,24 +75,50 @@ def split_site_text(text: str) -> tuple[str, list[str]]:
     return text.strip(), left_out
 
 
-def label_of(words: str) -> str:
-    label = LABEL.match(words.strip())
-    return label[1].strip() if label else ""
+def label_and_value(words: str) -> tuple[str, str]:
+    """What stands before and after a colon, or nothing."""
+    match = LABEL.match(words.strip())
+    return (match[1].strip(), match[2].strip()) if match else ("", "")
+
+
+def is_name(text: str) -> bool:
+    """As `Anna`, `Verse 2` and `bpm` are, and `She said` is not."""
+    words = text.split()
+    if len(words) == 1:
+        has_no_capitals = text.lower() == text.upper()  # such a script may have no spaces either
+        return len(text) <= (6 if has_no_capitals else 20)
+    return 0 < len(words) <= 4 and not any(word.islower() for word in words if word != "and")
+
+
+def is_person(text: str) -> bool:
+    return is_name(text) and not text.islower()
+
+
+def names_a_role(words: str) -> bool:
+    label, _ = label_and_value(words)
+    return len(label.split()) <= 4 and ROLE.search(label) is not None
 
 
 def is_credit(words: str) -> bool:
-    label = label_of(words)
-    return bool((len(label.split()) <= 4 and ROLE.search(label)) or CREDITED_BY.match(words))
+    return names_a_role(words) or CREDITED_BY.match(words) is not None
 
 
 def credits_at_start(lines: list[Line]) -> int:
-    """How many lines go by until the last credit that comes before any singing."""
+    """How many lines go by until the last credit that comes before any singing.
+
+    A role that is not known has a label that stands once, while a singer's label comes again.
+    """
+    labels = Counter(label_and_value(line.words)[0] for line in lines)
     count = 0
     for number, line in enumerate(lines, 1):
-        is_title = not count and " - " in line.words
-        if is_credit(line.words) or line.words.startswith('{"'):  # NetEase writes its credits as JSON
+        label, value = label_and_value(line.words)
+        may_be_a_role = bool(label) and labels[label] == 1
+        may_be_the_title = not count and ARTIST.match(line.words)
+        is_known = names_a_role(line.words) or line.words.startswith('{"')  # NetEase writes its credits as JSON
+        goes_on = count and (CREDITED_BY.match(line.words) or (may_be_a_role and is_person(value)))
+        if is_known or goes_on:
             count = number
-        elif line.is_sung and not is_title and not label_of(line.words):
+        elif line.is_sung and not may_be_a_role and not may_be_the_title:
             break
     return count
 
@@ -98,7 +126,7 @@ def credits_at_start(lines: list[Line]) -> int:
 def split_credits(lines: list[Line]) -> tuple[list[Line], list[str]]:
     """Players' files give credits a time, before and after the singing. An instrumental's has a notice instead."""
     start = credits_at_start(lines)
-    end = max(start, len(lines) - credits_at_start(lines[::-1]))
+    end = len(lines) - credits_at_start(lines[start:][::-1])
     sung = [line for line in lines[start:end] if line.is_sung]
     if len(sung) == 1 and NO_WORDS_NOTICE.search(sung[0].words):
         end = start
@@ -145,13 +173,27 @@ def scripts_of(words: str) -> list[str]:
     return [unicodedata.name(letter, "").partition(" ")[0] for letter in ends]
 
 
+def without_their_own_time(lines: list[Line]) -> list[str]:
+    """In LRC that times at least half its lines, those with no time, or all but that of the line before."""
+    sung = [line for line in lines if line.is_sung]
+    times = [line.seconds for line in sung if line.seconds is not None]
+    if not any(times) or 2 * len(times) < len(sung):
+        return []
+    found = []
+    for above, line in itertools.pairwise(sung):
+        gap = None if line.seconds is None or above.seconds is None else line.seconds - above.seconds
+        comes_at_once = gap is not None and 0 <= gap < SHORTEST_LINE_SECONDS and above.voice == line.voice
+        if line.seconds is None or comes_at_once:
+            found.append(line.words)
+    return found
+
+
 def possible_translation(lines: list[Line], is_lrc: bool) -> list[str]:
-    """Lines that share their time with another, or that change script line by line or within every line."""
-    groups = sharing_a_time(lines)
-    if is_lrc and len(groups) > 1 and (seconds := [line.words for group in groups for line in group[1:]]):
-        return seconds
+    """Lines that lack a time of their own, or that change script line by line or within every line."""
+    if is_lrc and (untimed := without_their_own_time(lines)):
+        return untimed
     sung = [line.words for line in lines if line.is_sung and any(map(str.isalpha, line.words))]
-    if len(sung) < 3:
+    if len(sung) < 4:
         return []
     scripts = [scripts_of(words) for words in sung]
     if sum(above[0] != below[0] for above, below in itertools.pairwise(scripts)) >= 0.9 * (len(sung) - 1):
@@ -159,22 +201,24 @@ def possible_translation(lines: list[Line], is_lrc: bool) -> list[str]:
     return sung if sum(first != last for first, last in scripts) >= 0.9 * len(sung) else []
 
 
-def is_name(label: str) -> bool:
-    """As `Anna`, `Verse 2` and `bpm` are, and `She said` is not."""
-    words = label.split()
-    if len(words) == 1:
-        return len(label) <= (6 if label.lower() == label.upper() else 20)
-    return 0 < len(words) <= 4 and not any(word.islower() for word in words if word != "and")
+def is_heading_or_credit(words: str) -> bool:
+    """Of a line at either end. In any language, a credit is a label before a name."""
+    _, value = label_and_value(words)
+    artist = ARTIST.fullmatch(words)
+    name = artist[1] if artist else value
+    return bool(WORD_FOR_LYRICS.search(words)) or (is_person(name) and Line(words).is_sung)
 
 
 def doubtful_lines(lines: list[Line]) -> list[str]:
     """Those that look like a credit, a heading, a singer's name, a setting or markup."""
     worded = [line.words.strip() for line in lines if line.words.strip()]
-    edges = {*worded[:2], *worded[-2:]}
+    if len(worded) == 1 and Line(worded[0]).is_sung and NO_WORDS_NOTICE.search(worded[0]):
+        return worded
+    ends = {*worded[:2], *worded[-2:]}
     found = []
     for words in dict.fromkeys(worded):
-        is_heading = words in edges and WORD_FOR_LYRICS.search(words)
-        is_notice = len(worded) == 1 and Line(words).is_sung and NO_WORDS_NOTICE.search(words)
-        if is_heading or is_notice or is_credit(words) or is_name(label_of(words)) or FOREIGN_TO_A_SONG.search(words):
+        label, _ = label_and_value(words)
+        looks_unsung = is_credit(words) or is_name(label) or FOREIGN_TO_A_SONG.search(words)
+        if looks_unsung or (words in ends and is_heading_or_credit(words)):
             found.append(words)
     return found
