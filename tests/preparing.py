@@ -1,11 +1,14 @@
 """What the tests of `prepare` share."""
 
+import functools
 import json
 import re
 
 import pytest
 import torch
 
+from acestep_lora.tools.encoders import conditioning, hints
+from acestep_lora.tools.encoders.parts import stamp
 from acestep_lora.tools.songs import preparation
 from helpers import tone, write_audio
 
@@ -34,10 +37,18 @@ def first_samples(encoder, audio):
     return audio[0, : audio.shape[1] // 1920 * 1920].reshape(-1, 1920)[:, :64].clone()
 
 
+@functools.cache
+def stamp_once(*files):
+    """The tests' models never change."""
+    return stamp(files)
+
+
 def without_the_vae(monkeypatch):
     """It takes most of the time. The stand-in's latents are the first samples of each frame."""
     monkeypatch.setattr(preparation, "load_half", lambda *arguments: first_samples)
     monkeypatch.setattr(preparation, "encode", first_samples)
+    for owner in (preparation, conditioning, hints):
+        monkeypatch.setattr(owner, "stamp", lambda files: stamp_once(*files))
 
 
 def forbid_encoding_audio(monkeypatch):

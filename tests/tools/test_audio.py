@@ -94,3 +94,32 @@ def test_an_empty_mp3_is_one_clear_line(tmp_path, capfd, content, reason):
     with pytest.raises(InputError, match=reason):
         read_audio(tmp_path / "a.mp3")
     assert capfd.readouterr().err == ""
+
+
+def ogg_checksum(page):
+    value = 0
+    for byte in page:
+        value ^= byte << 24
+        for _ in range(8):
+            value = (value << 1 ^ (0x04C11DB7 if value >> 31 else 0)) & 0xFFFFFFFF
+    return value
+
+
+def test_an_ogg_file_that_ends_before_its_last_packet_has_its_true_length(tmp_path):
+    """As libsndfile writes Vorbis. FFmpeg gives that packet a duration of nearly 2**32."""
+    path = tmp_path / "a.ogg"
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("vorbis", rate=48000, options={"strict": "experimental"})
+        frame = av.AudioFrame.from_ndarray(tone(2.5), format="fltp", layout="stereo")
+        frame.sample_rate = 48000
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    data = path.read_bytes()
+    start = data.rindex(b"OggS")
+    page = bytearray(data[start:])
+    page[6:14] = (117_600).to_bytes(8, "little")  # the stream's last sample
+    page[22:26] = bytes(4)
+    page[22:26] = ogg_checksum(page).to_bytes(4, "little")
+    path.write_bytes(data[:start] + page)
+    with av.open(str(path)) as container:
+        assert max(packet.duration or 0 for packet in container.demux()) > 2**31
+    assert survey(path).seconds == pytest.approx(2.45, abs=0.05)

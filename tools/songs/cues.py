@@ -123,7 +123,8 @@ class CueSheets:
                 places.append(namesake)
             songs = self.songs_at(*places)
             if not songs:
-                warn(f"{inline(name)} is not used, since no song here is {file!r}; correct its FILE line")
+                reason = f"no song here is {file!r}" if file else "it names no file"
+                warn(f"{inline(name)} is not used, since {reason}; give its FILE line the recording's name")
             for entry in songs:
                 self.assign(entry, Sheet(name, tracks))
 

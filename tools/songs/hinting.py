@@ -16,6 +16,7 @@ from ..encoders.hints import Hinter
 from .jobs import Job, healthy, left_out_if_bad, with_progress
 from .prompts import TEXT_FIELDS, SongText, song_text
 from .record import Entry
+from .remembered import position_in
 from .stored import STORED, latents_fingerprint, part_of, stored_latents, stored_metadata, without_appended
 from .tensor_folder import FORMAT_VERSION, Staging, counted_files, digest, files_by_name, save_song, song_to_amend
 
@@ -56,9 +57,9 @@ def stored_job(path: Path) -> Job:
         text, doubts = song_text(metadata)
         for doubt in doubts:
             warn(f"{inline(job.name)}: {doubt}. It is left out")
-        caption = without_appended(text.caption, text.custom_tag) if text.custom_tag else text.caption
+        position = position_in(metadata, text.custom_tag) or "prepend"
         # Set apart, a trigger word at the end outlasts a caption that has to be shortened.
-        position = "prepend" if caption == text.caption else "append"
+        caption = without_appended(text.caption, text.custom_tag) if position == "append" else text.caption
         job.text = dataclasses.replace(text, caption=caption, tag_position=position)
         job.entry.sources = dict.fromkeys(TEXT_FIELDS, STORED)
     return job

@@ -29,7 +29,7 @@ def part_of(metadata: dict[str, Any], key: str) -> dict[str, Any]:
 def without_appended(caption: str, trigger: str) -> str:
     """The caption as it was before the trigger word was put at its end, if it was."""
     rest = caption.removesuffix(f", {trigger}")
-    return caption if has_trigger(rest, trigger) else rest
+    return caption if not trigger or has_trigger(rest, trigger) else rest
 
 
 def stored_latents(path: Path) -> Tensor:
