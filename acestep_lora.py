@@ -5,10 +5,10 @@ This file is the whole procedure, in reading order:
 1. the optimizer, the schedule (LinearLR, then cosine, in a SequentialLR) and the GradScaler;
 2. epochs, and the windows of songs that make one update each, with the remainder flushed;
 3. one pass: autocast, noising, the loss, backward;
-4. the update: unscale, clip, step;
+4. the update (unscale, clip, step), and one whole step of the run;
 5. validation;
 6. `fit`, the loop over these, which also saves (checkpoint.py writes the adapter's safetensors);
-7. `train`, which checks the input, sets everything up and calls `fit`.
+7. `train`, which has run_setup.py check the input and load the model, and then calls `fit`.
 """
 
 import os
@@ -24,14 +24,13 @@ if not __package__:
         __spec__.submodule_search_locations = __path__
         sys.modules.setdefault(__package__, sys.modules[__name__])
 
-import dataclasses
 import itertools
 import math
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -42,42 +41,18 @@ from torch.amp import GradScaler
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import ConstantLR, CosineAnnealingLR, LinearLR, LRScheduler, SequentialLR
 
-from .base_model import (
-    BaseModel,
-    borrowed,
-    config_of_lent,
-    empty_decoder,
-    find_model,
-    lent_model,
-    load_decoder,
-    load_model,
-    settings_for_lent,
-)
+from .base_model import BaseModel, load_decoder
 from .checkpoint import load_adapter
-from .cli import check_extras, has_tools, import_tool, run_command
-from .console import Console, InputError, Listener, RunError, say, warn
+from .cli import run_command
+from .console import InputError, Listener, RunError, say, warn
 from .data import Batch, Dataset, Example, SongLoss, Window, prefetched, to_batch
-from .device import DTYPES, Peers, check_kernels, choose_device, choose_precision, claimed, peak_memory, seeded
-from .fast import Graphs, graphs_apply
-from .files import locked
-from .injection import Adapter, injected
-from .memory import Runner, errors_explained, optimizer_bytes, plan_training, transformed
-from .options import DERIVED, TrainConfig, with_absolute_paths
-from .run_folder import RunFolder, Saver, step_line, validation_line
-from .run_setup import (
-    RunFacts,
-    accept_resume,
-    check_peers,
-    check_same_run,
-    describe_run,
-    held_out_names,
-    identity_of,
-    initial_adapter,
-    targets_of,
-    with_defaults,
-)
-from .song_files import song_files_in_use, trainable_songs
-from .training_state import Checkpoint, Events, Progress, TrainingState, Watchdog, ctrl_c_held_back
+from .device import seeded
+from .injection import Adapter
+from .memory import errors_explained, rehearse
+from .options import TrainConfig
+from .run_folder import Saver, hinted_figures, step_line, validation_line
+from .run_setup import Run, set_up
+from .training_state import EpochEnd, TrainingState, Watchdog, ctrl_c_held_back
 
 __all__ = ["InputError", "RunError", "TrainConfig", "TrainResult", "load_adapter", "load_decoder", "train"]
 
@@ -185,7 +160,7 @@ def predict(batch: Batch, model: BaseModel) -> Tensor:
     """The velocity from the clean latents towards the noise, as the model sees it: [B, T, 64] in fp32."""
     with autocast(model):
         noisy = noised(batch.clean, batch.noise, batch.t)
-        return model.velocity(noisy, batch.t, batch.context, batch.conditions)
+        return model.velocity(noisy, batch.t, batch.context, batch.conditions, batch.live_rows)
 
 
 def training_pass(
@@ -212,28 +187,22 @@ def preservation_pass(batch: Batch, model: BaseModel, scaler: GradScaler, adapte
     return losses.detach()
 
 
-def accumulate(
-    window: Window,
-    model: BaseModel,
-    adapter: Adapter,
-    scaler: GradScaler,
-    graphs: Graphs,
-    loss: LossFunction,
-    config: TrainConfig,
-) -> list[SongLoss]:
-    """Leaves the gradient of the window in the adapter. Without graphs, `graphs.run(f, *args)` is just `f(*args)`."""
-    adapter.gradient.zero_()  # every weight's .grad is a view of this tensor
+def accumulate(batches: list[list[Example]], run: Run, scaler: GradScaler, loss: LossFunction) -> list[SongLoss]:
+    """Leaves the gradient of the batches in the adapter. Without graphs, `graphs.run(f, *args)` is just `f(*args)`."""
+    model = run.model
+    graphs = run.runner.graphs
+    run.adapter.gradient.zero_()  # every weight's .grad is a view of this tensor
     losses = []
-    for examples in window.batches:
+    for examples in batches:
         batch = to_batch(examples, model.null_condition, model.device)
-        adapter.draw_dropout(examples[0].dropout_seed)
+        run.adapter.draw_dropout(examples[0].seed)
         # A caller's loss or module may draw random numbers, which must come again on resuming.
-        with seeded(model.device, examples[0].dropout_seed):
+        with seeded(model.device, examples[0].seed):
             if examples[0].is_preserved:
-                losses.append(graphs.run(preservation_pass, batch, model, scaler, adapter))
+                losses.append(graphs.run(preservation_pass, batch, model, scaler, run.adapter))
             else:
-                losses.append(graphs.run(training_pass, batch, model, scaler, loss, config))
-    return read_losses(window.batches, losses)
+                losses.append(graphs.run(training_pass, batch, model, scaler, loss, run.config))
+    return read_losses(batches, losses)
 
 
 def read_losses(batches: list[list[Example]], losses: list[Tensor]) -> list[SongLoss]:
@@ -248,16 +217,11 @@ def read_losses(batches: list[list[Example]], losses: list[Tensor]) -> list[Song
 # 4. The update
 
 
-def update(
-    weights: list[Tensor],
-    optimizer: Optimizer,
-    scheduler: LRScheduler,
-    scaler: GradScaler,
-    max_grad_norm: float,
-    losses_are_finite: bool,
-) -> float | None:
+def update(state: TrainingState, max_grad_norm: float, losses_are_finite: bool) -> float | None:
     """Returns the gradient's norm before clipping, or None if the update was skipped because it is not finite."""
-    scaler.unscale_(optimizer)
+    scaler = state.scaler
+    weights = list(state.adapter.parameters.values())
+    scaler.unscale_(state.optimizer)
     if not losses_are_finite:
         # The scale stays, since the fault is in the forward pass. Halving it each time would end in zero gradients.
         scaler.update(new_scale=scaler.get_scale())
@@ -268,10 +232,44 @@ def update(
         return None
     if max_grad_norm:
         nn.utils.clip_grads_with_norm_(weights, max_grad_norm, grad_norm)
-    scaler.step(optimizer)
+    scaler.step(state.optimizer)
     scaler.update()
-    scheduler.step()
+    state.scheduler.step()
     return float(grad_norm)
+
+
+def step(
+    upcoming: Iterator[Window], run: Run, state: TrainingState, watchdog: Watchdog, loss: LossFunction
+) -> EpochEnd | None:
+    """Accumulates the next window, updates the adapter, and records that."""
+    progress = run.progress
+    started = time.perf_counter()
+    window = next(upcoming)
+    losses = run.runner.retry_if_out_of_memory(lambda: accumulate(window.batches, run, state.scaler, loss))
+
+    # Under torchrun, each process has computed only its share of the window.
+    losses = sorted(run.peers.gather(losses))
+    run.peers.sum_in_place(run.adapter.gradient)
+    bad_songs = [one.song for one in losses if not math.isfinite(one.loss)]
+
+    lr = float(state.scheduler.get_last_lr()[0])
+    line = None
+    with ctrl_c_held_back():  # so that what an interrupt saves is a whole step, with its line of history
+        with state.changing():
+            grad_norm = update(state, run.config.max_grad_norm, losses_are_finite=not bad_songs)
+            if grad_norm is not None:
+                line = step_line(progress.epoch + 1, losses, lr, grad_norm, seconds=time.perf_counter() - started)
+                run.adapter.update_average(progress.step + 1)
+            epoch_end = progress.advance(window.song_count, line["loss"] if line else None, len(run.data.turns))
+        if line:
+            run.folder.log(progress.step, line)
+
+    if line:
+        watchdog.updated(progress.step)
+        run.events.emit("step", progress.step, **line)
+    else:
+        watchdog.skipped(progress.step, [one.song for one in losses], bad_songs)
+    return epoch_end
 
 
 # 5. Validation
@@ -293,175 +291,97 @@ def validation_pass(batch: Batch, model: BaseModel) -> Tensor:
     return flow_loss(predict(batch, model), batch.noise - batch.clean, batch.t)
 
 
-def held_out_losses(
-    batches: Iterable[list[Example]], model: BaseModel, adapter: Adapter, graphs: Graphs, adapted: bool
-) -> list[SongLoss]:
-    song_losses = []
-    with evaluating(model, adapter, adapted):
+def validation_losses(batches: Iterable[list[Example]], run: Run, adapted: bool) -> list[SongLoss]:
+    losses = []
+    with evaluating(run.model, run.adapter, adapted) as model:
         for examples in batches:
             batch = to_batch(examples, model.null_condition, model.device)
             # The base model is scored only once, which is not worth a graph.
-            losses = graphs.run(validation_pass, batch, model) if adapted else validation_pass(batch, model)
-            song_losses += read_losses([examples], [losses])
-    return song_losses
+            scored = run.runner.graphs.run(validation_pass, batch, model) if adapted else validation_pass(batch, model)
+            losses += read_losses([examples], [scored])
+    return losses
 
 
-def validate(
-    data: Dataset, model: BaseModel, adapter: Adapter, runner: Runner, peers: Peers, adapted: bool
-) -> list[SongLoss]:
+def score(run: Run, hinted: bool, adapted: bool) -> list[SongLoss]:
     """The loss of every held-out song at eight noise levels, always with the same noise."""
-    song_losses = runner.retry_if_out_of_memory(
-        lambda: held_out_losses(data.validation_batches(), model, adapter, runner.graphs, adapted)
-    )
-    return sorted(peers.gather(song_losses))
+    batches = partial(run.data.validation_batches, hinted)
+    losses = run.runner.retry_if_out_of_memory(lambda: validation_losses(batches(), run, adapted))
+    return sorted(run.peers.gather(losses))
+
+
+def validate(run: Run, score_base: Callable[[bool], list[SongLoss]], saver: Saver, watchdog: Watchdog) -> None:
+    """Sets the adapter against the base model, without hints and with, and keeps the best adapter so far."""
+    progress = run.progress
+    base_losses = score_base(False)
+    losses = score(run, hinted=False, adapted=True)
+    hinted_base_losses = score_base(True)
+    hinted_losses = score(run, hinted=True, adapted=True)
+    if not all(math.isfinite(one.loss) for one in losses + base_losses + hinted_losses + hinted_base_losses):
+        progress.validated_step = progress.step
+        warn(f"the validation at step {progress.step} is not finite. {watchdog.advice()}")
+        return
+    line = validation_line(losses, base_losses)
+    if hinted_losses:
+        line |= hinted_figures(hinted_losses, hinted_base_losses)
+    run.folder.log(progress.step, line)
+    run.events.emit("validation", progress.step, **line)
+    if progress.is_best(line["val_loss"]):
+        saver.save_adapter("best")
+    # It counts only now, so that a run that ends before this line validates again when it is resumed.
+    with ctrl_c_held_back():
+        progress.count_validation(line["val_loss"])
 
 
 # 6. The loop
 
 
-def fit(
-    config: TrainConfig,
-    model: BaseModel,
-    adapter: Adapter,
-    data: Dataset,
-    runner: Runner,
-    peers: Peers,
-    facts: RunFacts,
-    resumed: Checkpoint | None,
-    events: Events,
-    loss: LossFunction,
-) -> TrainResult:
-    weights = list(adapter.parameters.values())
-    progress = Progress(**resumed.record["progress"]) if resumed else Progress()
-    optimizer = make_optimizer(weights, config)
-    scheduler = make_schedule(optimizer, config, facts.total_steps, progress.step)
-    scaler = make_scaler(model.device, config)
-    state = TrainingState(adapter, optimizer, scaler, progress)
-    if resumed:
-        state.restore(resumed)
-    watchdog = Watchdog(adapter.parameters, scaler, progress.step, facts.total_steps)
-    rehearse(config, model, state, data, runner)
+def fit(run: Run, loss: LossFunction) -> TrainResult:
+    config = run.config
+    progress = run.progress
+    optimizer = make_optimizer(list(run.adapter.parameters.values()), config)
+    scheduler = make_schedule(optimizer, config, run.facts.total_steps, progress.step)
+    scaler = make_scaler(run.model.device, config)
+    state = TrainingState(run.adapter, optimizer, scheduler, scaler, progress)
+    if run.resumed:
+        state.restore(run.resumed)
+    watchdog = Watchdog(run.adapter.parameters, scaler, progress.step, run.facts.total_steps)
+    train_on = partial(accumulate, run=run, scaler=scaler, loss=flow_loss)
+    rehearse(run.runner, run.data, run.adapter, optimizer, train_on, partial(validation_losses, run=run, adapted=True))
 
     # Until here, any failure has left an earlier run in the folder as it was.
-    folder = RunFolder(config)
-    best_still_counts = peers.on_rank_zero(lambda: folder.begin(resumed, facts))
+    best_still_counts = run.peers.on_rank_zero(lambda: run.folder.begin(run.resumed, run.facts))
     if progress.best_step and not best_still_counts:
         progress.forget_best()
         say("best/ starts again from the next validation")
-    saver = Saver(folder, state, facts, resumed, events)
+    saver = Saver(run.folder, state, run.facts, run.resumed, run.events)
+    score_base = cache(partial(score, run, adapted=False))
+    upcoming = prefetched(windows(run.data, progress.epoch, progress.position))
 
-    validate_base = cache(lambda: validate(data, model, adapter, runner, peers, adapted=False))
-
-    def validate_if_due() -> None:
-        if not progress.is_validation_due(config):
-            return
-        base_losses = validate_base()
-        song_losses = validate(data, model, adapter, runner, peers, adapted=True)
-        if not all(math.isfinite(one.loss) for one in song_losses + base_losses):
-            progress.validated_step = progress.step
-            warn(f"the validation at step {progress.step} is not finite. {watchdog.advice()}")
-            return
-        line = validation_line(song_losses, base_losses)
-        if progress.is_best(line["val_loss"]):
-            saver.save_adapter("best")
-        with ctrl_c_held_back():
-            folder.log(progress.step, line)
-            progress.count_validation(line["val_loss"])
-        events.emit("validation", progress.step, **line)
-
-    upcoming = prefetched(windows(data, progress.epoch, progress.position))
-    with closing(upcoming), saver.guarding(), errors_explained(config, model.device, RunError, "during training"):
-        events.emit("start", progress.step, **facts.start)
-        if resumed and not folder.holds(resumed):  # from now on, this folder must be enough to go on
-            saver.save_checkpoint(temporary=True)
-        validate_if_due()  # an interrupt may have come between a step and its validation
-        while not progress.is_complete(config):
-            started = time.perf_counter()
-            window = next(upcoming)
-            epoch = progress.epoch + 1
-            lr = float(scheduler.get_last_lr()[0])
-
-            accumulate_window = partial(accumulate, window, model, adapter, scaler, runner.graphs, loss, config)
-            song_losses = runner.retry_if_out_of_memory(accumulate_window)
-
-            # Under torchrun, each process has computed only its share of the window.
-            song_losses = sorted(peers.gather(song_losses))
-            peers.sum_in_place(adapter.gradient)
-            bad_songs = [one.song for one in song_losses if not math.isfinite(one.loss)]
-
-            with ctrl_c_held_back():  # so that what an interrupt saves is a whole step, with its line of history
-                with state.changing():
-                    grad_norm = update(weights, optimizer, scheduler, scaler, config.max_grad_norm, not bad_songs)
-                    if grad_norm is None:
-                        progress.skipped += 1
-                    else:
-                        line = step_line(epoch, song_losses, lr, grad_norm, seconds=time.perf_counter() - started)
-                        progress.count_step(window.song_count, line["loss"])
-                        adapter.update_average(progress.step)
-                    epoch_end = progress.advance(window.song_count, epoch_length=len(data.turns))
-                if grad_norm is not None:
-                    folder.log(progress.step, line)
-
-            if grad_norm is None:
-                watchdog.skipped(progress.step, [one.song for one in song_losses], bad_songs)
-            else:
-                watchdog.updated(progress.step)
-                events.emit("step", progress.step, **line)
-
-            validate_if_due()
-
-            due_by_steps = config.save_every_steps and progress.step % config.save_every_steps == 0
-            due_by_epochs = epoch_end and epoch % config.save_every == 0
-            if progress.step and (due_by_steps or due_by_epochs):
-                saver.save_checkpoint()
-            elif progress.step and saver.is_overdue():
-                saver.save_checkpoint(temporary=True)
-            saver.report_written()
-
+    with closing(upcoming), saver.guarding(), errors_explained(config, run.model.device, RunError, "during training"):
+        epochs_done = progress.epoch + progress.position / len(run.data.turns)
+        run.events.emit("start", progress.step, **run.facts.start, epochs_done=epochs_done)
+        epoch_end = None
+        has_stepped = False
+        # The step comes last, because a resumed run may have been interrupted between a step and what follows it.
+        while True:
+            if progress.is_validation_due(config):
+                validate(run, score_base, saver, watchdog)
+            saver.save_if_due(epoch_end)
             if epoch_end:
-                events.emit("epoch", progress.step, epoch=epoch, loss=epoch_end.mean_loss)
-            if peers.any(events.should_stop()):
+                run.events.emit("epoch", progress.step, epoch=epoch_end.epoch, loss=epoch_end.mean_loss)
+            is_asked_to_stop = has_stepped and run.peers.any(run.events.should_stop())
+            if progress.is_complete(config) or is_asked_to_stop:
                 break
+            epoch_end = step(upcoming, run, state, watchdog, loss)
+            has_stepped = True
 
-        finished = progress.is_complete(config)
-        if finished and not progress.step:
+        if progress.is_complete(config) and not progress.step:
             raise RunError(f"every update was skipped, so nothing was learned. {watchdog.advice()}")
-        saver.save_checkpoint()
-        if finished:
-            saver.save_adapter("final")
-        path = peers.on_rank_zero(lambda: saver.finish(finished))
-    return TrainResult(progress.step, path, finished)
+        path = run.peers.on_rank_zero(saver.finish)
+    return TrainResult(progress.step, path, progress.is_complete(config))
 
 
-def rehearse(config: TrainConfig, model: BaseModel, state: TrainingState, data: Dataset, runner: Runner) -> None:
-    """Tries the heaviest batch, so that a song that cannot fit fails now and not an hour in. Then starts the graphs."""
-    adapter = state.adapter
-    graphs = runner.graphs
-
-    def gradient_of(window: Window) -> list[SongLoss]:
-        return accumulate(window, model, adapter, state.scaler, graphs, flow_loss, config)
-
-    def results_of_every_pass() -> list[Tensor]:
-        song_losses = gradient_of(data.rehearsal_window(thorough=True))
-        two_batches = itertools.islice(data.validation_batches(), 2)
-        song_losses += held_out_losses(two_batches, model, adapter, graphs, adapted=True)
-        return [torch.tensor([one.loss for one in song_losses]), adapter.gradient.to("cpu", copy=True)]
-
-    window = data.rehearsal_window(thorough=False)
-    with errors_explained(config, model.device, InputError, f"on the longest song, {window.batches[0][0].song}"):
-        # The optimizer makes its state at the first update, so a stand-in takes that memory until then.
-        future_bytes = 0 if state.optimizer.state else optimizer_bytes(adapter.gradient.numel(), config)
-        stand_in = torch.empty(future_bytes, dtype=torch.uint8, device=model.device)
-        # On a CPU a rehearsal takes minutes, and is of no use if the first update holds every song.
-        if model.device.type != "cpu" or data.windows_an_epoch > 1 or config.compile:
-            runner.retry_if_out_of_memory(lambda: gradient_of(window))
-        if runner.plan.graphs and not runner.plan.offloaded:
-            graphs.start(results_of_every_pass)
-        del stand_in
-    say(f"Speed: {', '.join(runner.paths)}, {'with' if graphs.recorder else 'without'} CUDA graphs")
-
-
-# 7. Setting up
+# 7. The way in
 
 
 def train(
@@ -481,69 +401,12 @@ def train(
     loss: (prediction [B, T, 64], target [B, T, 64], t [B]) -> one loss a song [B].
     stop: once it is set, from any thread, the run finishes its step, saves and returns.
     """
-    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as undo:
-        # The input. Whatever can be checked is checked before the weights are downloaded or loaded.
-        derived = [name for name in DERIVED if getattr(config, name) in (None, "auto")]
-        config = with_absolute_paths(config if decoder is None else settings_for_lent(decoder, config))
-        check_extras(config)
-        song_files = undo.enter_context(song_files_in_use(config.tensor_dir))
-        preserved_files = undo.enter_context(song_files_in_use(config.preserve_dir)) if config.preserve_dir else []
-        source = None
-        if decoder is None:
-            source = find_model(config.model, config.checkpoint_dir)
-            decoder = empty_decoder(source)
-        sizes = source.config if source else config_of_lent(decoder)
-        songs = trainable_songs(song_files, sizes, config.skip_invalid)
-        preserved = trainable_songs(preserved_files, sizes, config.skip_invalid)
-
-        # The device, and the other processes.
-        device = choose_device(config.device)
-        config.precision, reason = choose_precision(config.precision, device)
-        check_kernels(device, config.precision, config.optimizer_type)
-        undo.enter_context(claimed(device))
-        peers = Peers.join(device)
-
-        # What the run starts from.
-        peers.on_rank_zero(lambda: undo.enter_context(locked(Path(config.output_dir))))
-        resumed = peers.on_rank_zero(RunFolder(config).starting_point)
-        initial = initial_adapter(config, resumed)
-        config = with_defaults(config, source, sizes, initial, resumed)
-        data = Dataset(songs, held_out_names(songs, config, resumed), preserved, sizes, config)
-        config.val_every = data.validation_interval()
-        targets = targets_of(decoder, config, initial, resumed)
-        identity = identity_of(config, data, targets)
-        if resumed:
-            check_same_run(resumed, identity, config.allow_changed_songs)
-        say(f"Device: {device}, in {config.precision} ({reason})")
-        # The previews' prompts are encoded here, while the device is still empty.
-        tools = import_tool("listeners", "the report").Tools(config, device) if has_tools() else None
-
-        # The frozen model, the adapter on it, and the paths that make them fast and lean.
-        with_graphs = graphs_apply(config, device, decoder, has_own_loss=loss is not flow_loss)
-        if with_graphs:
-            data.songs_a_batch = 1  # the update is the same, and there are fewer shapes to capture
-        plan = plan_training(decoder, targets, data, config, device, with_graphs)
-        with errors_explained(config, device, InputError, "while loading the model"):
-            if source:
-                model = load_model(source, device, DTYPES[config.precision], config.quantize == "int8", plan.offloaded)
-            else:
-                model = lent_model(decoder, null_condition, config, device)
-            undo.enter_context(borrowed(model.decoder, config.gradient_checkpointing))
-            tokens = data.most_tokens(sizes)
-            adapter = undo.enter_context(injected(model.decoder, targets, config, device, model.dtype, tokens))
-            if initial:
-                adapter.start_from(initial.modules)
-            runner = undo.enter_context(transformed(model, plan, config.compile))
-        model.decoder.train()
-
-        facts = describe_run(config, data, model, adapter, identity, derived)
-        check_peers(peers, facts)
-        if resumed:
-            accept_resume(resumed, facts)
-        console = Console(dataclasses.asdict(config), partial(peak_memory, device))
-        tool_listeners = tools.listeners(partial(evaluating, model, adapter), in_background=False) if tools else []
-        events = Events([console, *tool_listeners, *listeners], stop)
-        return fit(config, model, adapter, data, runner, peers, facts, resumed, events, loss)
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        set_up(config, decoder, null_condition, list(listeners), stop, loss is not flow_loss, evaluating) as run,
+    ):
+        return fit(run, loss)
 
 
 def main() -> int:

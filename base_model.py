@@ -44,7 +44,9 @@ class BaseModel:
     dtype: torch.dtype  # what autocast computes in
     weight_dtype: torch.dtype  # the same, unless a caller lends fp32 weights
 
-    def velocity(self, noisy: Tensor, t: Tensor, context: Tensor, conditions: list[Tensor]) -> Tensor:
+    def velocity(
+        self, noisy: Tensor, t: Tensor, context: Tensor, conditions: list[Tensor], live_rows: Tensor | None = None
+    ) -> Tensor:
         """noisy and the fp32 result: [B, T, 64]; t: [B]; context: [B, T, 128]; conditions: B of [rows, width]."""
         is_ours = isinstance(self.decoder, Decoder)
         if len(noisy) > 1 and not is_ours:
@@ -52,6 +54,7 @@ class BaseModel:
             songs = zip(noisy.split(1), t.split(1), context.split(1), conditions, strict=True)
             return torch.cat([self.velocity(x, time, beside, [rows]) for x, time, beside, rows in songs])
         conditions = [condition.to(self.weight_dtype) for condition in conditions]
+        padding = {} if live_rows is None else {"live_rows": live_rows}  # a caller's module does not take it
         outputs = self.decoder(
             hidden_states=noisy.to(self.weight_dtype),
             timestep=t.to(self.weight_dtype),
@@ -60,6 +63,7 @@ class BaseModel:
             encoder_hidden_states=conditions[0][None] if len(conditions) == 1 else conditions,
             encoder_attention_mask=None if is_ours else conditions[0].new_ones(1, len(conditions[0])),
             context_latents=context.to(self.weight_dtype),
+            **padding,
         )
         return outputs[0].float()
 

@@ -22,29 +22,14 @@ import torch.nn.functional as F
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from . import foreign_adapters
 from .console import InputError, RunError, listing
 from .files import write_json, write_tensors
-from .foreign_adapters import (
-    CONVOLUTION,
-    KERNEL_SIZE,
-    PEFT_CONFIG,
-    PEFT_PICKLE,
-    PEFT_STEM,
-    AdapterFile,
-    Factors,
-    StoredModule,
-    changed_shape,
-    is_built_by,
-    lokr_config_of,
-    lycoris_options,
-    open_adapter_file,
-    read_modules,
-    split_ranks,
-)
+from .foreign_adapters import CONVOLUTION, PEFT_STEM, AdapterFile, Factors, StoredModule, changed_shape, split_ranks
 from .options import ADAPTER_SHAPE, OPTIONS
 
 LORA_FILE = "adapter_model.safetensors"
-LORA_CONFIG = PEFT_CONFIG
+LORA_CONFIG = foreign_adapters.PEFT_CONFIG
 LOKR_FILE = "lokr_weights.safetensors"
 ADAPTER_FILES = [LORA_FILE, LORA_CONFIG, LOKR_FILE]
 
@@ -148,7 +133,7 @@ def metadata_of(adapter: AdapterWeights) -> dict[str, str]:
     if not adapter.is_lokr:
         return {ABOUT_KEY: about, "format": "pt"}
     # The official app rebuilds a LoKr from this config alone, and misreads it when one of these four is on.
-    config = lycoris_options(adapter.shape)
+    config = foreign_adapters.lycoris_options(adapter.shape)
     config |= {"use_tucker": False, "use_scalar": False, "bypass_mode": False, "rs_lora": False}
     config["target_modules"] = sorted({name.rpartition(".")[2] for name in adapter.modules})
     return {ABOUT_KEY: about, "format": "lycoris", "algo": "lokr", "lokr_config": json.dumps(config)}
@@ -164,7 +149,7 @@ def find_adapter(path: Path) -> Path:
     if path.is_file():
         return path
     for folder in (path, path / "adapter", path / "final", path / "final" / "adapter"):
-        for patterns in ([LORA_FILE, LOKR_FILE], [PEFT_PICKLE], ["[!.]*.safetensors"]):
+        for patterns in ([LORA_FILE, LOKR_FILE], [foreign_adapters.PEFT_PICKLE], ["[!.]*.safetensors"]):
             found = sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
             if len(found) > 1:
                 raise InputError(f"{folder} holds {listing(file.name for file in found)}; name the file that you mean")
@@ -175,11 +160,13 @@ def find_adapter(path: Path) -> Path:
 
 def read_adapter(location: str | os.PathLike[str]) -> AdapterWeights:
     """Anyone's LoRA, DoRA or LoKr, as the library that wrote it would apply it."""
-    file = open_adapter_file(find_adapter(Path(location).expanduser()))
+    file = foreign_adapters.open_adapter_file(find_adapter(Path(location).expanduser()))
     try:
         about = our_entry(file, ABOUT_KEY)
-        lokr_config = lokr_config_of(file)
-        modules = read_modules(file, ABOUT_KEY in file.metadata, lokr_config)
+        if trigger := file.metadata.get("modelspec.trigger_phrase") or file.metadata.get("hot_step_trigger"):
+            about.setdefault("trigger", trigger)
+        lokr_config = foreign_adapters.lokr_config_of(file)
+        modules = foreign_adapters.read_modules(file, ABOUT_KEY in file.metadata, lokr_config)
         if any("lora_A" in stored.factors for stored in modules.values()):
             adapter = lora_from(modules, about)
         else:
@@ -209,11 +196,11 @@ def lora_from(stored_modules: dict[str, StoredModule], about: dict[str, Any]) ->
     adapter = AdapterWeights({}, {}, about)
     for name, stored in stored_modules.items():
         down = stored.factors["lora_A"]
-        up = stored.factors["lora_B"] * stored.scale
+        up = stored.factors["lora_B"].mul_(stored.scale)
         # Zeros up to the largest rank change nothing, and one rank suits every loader.
-        spare = rank - len(down)
-        down = torch.cat([down, down.new_zeros(spare, *down.shape[1:])])
-        up = torch.cat([up, up.new_zeros(len(up), spare, *up.shape[2:])], dim=1)
+        if spare := rank - len(down):
+            down = torch.cat([down, down.new_zeros(spare, *down.shape[1:])])
+            up = torch.cat([up, up.new_zeros(len(up), spare, *up.shape[2:])], dim=1)
         adapter.modules[name] = stored.factors | {"lora_A": down, "lora_B": up}
     # Alpha is needed only to go on training from the adapter. Ours record it, and for others it follows from the scale.
     last_scale = abs(list(stored_modules.values())[-1].scale) or 1.0
@@ -389,8 +376,8 @@ def with_whole_factors(adapter: AdapterWeights) -> AdapterWeights:
     modules = {}
     for name, factors in adapter.modules.items():
         first, second = kronecker_factors(factors)
-        if name == CONVOLUTION and second.shape[1] % KERNEL_SIZE == 0:
-            second = second.unflatten(1, (-1, KERNEL_SIZE))
+        if name == CONVOLUTION and second.shape[1] % foreign_adapters.KERNEL_SIZE == 0:
+            second = second.unflatten(1, (-1, foreign_adapters.KERNEL_SIZE))
         modules[name] = {"lokr_w1": first * adapter.scale(name), "lokr_w2": second}
         if "dora_scale" in factors:
             modules[name]["dora_scale"] = factors["dora_scale"]
@@ -418,6 +405,6 @@ def rebuildable(adapter: AdapterWeights) -> AdapterWeights:
     limits = [adapter.shape["lokr_factor"], -1, *sizes, *(size + 1 for size in sizes)]
     for layout, limit, unbalanced in itertools.product((adapter, with_whole_factors(adapter)), limits, (False, True)):
         shape = layout.shape | {"lokr_factor": limit, "lokr_unbalanced_factorization": unbalanced}
-        if all(is_built_by(shape, name, factors) for name, factors in layout.modules.items()):
+        if all(foreign_adapters.is_built_by(shape, name, factors) for name, factors in layout.modules.items()):
             return AdapterWeights(shape, layout.modules, adapter.about)
     raise InputError(f"no single LoKr setting builds the factors of {listing(adapter.modules, 3)}; use `merge` instead")

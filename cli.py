@@ -25,7 +25,7 @@ from typing import Any, NoReturn
 
 from .console import InputError, RunError, inline, launch, listing, say, warn, write_line
 from .files import read_json, read_text
-from .options import DEFAULT_LR, DERIVED, FORMER_LOKR_LR, OPTIONS, TrainConfig, checked, flag, kind_of
+from .options import OPTIONS, TrainConfig, checked, flag, kind_of
 from .run_folder import CONFIG_FILE, INFO_FILE
 
 Settings = dict[str, Any]
@@ -205,11 +205,9 @@ def settings_of_run(folder: Path, stored: Settings, flags: Settings) -> Settings
     if isinstance(info.get("derived"), dict):
         # A value that differs from the recorded one was typed into the file afterwards, and stays.
         return without(stored, [name for name, value in info["derived"].items() if stored.get(name) == value])
-    outdated = outdated_defaults(stored, flags)
-    if outdated:
-        values = ", ".join(f"{flag(name)} {stored[name]}" for name in outdated)
-        say(f"Note: working out again what looks like a default of the stored run: {values}. A flag would keep it")
-    return without(stored, outdated)
+    if not has_tools():
+        return stored
+    return without(stored, import_tool("first_release", "a stored run").outdated_defaults(stored, flags))
 
 
 def moved_paths(folder: Path, stored: Settings, flags: Settings) -> Settings:
@@ -228,33 +226,9 @@ def moved_paths(folder: Path, stored: Settings, flags: Settings) -> Settings:
         from_run = posixpath.relpath(old_path, old_folder.replace("\\", "/"))
         new_path = os.path.normpath(folder / from_run)
         if os.path.exists(new_path):
-            say(
-                f"Note: {inline(stored[name])} is gone; using {flag(name)} {inline(new_path)}, which moved with the run"
-            )
+            say(inline(f"Note: {stored[name]} is gone; using {flag(name)} {new_path}, which moved with the run"))
             moved[name] = new_path
     return moved
-
-
-def has_default_rate(stored: Settings) -> bool:
-    adapter_type = stored.get("adapter_type", "lora")
-    if adapter_type == "lokr" and stored.get("lr") == FORMER_LOKR_LR:
-        return True
-    return stored.get("lr") == DEFAULT_LR[adapter_type]
-
-
-def outdated_defaults(stored: Settings, flags: Settings) -> list[str]:
-    """Older runs do not record what they worked out, so this goes by the values and by what the flags change."""
-    defaults = []
-    if has_default_rate(stored):
-        defaults.append("lr")
-    if (stored.get("timestep_mode"), stored.get("cfg_ratio")) in [("discrete", 0), ("continuous", 0.15)]:
-        defaults += ["timestep_mode", "cfg_ratio"]
-    if stored.get("val_every"):
-        defaults.append("val_every")
-    changed = {name for name, value in flags.items() if value != stored.get(name)}
-    if "resume_from" in flags and "output_dir" not in flags:
-        changed -= set(INPUT_PATHS)  # a run resumes only with the same inputs, so these have merely moved
-    return [name for name in defaults if name not in flags and changed.intersection(DERIVED[name])]
 
 
 # Stopping and resuming
@@ -272,7 +246,7 @@ class Signals:
         self.status = 128 + signal.SIGTERM
         self.asked_at = 0.0
 
-    def listen(self, event: dict[str, Any]) -> None:
+    def __call__(self, event: dict[str, Any]) -> None:
         self.training = True
 
     def is_echo(self, number: int) -> bool:
@@ -307,29 +281,15 @@ class Signals:
             yield
 
 
-def needs_no_quotes(word: str) -> bool:
-    return re.fullmatch(r"[\w.:\\/-]+", word) is not None
-
-
-def powershell_word(word: str) -> str:
-    # PowerShell takes curly quotes for straight ones.
-    return word if needs_no_quotes(word) else "'" + re.sub("(['\u2018-\u201b])", r"\1\1", word) + "'"
-
-
-def cmd_word(word: str) -> str:
-    # cmd expands %NAME% even between quotes, so each % steps outside them. A backslash before a quote is doubled.
-    return word if needs_no_quotes(word) else '"' + re.sub(r"(\\*)%", r'\1\1"^%"', word) + '"'
-
-
 def shell_lines(words: list[str]) -> str:
-    """The command as it must be typed. The two shells of Windows quote differently, so each may need its own line."""
+    """The command as it must be typed. On Windows, one that needs quotes is given for PowerShell."""
     if sys.platform != "win32":
         return shlex.join(words)
-    if all(map(needs_no_quotes, words)):
+    if all(re.fullmatch(r"[\w.:\\/-]+", word) for word in words):
         return " ".join(words)
-    powershell = " ".join(map(powershell_word, words))
-    cmd = " ".join(map(cmd_word, words))
-    return f"In PowerShell:\n& {powershell}\nIn cmd:\n{cmd}"
+    # PowerShell takes curly quotes for straight ones.
+    quoted = ["'" + re.sub("(['\u2018-\u201b])", r"\1\1", word) + "'" for word in words]
+    return f"In PowerShell:\n& {' '.join(quoted)}"
 
 
 def resume_advice(output_dir: str) -> str:
@@ -393,7 +353,7 @@ def run_tool(name: str, arguments: list[str]) -> int:
 
 def run_training(arguments: list[str], train: Callable[..., Any], signals: Signals) -> int:
     config = parse_flags(arguments)
-    result = train(config, listeners=[signals.listen], stop=signals.stop)
+    result = train(config, listeners=[signals], stop=signals.stop)
     if result.finished:
         return 0
     say(resume_advice(config.output_dir))

@@ -163,7 +163,8 @@ class Console:
             "(the official advice is about 800 epochs for 10 to 20 songs)"
         )
         times = f"{settings['timestep_mode']} times"
-        say(f"Peak rate {settings['lr']:g}, {times}, condition dropout {settings['cfg_ratio']:g}")
+        hints = f", hints in {settings['hint_ratio']:.0%} of the passes" if settings["hint_ratio"] else ""
+        say(f"Peak rate {settings['lr']:g}, {times}, condition dropout {settings['cfg_ratio']:g}{hints}")
         if held_out := [song["title"] for song in start["songs"] if song["held_out"]]:
             say(f"Held out: {listing(held_out)}; validating every {settings['val_every']} updates and after the last")
 
@@ -201,5 +202,5 @@ class Console:
                 if trigger
                 else "Use a caption like those of your songs."
             )
-            say(planner_advice(0))
+            say(planner_advice(self.settings["hint_ratio"]))
             say("In the official app, also turn the INT8 option off, or it refuses every adapter.")

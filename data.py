@@ -2,9 +2,10 @@
 
 import contextlib
 import enum
+import functools
 import math
-from collections import Counter, defaultdict
-from collections.abc import Generator, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from statistics import NormalDist
@@ -12,15 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .console import InputError, launch
 from .decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, ModelConfig
 from .options import TrainConfig, checked_number
-from .song_files import MAX_REPEATS, Song, reread, twins_among
+from .song_files import MAX_REPEATS, Song, reread
 
-# Validating a song is eight forward passes, about the work of four training passes, and gets a tenth of the time.
-PASSES_FOR_EACH_HELD_OUT_SONG = 40
+MAX_TURNS = 10_000_000  # songs an epoch, with their repeats
 
 
 class Stream(enum.IntEnum):
@@ -32,6 +33,7 @@ class Stream(enum.IntEnum):
     VALIDATE = 4
     PRESERVE = 5
     PRESERVE_ORDER = 6
+    HINTS = 7
 
 
 def random_stream(seed: int, stream: Stream, epoch: int = 0, song: int = 0, draw: int = 0) -> np.random.Generator:
@@ -80,7 +82,8 @@ class Example:
     condition: Tensor | None  # [rows, width], or None where it was dropped
     noise: Tensor  # [T, 64]
     t: float
-    dropout_seed: int
+    seed: int  # of dropout, and of whatever else its pass draws
+    padded_rows: int  # the size to which its condition is padded, or 0
     place: int = 0  # among the examples of its window, on all processes
     share: float = 1.0  # of its loss in the loss of its window
     is_preserved: bool = False  # whether it is from --preserve-dir
@@ -104,14 +107,12 @@ class Batch(NamedTuple):
     noise: Tensor  # [B, T, 64]
     t: Tensor  # [B]
     share: Tensor  # [B]
-    conditions: list[Tensor]  # B of [rows, width]
+    conditions: list[Tensor]  # B of [rows, width], or all of them in one, followed by padding
+    live_rows: Tensor | None  # [B], if they are padded
 
     def tensors(self) -> list[Tensor]:
-        return [self.clean, self.context, self.noise, self.t, self.share, *self.conditions]
-
-    def clone(self) -> "Batch":
-        clean, context, noise, t, share, *conditions = (tensor.clone() for tensor in self.tensors())
-        return Batch(clean, context, noise, t, share, conditions)
+        live_rows = [] if self.live_rows is None else [self.live_rows]
+        return [self.clean, self.context, self.noise, self.t, self.share, *self.conditions, *live_rows]
 
 
 def to_batch(examples: list[Example], null_condition: Tensor | None, device: torch.device) -> Batch:
@@ -123,13 +124,20 @@ def to_batch(examples: list[Example], null_condition: Tensor | None, device: tor
             tensor = tensor.pin_memory()
         return tensor.to(device, non_blocking=True)
 
+    conditions: list[Any] = [null_condition if one.condition is None else one.condition for one in examples]
+    live_rows = None
+    if padded_rows := max(one.padded_rows for one in examples):
+        live_rows = torch.tensor([len(condition) for condition in conditions])
+        spare_rows = padded_rows * len(examples) - int(live_rows.sum())
+        conditions = [F.pad(torch.cat(conditions), (0, 0, 0, spare_rows))]
     return Batch(
         clean=sent(torch.stack([one.clean for one in examples])),
         context=sent(torch.stack([one.context for one in examples])),
         noise=sent(torch.stack([one.noise for one in examples])),
         t=sent(torch.tensor([one.t for one in examples])),
         share=sent(torch.tensor([one.share for one in examples])),
-        conditions=[sent(null_condition if one.condition is None else one.condition) for one in examples],
+        conditions=[sent(condition) for condition in conditions],
+        live_rows=None if live_rows is None else sent(live_rows),
     )
 
 
@@ -139,17 +147,6 @@ class Window:
 
     song_count: int
     batches: list[list[Example]]
-
-
-class BatchSize(NamedTuple):
-    """The size of a batch."""
-
-    songs: int
-    frames: int  # of all its songs
-    rows: int
-
-    def tokens(self, sizes: ModelConfig) -> int:
-        return self.songs * math.ceil(self.frames / self.songs / sizes.patch_size)
 
 
 def prefetched(items: Iterator[Window]) -> Generator[Window, None, None]:
@@ -162,23 +159,6 @@ def prefetched(items: Iterator[Window]) -> Generator[Window, None, None]:
             yield ready
 
 
-def choose_held_out(songs: list[Song], config: TrainConfig, minding_twins: bool = True) -> list[str]:
-    """Their names. The same audio under two names must not be on both sides."""
-    if not config.val_split:
-        return []
-    shuffled = [songs[number] for number in random_stream(config.seed, Stream.SPLIT).permutation(len(songs))]
-    count = max(1, round(len(songs) * config.val_split))
-    held_out = shuffled[:count]
-    if minding_twins:
-        twins = set(twins_among(songs))
-        twins_last = sorted(shuffled, key=lambda song: song in twins)
-        held_audio = {song.audio_checksum for song in twins_last[:count]}
-        held_out = [song for song in songs if song.audio_checksum in held_audio]
-    if len(held_out) >= len(songs):
-        raise InputError(f"--val-split {config.val_split} leaves none of the {len(songs)} songs to train on; lower it")
-    return sorted(song.name for song in held_out)
-
-
 def repeats_of(song: Song, config: TrainConfig) -> int:
     if not (config.song_repeats and song.repeat):
         return config.dataset_repeats
@@ -186,37 +166,39 @@ def repeats_of(song: Song, config: TrainConfig) -> int:
     return config.dataset_repeats * int(checked_number(song.repeat, int, wrong, least=1, most=MAX_REPEATS))
 
 
+def songs_an_update(config: TrainConfig) -> int:
+    return config.batch_size * config.gradient_accumulation * launch().processes
+
+
+def own_share(items: list[Any]) -> list[tuple[int, Any]]:
+    """Those that fall to this process under torchrun, each with its place among all."""
+    return list(enumerate(items))[launch().rank :: launch().processes]
+
+
 class Dataset:
+    """The run's songs, and the examples that they give at each position."""
+
     def __init__(
-        self, songs: list[Song], held_out: list[str], preserved: list[Song], sizes: ModelConfig, config: TrainConfig
+        self, training: list[Song], held_out: list[Song], preserved: list[Song], sizes: ModelConfig, config: TrainConfig
     ) -> None:
-        self.songs = songs
+        self.songs = sorted(training + held_out, key=lambda song: song.name)
+        self.held_out = held_out
         self.preserved = preserved
+        self.config = config
         assert config.shift is not None
         self.times = Times(config.timestep_mode == "discrete", config.shift, sizes.timestep_mu, sizes.timestep_sigma)
-        self.config = config
-        self.process = launch().rank
-        self.processes = launch().processes
-        self.songs_a_batch = config.batch_size
-        self.window_size = config.batch_size * config.gradient_accumulation * self.processes
-        self.held_out = [number for number, song in enumerate(songs) if song.name in held_out]
-        self.training = [number for number, song in enumerate(songs) if song.name not in held_out]
+        self.window_size = songs_an_update(config)
+        self.padded_rows: dict[Song, int] = {}  # fast.py fills it in where that saves graphs
+        self.repeats = {song: repeats_of(song, config) for song in training}
+        if sum(self.repeats.values()) > MAX_TURNS:
+            raise InputError(f"the repeats make an epoch longer than the limit of {MAX_TURNS:,} songs; lower them")
         # A turn is a song's number, plus len(songs) for each repeat, so that every repeat has draws of its own.
         self.turns = [
-            number + repeat * len(songs)
-            for number in self.training
-            for repeat in range(repeats_of(songs[number], config))
+            number + repeat * len(self.songs)
+            for number, song in enumerate(self.songs)
+            for repeat in range(self.repeats.get(song, 0))
         ]
         self.windows_an_epoch = math.ceil(len(self.turns) / self.window_size)
-
-    def song_of(self, turn: int) -> Song:
-        return self.songs[turn % len(self.songs)]
-
-    def validation_interval(self) -> int | None:
-        if self.config.val_every or not self.held_out:
-            return self.config.val_every
-        passes_an_update = min(self.window_size, len(self.turns)) * self.config.noise_draws
-        return math.ceil(PASSES_FOR_EACH_HELD_OUT_SONG * len(self.held_out) / passes_an_update)
 
     def shuffled_turns(self, epoch: int) -> list[int]:
         return random_stream(self.config.seed, Stream.ORDER, epoch).permutation(self.turns).tolist()
@@ -225,13 +207,20 @@ class Dataset:
         seconds = self.config.chunk_duration
         return min(song.frames, round(seconds * FRAMES_PER_SECOND)) if seconds else song.frames
 
-    def examples(self, song: Song, draws: int, stream: Stream, epoch: int, turn: int) -> list[Example]:
-        latents, context, condition = reread(song)
+    def examples(
+        self, song: Song, draws: int, stream: Stream, epoch: int, turn: int, hint_ratio: float | None
+    ) -> list[Example]:
+        seed = self.config.seed
+        read = functools.cache(lambda hinted: reread(song, hinted))
         frames = self.frames_used(song)
-        start = int(random_stream(self.config.seed, stream, epoch, turn).integers(song.frames - frames + 1))
+        start = int(random_stream(seed, stream, epoch, turn).integers(song.frames - frames + 1))
         examples = []
         for draw in range(1, draws + 1):
-            rng = random_stream(self.config.seed, stream, epoch, turn, draw)
+            hinted = song.has_hints and random_stream(seed, Stream.HINTS, epoch, turn, draw).random() < (
+                hint_ratio or 0
+            )
+            latents, context, condition = read(hinted)
+            rng = random_stream(seed, stream, epoch, turn, draw)
             noise = rng.standard_normal((frames, LATENT_CHANNELS), dtype=np.float32)
             is_dropped = rng.random() < (self.config.cfg_ratio or 0) and stream is Stream.TRAIN
             example = Example(
@@ -241,7 +230,8 @@ class Dataset:
                 condition=None if is_dropped else condition,
                 noise=torch.from_numpy(noise),
                 t=self.times.draw(rng),
-                dropout_seed=int(rng.integers(2**62)),
+                seed=int(rng.integers(2**62)),
+                padded_rows=self.padded_rows.get(song, 0),
                 is_preserved=stream is Stream.PRESERVE,
             )
             examples.append(example)
@@ -252,21 +242,22 @@ class Dataset:
         by_length = defaultdict(list)
         for example in examples:
             by_length[len(example.clean)].append(example)
-        size = self.songs_a_batch
+        size = self.config.batch_size
         return [alike[start : start + size] for alike in by_length.values() for start in range(0, len(alike), size)]
 
     def load_window(self, turns: list[int], epoch: int, position: int) -> Window:
         """position: how many of the epoch's turns came before these."""
         draws = self.config.noise_draws
+        hint_ratio = self.config.hint_ratio
         examples = []
         preserved = []
-        for slot in range(self.process, len(turns), self.processes):
-            turn = turns[slot]
-            for draw, example in enumerate(self.examples(self.song_of(turn), draws, Stream.TRAIN, epoch, turn)):
+        for slot, turn in own_share(turns):
+            song = self.songs[turn % len(self.songs)]
+            for draw, example in enumerate(self.examples(song, draws, Stream.TRAIN, epoch, turn, hint_ratio)):
                 examples.append(replace(example, place=slot * draws + draw, share=1 / (len(turns) * draws)))
             if self.preserved:
                 partner = self.preserved_partner(epoch * len(self.turns) + position + slot)
-                (example,) = self.examples(partner, 1, Stream.PRESERVE, epoch, turn)
+                (example,) = self.examples(partner, 1, Stream.PRESERVE, epoch, turn, hint_ratio)
                 preserved.append(replace(example, place=slot, share=self.config.preserve_weight / len(turns)))
         return Window(len(turns), self.in_batches(examples) + self.in_batches(preserved))
 
@@ -275,58 +266,12 @@ class Dataset:
         order = random_stream(self.config.seed, Stream.PRESERVE_ORDER, lap).permutation(len(self.preserved))
         return self.preserved[order[place]]
 
-    def validation_batches(self) -> Iterator[list[Example]]:
-        """This process's share of the held-out songs, with the same noise and times at every validation."""
+    def validation_batches(self, hinted: bool = False) -> Iterator[list[Example]]:
+        """The held-out songs, with the same noise and times at every validation, and with hints or without."""
         times = self.times.for_validation()
-        for slot in range(self.process, len(self.held_out), self.processes):
-            number = self.held_out[slot]
-            examples = self.examples(self.songs[number], len(times), Stream.VALIDATE, 0, number)
+        for slot, song in own_share([song for song in self.held_out if song.has_hints or not hinted]):
+            examples = self.examples(song, len(times), Stream.VALIDATE, 0, self.songs.index(song), float(hinted))
             for draw, example in enumerate(examples):
                 example.t = times[draw]
                 example.place = slot * len(times) + draw
             yield from self.in_batches(examples)
-
-    def loads(self) -> dict[Song, BatchSize]:
-        """For each song, the largest batch that it can be in."""
-        batch_size = self.songs_a_batch
-        songs = [self.song_of(turn) for turn in self.turns]
-        alike = Counter(map(self.frames_used, songs))
-        counts = {song: min(batch_size, alike[self.frames_used(song)] * self.config.noise_draws) for song in songs}
-        counts.update(dict.fromkeys(self.preserved, batch_size))
-        return {
-            song: BatchSize(count, self.frames_used(song) * count, song.rows * count) for song, count in counts.items()
-        }
-
-    def heaviest_load(self) -> BatchSize:
-        return max(self.loads().values(), key=lambda load: (load.frames, load.rows))
-
-    def most_tokens(self, sizes: ModelConfig) -> int:
-        """That any layer sees in one pass. A short song may have more condition rows than tokens."""
-        return max(max(load.tokens(sizes), load.rows) for load in self.loads().values())
-
-    def count_shapes(self) -> int:
-        """How many graphs it would take to replay every pass of the run."""
-
-        def shapes(songs: Iterable[Song]) -> set[tuple[int, int]]:
-            return {(self.frames_used(song), song.rows) for song in songs}
-
-        training = shapes(self.songs[number] for number in self.training)
-        if self.config.cfg_ratio:
-            training |= {(frames, 1) for frames, _ in training}
-        held_out = shapes(self.songs[number] for number in self.held_out)
-        return len(training) + len(held_out) + len(shapes(self.preserved))
-
-    def rehearsal_window(self, thorough: bool) -> Window:
-        """The heaviest batch. A thorough one adds a second draw, and each other kind of pass that the run has."""
-        heaviest = self.heaviest_load()
-        song = next(song for song, load in self.loads().items() if load == heaviest)
-        first, second = self.examples(song, 2, Stream.VALIDATE, 0, 0)
-        window = Window(heaviest.songs, [[first] * heaviest.songs])
-        if thorough:
-            window.batches.append([replace(second, share=0.5)])
-        if thorough and self.config.cfg_ratio:
-            window.batches.append([replace(second, condition=None)])
-        if thorough and self.preserved:
-            longest = max(self.preserved, key=self.frames_used)
-            window.batches.append(self.examples(longest, 1, Stream.PRESERVE, 0, 0))
-        return window

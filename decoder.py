@@ -57,6 +57,25 @@ class Rotation(NamedTuple):
     sin: Tensor  # the same, with the first half negated
 
 
+class Padding(NamedTuple):
+    """Finds each song's rows in conditions that lie end to end and are padded to B x R rows."""
+
+    places: Tensor  # [B x R]: for each song, the R rows from its first one on
+    bias: Tensor  # [B, 1, 1, R]: 0 where that row is the song's own, and -inf elsewhere
+
+
+Rows = list[int] | Padding
+
+
+def padding_for(condition: Tensor, live_rows: Tensor) -> Padding:
+    """condition: [1, B x R, width]; live_rows: [B]."""
+    offsets = torch.arange(condition.shape[1] // len(live_rows), device=condition.device)
+    firsts = live_rows.cumsum(0) - live_rows
+    is_beyond = offsets >= live_rows.view(-1, 1, 1, 1)
+    bias = condition.new_zeros(is_beyond.shape).masked_fill(is_beyond, -math.inf)
+    return Padding((firsts[:, None] + offsets).flatten(), bias)
+
+
 def rotation_for(x: Tensor, config: ModelConfig) -> Rotation:
     """x: [B, T, width]."""
     rates = config.rope_theta ** (-torch.arange(0, config.head_dim, 2, device=x.device) / config.head_dim)
@@ -112,16 +131,15 @@ class Attend(nn.Module):
         super().__init__()
         self.reach = reach
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """q and the result: [B, T, heads, d]; k, v: [B, S, shared heads, d]."""
-        nearby = None
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        """q and the result: [B, T, heads, d]; k, v: [B, S, shared heads, d]. Only cross-attention gives a mask."""
         if self.reach is not None:
             places = torch.arange(q.shape[1], device=q.device)
-            nearby = (places[:, None] - places).abs() <= self.reach
+            mask = (places[:, None] - places).abs() <= self.reach
         group = q.shape[2] // k.shape[2]
         k = k.repeat_interleave(group, 2)
         v = v.repeat_interleave(group, 2)
-        out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), nearby)
+        out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
         return out.transpose(1, 2)
 
 
@@ -154,10 +172,13 @@ class SelfAttention(Attention):
 
 
 class CrossAttention(Attention):
-    def forward(self, x: Tensor, condition: Tensor, rows: list[int]) -> Tensor:
-        """condition: [1, sum(rows), width], the songs' conditions end to end, so that none is padded."""
+    def forward(self, x: Tensor, condition: Tensor, rows: Rows) -> Tensor:
+        """condition: [1, rows, width], the songs' conditions end to end. Each song attends only to its own."""
         q, k, v = self.heads(x, condition)
-        if len(rows) == 1:
+        if isinstance(rows, Padding):
+            k, v = (one[0].index_select(0, rows.places).unflatten(0, (len(q), -1)) for one in (k, v))
+            out = self.attend(q, k, v, rows.bias)
+        elif len(rows) == 1:
             out = self.attend(q, k, v)
         else:
             songs = zip(q.split(1), k.split(rows, 1), v.split(rows, 1), strict=True)
@@ -176,7 +197,7 @@ class Layer(nn.Module):
         self.mlp = Mlp(config)
         self.scale_shift_table = nn.Parameter(torch.zeros(1, 6, config.hidden_size))
 
-    def forward(self, x: Tensor, time: Tensor, rotation: Rotation, condition: Tensor, rows: list[int]) -> Tensor:
+    def forward(self, x: Tensor, time: Tensor, rotation: Rotation, condition: Tensor, rows: Rows) -> Tensor:
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = (self.scale_shift_table + time).split(1, 1)
         x = self.add_gated(x, gate, self.self_attn(self.self_attn_norm(x, shift, scale), rotation))
         x = x + self.cross_attn(self.cross_attn_norm(x), condition, rows)
@@ -233,10 +254,12 @@ class Decoder(nn.Module):
         encoder_hidden_states: Tensor | Sequence[Tensor],
         encoder_attention_mask: Tensor | None = None,
         context_latents: Tensor,
+        live_rows: Tensor | None = None,
     ) -> tuple[Tensor]:
         """The official signature. Each song gets the velocity it would get alone, and zeros at its masked frames.
 
         The conditions may also be a list of [rows, width] tensors, which need no padding and no mask.
+        With `live_rows` [B], they lie end to end and are followed by padding, which lets songs share a CUDA graph.
         """
         dtype = self.scale_shift_table.dtype
         frames = torch.cat([context_latents.to(dtype), hidden_states.to(dtype)], -1)
@@ -246,20 +269,22 @@ class Decoder(nn.Module):
         if encoder_attention_mask is not None:
             conditions = [rows[live] for rows, live in zip(conditions, encoder_attention_mask.bool(), strict=True)]
         if attention_mask is None or attention_mask.all():
-            return (self.velocity(frames, t, r, conditions),)
+            return (self.velocity(frames, t, r, conditions, live_rows),)
         velocity = frames.new_zeros(hidden_states.shape)
         for song, live in enumerate(attention_mask.bool()):
-            alone = self.velocity(frames[song, live][None], t[[song]], r[[song]], [conditions[song]])
+            alone = self.velocity(frames[song, live][None], t[[song]], r[[song]], [conditions[song]], None)
             velocity[song, live] = alone[0].to(dtype)
         return (velocity,)
 
-    def velocity(self, frames: Tensor, t: Tensor, r: Tensor, conditions: list[Tensor]) -> Tensor:
+    def velocity(
+        self, frames: Tensor, t: Tensor, r: Tensor, conditions: list[Tensor], live_rows: Tensor | None
+    ) -> Tensor:
         """frames: [B, T, 192], unpadded; t, r: [B]; conditions: B of [rows, condition width]."""
         embedding, time = self.time_embed(t)
         embedding_r, time_r = self.time_embed_r(t - r)
         time = time + time_r
         condition = self.condition_embedder(torch.cat(conditions)[None])
-        rows = [len(one) for one in conditions]
+        rows = [len(one) for one in conditions] if live_rows is None else padding_for(condition, live_rows)
 
         length = frames.shape[1]
         whole_patches = F.pad(frames.mT, (0, -length % self.config.patch_size))

@@ -5,7 +5,6 @@ import contextlib
 import ctypes
 import datetime
 import functools
-import os
 import platform
 import re
 import shutil
@@ -15,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -25,6 +25,8 @@ from .options import Precision
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CPU = torch.device("cpu")
 AMD_WITH_BF16 = re.compile(r"gfx(908|90a|9[4-9]\d|1[1-9]\d\d)")  # CDNA, and RDNA from its third generation
+LAST_UNSAFE_CUDNN = 91500  # up to 9.15.0, its attention reads illegal memory inside a CUDA graph
+CUDA_RESERVE_BYTES = 256 * 2**20  # cuBLAS and cuDNN take memory outside torch's allocator
 Result = TypeVar("Result")
 
 
@@ -47,10 +49,6 @@ def choose_device(name: str) -> torch.device:
 
 
 # Precision
-
-
-def cpu_has_native_bf16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported()
 
 
 def best_cuda_precision(device: torch.device) -> tuple[Precision, str]:
@@ -94,8 +92,7 @@ def check_kernels(device: torch.device, precision: Precision, optimizer_type: st
         return
     if optimizer_type == "adamw8bit":
         raise InputError("--optimizer-type adamw8bit has no kernel for MPS; leave it out")
-    has_grad_scaler = torch._C._dispatch_has_kernel_for_dispatch_key("aten::_amp_update_scale_", "MPS")
-    if precision == "fp16" and not has_grad_scaler:
+    if precision == "fp16" and not has_grad_scaler("MPS"):
         raise InputError(f"torch {torch.__version__} has no GradScaler for MPS; upgrade it, or add --precision bf16")
 
 
@@ -126,18 +123,19 @@ def free_memory(device: torch.device) -> int:
     if not has_own_memory(device):
         return free_host_memory() // launch().local_processes
     module = torch.get_device_module(device)
-    cached = module.memory_reserved(device) - module.memory_allocated(device)
-    return module.mem_get_info(device)[0] + cached
+    free, total = module.mem_get_info(device)
+    ceiling = free + module.memory_reserved(device)
+    if device.type == "cuda":
+        ceiling = min(ceiling - CUDA_RESERVE_BYTES, int(total * torch.cuda.get_per_process_memory_fraction(device)))
+    return max(0, ceiling - module.memory_allocated(device))
 
 
 def free_host_memory() -> int:
     if sys.platform == "linux":
         return free_linux_memory(Path("/"))
-    if sys.platform == "win32":
-        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX has its own size first, and the available bytes third
-        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
-        return status[2]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 2 // 3  # macOS reports no free figure
+    memory = psutil.virtual_memory()
+    # macOS fills its memory with caches and compresses on demand, so what it calls available is far too little.
+    return memory.total * 2 // 3 if sys.platform == "darwin" else memory.available
 
 
 def free_linux_memory(root: Path) -> int:
@@ -170,9 +168,7 @@ def peak_memory(device: torch.device) -> int:
     if device.type != "cpu":
         return torch.get_device_module(device).max_memory_reserved(device)
     if sys.platform == "win32":
-        counters = (ctypes.c_uint64 * 9)()  # PROCESS_MEMORY_COUNTERS has the peak working set second
-        ctypes.windll.psapi.GetProcessMemoryInfo(ctypes.c_void_p(-1), counters, ctypes.sizeof(counters))
-        return counters[1]
+        return psutil.Process().memory_info().peak_wset
     import resource
 
     unit_bytes = 1 if sys.platform == "darwin" else 1024
@@ -182,8 +178,10 @@ def peak_memory(device: torch.device) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    # Only CUDA and XPU have an exception type for it.
-    phrases = r"out of memory|can't allocate memory|cannot allocate memory|not enough memory|paging file is too small"
+    # Only torch's own allocators for CUDA and XPU have an exception type for it.
+    phrases = (
+        r"out of memory|can(no|')t allocate memory|not enough memory|paging file is too small|alloc(ation)?_failed"
+    )
     return isinstance(error, RuntimeError | OSError) and re.search(phrases, str(error), re.IGNORECASE) is not None
 
 
@@ -200,7 +198,7 @@ def return_freed_pages() -> None:
 
 @contextlib.contextmanager
 def freed_pages_kept() -> Iterator[None]:
-    """By default glibc returns them after each pass on a CPU, and fetching them again takes a tenth of the time."""
+    """By default glibc returns them after each pass on a CPU. docs/performance.md has the cost of refetching them."""
     trim_threshold, mmap_threshold = -1, -3  # the numbers of mallopt's parameters
     if libc := glibc():
         libc.mallopt(mmap_threshold, 2**25)
@@ -221,12 +219,14 @@ def claimed(device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if device.type in ("cuda", "xpu"):
             undo.enter_context(torch.get_device_module(device).device(device))
+        if device.type == "cuda" and (torch.backends.cudnn.version() or 0) <= LAST_UNSAFE_CUDNN:
+            undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+            torch.backends.cuda.enable_cudnn_sdp(False)
         if device.type == "cuda" and has_own_memory(device):
             callers_cap = torch.cuda.get_per_process_memory_fraction(device)
             undo.callback(torch.cuda.set_per_process_memory_fraction, callers_cap, device)
-            free, total = torch.cuda.mem_get_info(device)
-            usable_share = (free + torch.cuda.memory_reserved(device)) / total
-            torch.cuda.set_per_process_memory_fraction(min(callers_cap, usable_share), device)
+            cap_bytes = free_memory(device) + torch.cuda.memory_allocated(device)
+            torch.cuda.set_per_process_memory_fraction(cap_bytes / torch.cuda.mem_get_info(device)[1], device)
         yield
 
 
@@ -241,6 +241,47 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
             undo.callback(module.set_rng_state, module.get_rng_state(device), device)
             module.manual_seed(seed)
         yield
+
+
+# Every private name of torch that the trainer uses. Each has a test that fails when torch moves it.
+
+
+def cpu_has_native_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def has_grad_scaler(backend: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_amp_update_scale_", backend)
+
+
+def sliding_flash(q: Tensor, k: Tensor, v: Tensor, reach: int) -> Tensor:
+    """scaled_dot_product_attention has no argument for this kernel's reach."""
+    length = q.shape[1]
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, None, None, length, length, 0.0, False, False, window_size_left=reach, window_size_right=reach
+    )[0]
+
+
+def release_graph_pool(pool: Any) -> None:
+    """After a broken capture, the allocator keeps the pool, and in some versions believes that the capture goes on."""
+    # The first name is that of torch 2.7.
+    for name in ("_cuda_endAllocateCurrentStreamToPool", "_cuda_endAllocateToPool", "_cuda_releasePool"):
+        with contextlib.suppress(RuntimeError, AttributeError):
+            getattr(torch._C, name)(torch.cuda.current_device(), pool)
+
+
+@contextlib.contextmanager
+def compiling_for_all_lengths() -> Iterator[None]:
+    # There are two kinds of layer, each with and without gradients, the adapter, and a one-row condition.
+    enough_variants = torch._dynamo.config.patch(recompile_limit=128)
+    # Sizes that are equal by chance in the first song must not be assumed equal in all.
+    no_chance_sizes = torch.fx.experimental._config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+    with enough_variants, no_chance_sizes:
+        yield
+
+
+def is_compiler_error(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
 
 
 # The other processes

@@ -1,8 +1,9 @@
-"""The same numbers in less time: kernels, compiling and CUDA graphs. Each is tested against the plain decoder."""
+"""The same numbers in less time: kernels and CUDA graphs. Each is tested against the plain decoder."""
 
 import contextlib
 import gc
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,17 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import Function
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .console import warn
-from .data import Batch
+from .data import Batch, Dataset
 from .decoder import Attend, Decoder, Layer, Mlp, Norm
-from .device import cpu_has_native_bf16
+from .device import cpu_has_native_bf16, release_graph_pool, sliding_flash
 from .options import TrainConfig
+from .song_files import Song
 
 # The fused norm has a backward pass from this release on, and the attention kernels below have not run before it.
 HAS_FUSED_KERNELS = torch.__version__ >= "2.9"
 FEW_KEYS = 512
-MOST_GRAPHS = 64
 ROUNDING = 0.05  # two correct 16-bit results lie well within this relative distance
 
 
@@ -119,15 +121,48 @@ class FastLayer(Layer):
         return LeanGatedAdd.apply(x, gate.to(dtype), update.to(dtype))
 
 
+class MaskedProduct(Function):
+    """(x · keep) @ weightᵀ. It keeps x, which q, k and v share, where plain dropout keeps a copy for each."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keep: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, keep, weight)
+        return F.linear(x * keep, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor]:
+        x, keep, weight = ctx.saved_tensors
+        grad_x = (grad @ weight).mul_(keep) if ctx.needs_input_grad[0] else None
+        return grad_x, None, grad.T @ (x * keep)
+
+
+class KroneckerProduct(Function):
+    """x @ kron(w1, w2)ᵀ without the big matrix. x: [N, c, d]; w1: [a, c]; w2: [b, d]; the result: [N, a, b]."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
+        ctx.save_for_backward(x, w1, w2)
+        return torch.bmm(w1.expand(x.shape[0], -1, -1), F.linear(x, w2))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+        x, w1, w2 = ctx.saved_tensors
+        grad_inner = torch.bmm(w1.T.contiguous().expand(x.shape[0], -1, -1), grad)
+        grad_x = grad_inner @ w2 if ctx.needs_input_grad[0] else None
+        grad_w1 = torch.bmm(grad, F.linear(x, w2).mT).sum(0)
+        grad_w2 = grad_inner.flatten(0, 1).T @ x.flatten(0, 1)
+        return grad_x, grad_w1, grad_w2
+
+
 # Attention
 
 
 class BlockedAttend(Attend):
     """Runs on every device, and takes memory in proportion to the length."""
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         if self.reach is None:
-            return attend_grouped(q, k, v, None)
+            return attend_grouped(q, k, v, mask)
         return attend_in_blocks(q, k, v, self.reach)
 
 
@@ -187,81 +222,90 @@ def attend_by_products(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> 
 class FlashAttend(Attend):
     """Flash attention's own sliding kernel. For the other layers, torch chooses between flash and cuDNN."""
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         # With fp32 weights under autocast, the norms have left q and k in fp32.
         q = q.to(v.dtype)
         k = k.to(v.dtype)
         if self.reach is not None:
             return sliding_flash(q, k, v, self.reach)
+        if mask is not None:  # flash takes none
+            return attend_grouped(q, k, v, mask)
         out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), enable_gqa=True)
         return out.transpose(1, 2)
 
 
-def sliding_flash(q: Tensor, k: Tensor, v: Tensor, reach: int) -> Tensor:
-    """scaled_dot_product_attention has no argument for this kernel's reach."""
-    length = q.shape[1]
-    return torch.ops.aten._flash_attention_forward(
-        q, k, v, None, None, length, length, 0.0, False, False, window_size_left=reach, window_size_right=reach
-    )[0]
-
-
-def should_have_flash(device: torch.device, dtype: torch.dtype) -> bool:
-    if device.type != "cuda" or dtype == torch.float32 or not HAS_FUSED_KERNELS:
-        return False
-    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device)[0] >= 8
-
-
 @torch.inference_mode(False)
 @torch.enable_grad()
-def best_attention(device: torch.device, dtype: torch.dtype, head_dim: int) -> type[Attend]:
-    """Flash, if the build and the card have it and a small trial agrees with the plain form."""
-    if not should_have_flash(device, dtype):
-        return BlockedAttend
+def passes_trial(name: str, kind: type[Attend], device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    """Whether sliding, full and masked attention of this kind agree with the plain form on a CPU, on a small input."""
     generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(1, 67, heads, head_dim, generator=generator) for heads in (4, 2, 2)]
-    inputs = [tensor.to(device, dtype).requires_grad_() for tensor in inputs]
+    inputs = [torch.randn(1, 80, heads, head_dim, generator=generator, requires_grad=True) for heads in (4, 2, 2)]
+    bias = torch.where(torch.arange(80) < 50, 0.0, -math.inf).view(1, 1, 1, -1)
 
-    def output_and_gradients(attend: Attend) -> Tensor:
-        out = attend(*inputs)
-        gradients = torch.autograd.grad(out.square().sum(), inputs)
-        return torch.cat([tensor.detach().flatten() for tensor in (out, *gradients)])
+    def output_and_gradients(attend: Attend, arguments: list[Tensor]) -> Tensor:
+        out = attend(*arguments).float().cpu()
+        return torch.cat([one.detach().flatten() for one in (out, *torch.autograd.grad(out.square().sum(), inputs))])
 
     try:
-        for reach in (8, None):
-            distance = relative_distance(output_and_gradients(FlashAttend(reach)), output_and_gradients(Attend(reach)))
+        for reach, arguments in ((8, inputs), (None, inputs), (None, [*inputs, bias])):
+            actual = output_and_gradients(kind(reach), [tensor.to(device, dtype) for tensor in arguments])
+            with sdpa_kernel(SDPBackend.MATH):
+                distance = relative_distance(actual, output_and_gradients(Attend(reach), arguments))
             if not distance < ROUNDING:
                 raise RuntimeError(f"its result is {distance:.0%} off")
     except RuntimeError as error:
-        warn(f"flash attention does not work here ({first_line(error)}); using the portable kernel")
-        return BlockedAttend
-    return FlashAttend
-
-
-def use_fast_kernels(model: nn.Module, attention: type[Attend] = BlockedAttend) -> None:
-    """Gives the decoder's blocks their fast forms. Only the classes change, so all names and weights stay."""
-    fast_forms = {Norm: FastNorm, Mlp: FastMlp, Layer: FastLayer, Attend: attention}
-    for module in model.modules():
-        for plain, fast in fast_forms.items():
-            if isinstance(module, plain):
-                module.__class__ = fast
-
-
-# Compiling
+        warn(f"{name} attention does not work here ({first_line(error)}); going on without it")
+        return False
+    return True
 
 
 @contextlib.contextmanager
-def compiled_layers() -> Iterator[Callable[..., Tensor]]:
-    """Yields Layer.forward, compiled for all lengths at once."""
-    # There are two kinds of layer, each with and without gradients, the adapter, and a one-row condition.
-    enough_variants = torch._dynamo.config.patch(recompile_limit=128)
-    # Sizes that are equal by chance in the first song must not be assumed equal in all.
-    no_chance_sizes = torch.fx.experimental._config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
-    with enough_variants, no_chance_sizes:
-        yield torch.compile(Layer.forward, dynamic=True)
+def best_attention(device: torch.device, dtype: torch.dtype, head_dim: int) -> Iterator[tuple[type[Attend], str]]:
+    """Yields the kind and its name. Flash and cuDNN serve if the build and the card have them, and a trial passes."""
+    cuda = torch.backends.cuda
+    major = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+    if major < 8 or dtype == torch.float32 or not HAS_FUSED_KERNELS:
+        yield BlockedAttend, "portable attention"
+        return
+    allowed = {
+        SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled(),
+        SDPBackend.CUDNN_ATTENTION: False,
+        SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled(),
+        SDPBackend.MATH: cuda.math_sdp_enabled(),
+    }
+    if cuda.cudnn_sdp_enabled() and not torch.version.hip:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            allowed[SDPBackend.CUDNN_ATTENTION] = passes_trial("cuDNN's", BlockedAttend, device, dtype, head_dim)
+    # By itself, torch prefers cuDNN from Hopper on, and before that never reaches it, even where flash is missing.
+    order = [backend for backend in allowed if allowed[backend]]
+    if major >= 9:
+        order.sort(key=lambda backend: backend != SDPBackend.CUDNN_ATTENTION)
+    with_cudnn = " with cuDNN" if SDPBackend.CUDNN_ATTENTION in order else ""
+    with sdpa_kernel(order, set_priority=True):
+        if cuda.is_flash_attention_available() and passes_trial("flash", FlashAttend, device, dtype, head_dim):
+            yield FlashAttend, f"flash attention{with_cudnn}"
+        else:
+            yield BlockedAttend, f"portable attention{with_cudnn}"
 
 
-def is_compiler_error(error: BaseException) -> bool:
-    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+def use_fast_kernels(model: nn.Module, attention: type[Attend] = BlockedAttend) -> None:
+    """Changes only the classes of our blocks, so all names and weights stay. Plain `Attend` makes them all plain."""
+    forms = {Norm: FastNorm, Mlp: FastMlp, Layer: FastLayer, Attend: attention}
+    for module in model.modules():
+        for plain, fast in forms.items():
+            if isinstance(module, plain) and is_stock(type(module)):
+                module.__class__ = plain if attention is Attend else fast
+
+
+def is_stock(kind: type) -> bool:
+    """False for a caller's subclass."""
+    return kind.__module__ in (Decoder.__module__, __name__) or kind.__module__.startswith("torch.nn.")
+
+
+def is_all_ours(decoder: nn.Module) -> bool:
+    """Other people's code may wait for the device, draw random numbers or branch on a value."""
+    is_untouched = all(is_stock(type(module)) and "forward" not in vars(module) for module in decoder.modules())
+    return isinstance(decoder, Decoder) and is_untouched
 
 
 def first_line(error: BaseException) -> str:
@@ -271,63 +315,12 @@ def first_line(error: BaseException) -> str:
 # CUDA graphs
 
 
-class CudaRecorder:
-    """All of the graphs' code that only CUDA can run. They share one pool, so they cost what the largest does."""
-
-    def __init__(self) -> None:
-        self.pool = torch.cuda.graph_pool_handle()
-        self.stream = torch.cuda.Stream()
-
-    def warm_up(self, work: Callable[[], Any]) -> Any:
-        """Libraries set themselves up at their first use on a stream, which they cannot do during a capture."""
-        # What earlier passes left belongs to another stream. This one could neither use it nor wait for it.
-        gc.collect()
-        torch.cuda.empty_cache()
-        self.stream.wait_stream(torch.cuda.current_stream())
-        try:
-            with torch.cuda.stream(self.stream):
-                return work()
-        finally:
-            self.stream.synchronize()
-
-    def record(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
-        """Runs nothing. Returns the function that replays the work, and the tensor in which each replay ends."""
-        try:
-            return self.capture(work)
-        except RuntimeError:
-            self.clean_up()
-            raise
-
-    def capture(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
-        graph = torch.cuda.CUDAGraph()
-        # thread_local leaves the threads that read songs and write checkpoints free to go on.
-        capture = torch.cuda.graph(graph, pool=self.pool, stream=self.stream, capture_error_mode="thread_local")
-        # A capture that fails does not put the current stream back, so an outer context does.
-        with torch.cuda.stream(torch.cuda.current_stream()), capture:
-            result = work()
-        return graph.replay, result
-
-    def clean_up(self) -> None:
-        """A broken capture can leave the allocator and the random generator believing that it goes on."""
-        with contextlib.suppress(RuntimeError, AttributeError):
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self.pool)
-            torch._C._cuda_releasePool(torch.cuda.current_device(), self.pool)
-        # Only a capture that succeeds resets the generator.
-        self.pool = torch.cuda.graph_pool_handle()
-        with contextlib.suppress(RuntimeError):
-            self.capture(lambda: torch.zeros(1, device="cuda"))
-
-
-def can_record(device: torch.device) -> bool:
-    return device.type == "cuda"
-
-
 def graphs_apply(config: TrainConfig, device: torch.device, decoder: nn.Module, has_own_loss: bool) -> bool:
-    """Other people's code may wait for the device or branch on a value, which a replay would not repeat."""
     obstacles = {
-        f"the device is {device}": not can_record(device),
-        "the decoder is not ours": not isinstance(decoder, Decoder),
+        f"the device is {device}": device.type != "cuda",
+        "the decoder has code that is not ours": not is_all_ours(decoder),
         "the loss is the caller's": has_own_loss,
+        "the kernels are the plain ones": not config.fast_kernels,
         "layers are offloaded": bool(config.offload_layers),
     }
     present = [obstacle for obstacle, holds in obstacles.items() if holds]
@@ -336,28 +329,62 @@ def graphs_apply(config: TrainConfig, device: torch.device, decoder: nn.Module, 
     return not present and config.cuda_graphs is not False
 
 
+def row_counts(song: Song, data: Dataset) -> set[int]:
+    """The sizes that the song's condition can have in a pass."""
+    counts = {song.rows}
+    if song.has_hints and (data.config.hint_ratio or song in data.held_out):
+        counts.add(song.hinted_rows)
+    if data.config.cfg_ratio and song in data.repeats:
+        counts.add(1)
+    return counts
+
+
+def padded_sizes(data: Dataset) -> dict[Song, int]:
+    """Where passes of one length differ in their conditions, these are padded to one of three sizes."""
+    groups = defaultdict(list)
+    for kind, songs in enumerate([list(data.repeats), data.held_out, data.preserved]):
+        for song in songs:
+            groups[kind, data.frames_used(song)].append(song)
+    padded = {}
+    for songs in groups.values():
+        counts = set().union(*(row_counts(song, data) for song in songs))
+        if len(counts) > 1:
+            largest = 64 * math.ceil(max(counts) / 64)  # so that a quarter is still a multiple of 16, as kernels like
+            for song in songs:
+                fitting = [
+                    size for size in (largest // 4, largest // 2, largest) if size >= max(row_counts(song, data))
+                ]
+                padded[song] = fitting[0]
+    return padded
+
+
 class Graph(NamedTuple):
-    replay: Callable[[], None]
+    captured: Any
     inputs: Batch
     result: Tensor
 
 
 class Graphs:
-    """Replays each kind of pass as one graph for each shape of song, instead of launching thousands of kernels.
+    """Replays each kind of pass as one graph for each shape of batch, instead of launching thousands of kernels.
 
     A pass must not wait for the device, and must read all that changes from its batch or from lasting tensors.
+    The graphs share one pool, so their activations cost what those of the largest do.
     """
 
     def __init__(self) -> None:
-        self.recorder: CudaRecorder | None = None  # None while the passes run plainly
-        self.captured: dict[object, Graph] = {}
+        self.most = 0  # as many as the plan has memory for; further shapes run plainly
+        self.by_shape: dict[object, Graph] = {}
 
-    def start(self, rehearse: Callable[[], list[Tensor]]) -> None:
+    def start(self, most: int, rehearse: Callable[[], list[Tensor]]) -> None:
         """Turns the graphs on, if the rehearsal gives the same results with them as without."""
+        self.pool = torch.cuda.graph_pool_handle()
+        self.stream = torch.cuda.Stream()
         try:
-            recorder = CudaRecorder()
-            expected = recorder.warm_up(rehearse)
-            self.recorder = recorder
+            # Libraries set themselves up at their first use on a stream, which they cannot do during a capture.
+            gc.collect()
+            with self.on_own_stream():
+                expected = rehearse()
+            self.most = most
             actual = rehearse()
         except RuntimeError as error:
             self.stop(first_line(error))
@@ -370,26 +397,54 @@ class Graphs:
 
     def stop(self, reason: str) -> None:
         warn(f"going on without CUDA graphs: {reason}")
-        self.release()
+        self.most = 0
+        self.by_shape.clear()
 
-    def release(self) -> None:
-        self.recorder = None
-        self.captured.clear()
+    @contextlib.contextmanager
+    def on_own_stream(self) -> Iterator[None]:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # what earlier passes left belongs to another stream, and this one could not use it
+        try:
+            with torch.cuda.stream(self.stream):
+                yield
+        finally:
+            torch.cuda.synchronize()
+
+    def capture(self, work: Callable[[], Tensor]) -> tuple[Any, Tensor]:
+        """Runs nothing. Returns the graph, and the tensor in which each of its replays ends."""
+        graph = torch.cuda.CUDAGraph()
+        with self.on_own_stream():
+            # thread_local leaves the threads that read songs and write checkpoints free to go on.
+            graph.capture_begin(self.pool, capture_error_mode="thread_local")
+            try:
+                return graph, work()
+            finally:
+                self.end_capture(graph)
+
+    def end_capture(self, graph: Any) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            release_graph_pool(self.pool)
+            # The random generator also believes that the capture goes on, until another one has ended well.
+            with contextlib.suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self.stream):
+                torch.zeros(1, device="cuda")
+            raise
 
     def run(self, one_pass: Callable[..., Tensor], batch: Batch, *constants: object) -> Tensor:
         """The same as one_pass(batch, *constants)."""
         key = (one_pass, *(tensor.shape for tensor in batch.tensors()))
-        if self.recorder and key not in self.captured and len(self.captured) < MOST_GRAPHS:
-            inputs = batch.clone()
+        if key not in self.by_shape and len(self.by_shape) < self.most:
             try:
-                replay, result = self.recorder.record(lambda: one_pass(inputs, *constants))
-                self.captured[key] = Graph(replay, inputs, result)
+                captured, result = self.capture(lambda: one_pass(batch, *constants))
+                self.by_shape[key] = Graph(captured, batch, result)
             except RuntimeError as error:
-                self.stop(f"a capture failed ({first_line(error)})")
-        if key not in self.captured:
+                # The end of a broken capture raises an error of its own, which hides the first.
+                self.stop(f"a capture failed ({first_line(error.__context__ or error)})")
+        if key not in self.by_shape:
             return one_pass(batch, *constants)
-        graph = self.captured[key]
+        graph = self.by_shape[key]
         for slot, tensor in zip(graph.inputs.tensors(), batch.tensors(), strict=True):
             slot.copy_(tensor)
-        graph.replay()
+        graph.captured.replay()
         return graph.result.clone()  # the next replay of any graph may reuse this memory

@@ -7,10 +7,14 @@ import io
 import json
 import math
 import os
+import pickle
+import re
 import shutil
 import tempfile
 import time
 import uuid
+import warnings
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +28,7 @@ from torch import Tensor
 from .console import InputError
 
 UNFINISHED = ".__writing__"
+LOCK_FILE = ".lock"
 MAX_TEXT_BYTES = 64 * 2**20  # a dataset list with the lyrics of 10,000 songs takes a third of it
 LARGEST_HEADER_BYTES = 100_000_000
 STORED_DTYPES = {
@@ -62,9 +67,10 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, remedy: str = "mend it or get it again") -> dict[str, Any]:
+    text = read_text(path)
     try:
-        content = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}); {remedy}") from error
     if not isinstance(content, dict):
         raise InputError(f"{path} should hold a JSON object, in curly brackets; {remedy}")
@@ -84,6 +90,22 @@ def is_lfs_pointer(path: Path) -> bool:
     with contextlib.suppress(OSError), path.open("rb") as file:
         return file.read(23) == b"version https://git-lfs"
     return False
+
+
+def load_pickle(path: Path) -> Any:
+    """Mapped rather than read, so that shapes can be judged before any value is in memory."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # damaged bytes can make an unpickler raise anything
+        if is_lfs_pointer(path):
+            raise InputError("it is a Git LFS pointer, not the file itself; run `git lfs pull`") from error
+        needed_code = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and needed_code:
+            raise InputError(f"its pickle needs code ({needed_code[1]}), which is never run; make it again") from error
+        if isinstance(error, OSError) and not os.access(path, os.R_OK):
+            raise InputError(f"it cannot be opened ({error.strerror}); check the file and its permissions") from error
+        raise InputError("it is cut off, damaged or not a tensor file; copy or make it again") from error
 
 
 class StoredTensor(NamedTuple):
@@ -230,16 +252,18 @@ def whole(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Makes this process the folder's only writer. The system holds the lock, so a kill leaves nothing stale."""
+    """Makes this process the folder's only writer."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(f"cannot write to {folder} ({error.strerror}); choose another folder") from error
     try:
-        lock = filelock.FileLock(folder / ".lock").acquire(timeout=0)
+        lock = filelock.FileLock(folder / LOCK_FILE).acquire(timeout=0)
     except filelock.Timeout as error:
-        raise InputError(f"another run is using {folder}; stop it or choose another folder") from error
+        # On a drive without the system's locks, the file itself is the lock, and it outlives a kill.
+        remedy = f"stop it or choose another folder. If none is running, delete {folder / LOCK_FILE}"
+        raise InputError(f"another run is using {folder}; {remedy}") from error
     except (OSError, NotImplementedError) as error:
         raise InputError(f"{folder} cannot be locked ({error}); choose one on a local disk") from error
     with lock:

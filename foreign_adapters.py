@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .console import InputError, inline, listing, warn
-from .files import TensorFile, is_lfs_pointer, read_json
+from .files import TensorFile, load_pickle, read_json
 from .options import ADAPTER_SHAPE, OPTIONS, checked, checked_number
 
 Factors = dict[str, Tensor]  # one module's tensors, by the name of the part
@@ -31,6 +31,7 @@ KEY = re.compile(
     r"(?P<part>lora_(?:A|B|down|up|mid|magnitude_vector)|lokr_w[12](?:_[ab])?|lokr_t2|alpha|dora_scale)"
     r"(?:\.default)?(?:\.weight)?"
 )
+PLANNER_KEY = re.compile(r"base_model\.model\.model\.layers\.")
 OUR_PARTS = {"lora_down": "lora_A", "lora_up": "lora_B"}
 DIFFUSERS_LAYERS = {
     r"to_([qkv])$": r"\1_proj",
@@ -83,11 +84,9 @@ class PickleFile:
         self.path = path
         self.metadata: dict[str, str] = {}
         try:
-            self.tensors = torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:  # torch raises many unrelated types for a damaged file
-            if is_lfs_pointer(path):
-                raise InputError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`") from error
-            raise InputError(f"{path} is cut off or needs code to load; get it again, as safetensors") from error
+            self.tensors = load_pickle(path)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
         if not isinstance(self.tensors, dict) or not all(isinstance(one, Tensor) for one in self.tensors.values()):
             raise InputError(f"{path} holds other things than an adapter's tensors; name the adapter's own file")
 
@@ -190,6 +189,10 @@ def read_modules(file: AdapterFile, is_ours: bool, lokr_config: dict[str, Any]) 
     config = peft_config_of(file, is_ours)
     refuse_other_peft_kinds(file.path, config)
     modules = group_by_module(file, config)
+    # The planner's layers are named as the decoder's are, but it has no cross-attention.
+    is_language_model = config.get("task_type") == "CAUSAL_LM" or any(map(PLANNER_KEY.match, file.tensors))
+    if is_language_model and not any("cross_attn" in name for name in modules):
+        raise InputError(f"{file.path} is for the planner, a language model, and not for the decoder; use another")
     lora_count = sum("lora_A" in stored.factors for stored in modules.values())
     has_alphas = any(stored.alpha is not None for stored in modules.values())
     if lora_count == len(modules):

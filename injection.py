@@ -13,12 +13,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
 
 from .checkpoint import AdapterWeights, Factors, kronecker_factors, layer_number, row_norms, weight_in_fp32
 from .console import InputError, suggestion, warn
 from .device import CPU, seeded
+from .fast import KroneckerProduct, MaskedProduct
 from .foreign_adapters import loader_warnings, lokr_structure
 from .options import ADAPTER_SHAPE, TrainConfig
 
@@ -154,21 +154,6 @@ def inject_with_peft(decoder: nn.Module, targets: list[str], config: TrainConfig
     return layers
 
 
-class MaskedProduct(Function):
-    """(x · keep) @ weightᵀ. It keeps x, which q, k and v share, where plain dropout keeps a copy for each."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, keep: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, keep, weight)
-        return F.linear(x * keep, weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor]:
-        x, keep, weight = ctx.saved_tensors
-        grad_x = (grad @ weight).mul_(keep) if ctx.needs_input_grad[0] else None
-        return grad_x, None, grad.T @ (x * keep)
-
-
 class Lora(Adapted):
     """The forward pass of a PEFT layer, in the compute dtype and with its view of the shared dropout mask."""
 
@@ -218,24 +203,6 @@ class Dora(Lora):
         # PEFT rescales what the frozen layer makes of the input after dropout, which takes a second product.
         out_after_dropout = self.base(x * self.kept(x) / (1 - self.dropout))
         return self.decomposed(adapted_out, out_after_dropout + change_out, norms)
-
-
-class KroneckerProduct(Function):
-    """x @ kron(w1, w2)ᵀ without the big matrix. x: [N, c, d]; w1: [a, c]; w2: [b, d]; the result: [N, a, b]."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
-        ctx.save_for_backward(x, w1, w2)
-        return torch.bmm(w1.expand(x.shape[0], -1, -1), F.linear(x, w2))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
-        x, w1, w2 = ctx.saved_tensors
-        grad_inner = torch.bmm(w1.T.contiguous().expand(x.shape[0], -1, -1), grad)
-        grad_x = grad_inner @ w2 if ctx.needs_input_grad[0] else None
-        grad_w1 = torch.bmm(grad, F.linear(x, w2).mT).sum(0)
-        grad_w2 = grad_inner.flatten(0, 1).T @ x.flatten(0, 1)
-        return grad_x, grad_w1, grad_w2
 
 
 class Lokr(Adapted):

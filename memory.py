@@ -4,51 +4,46 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .base_model import (
-    LAYER_MATRIX,
-    BaseModel,
-)
+from .base_model import LAYER_MATRIX, BaseModel
 from .checkpoint import layer_number
 from .console import InputError, say, size_text, warn
-from .data import BatchSize, Dataset
-from .decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, Decoder, ModelConfig
+from .data import Dataset, Example, SongLoss, Stream
+from .decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, Attend, Decoder, ModelConfig
 from .device import (
     CPU,
     DTYPES,
+    Result,
+    compiling_for_all_lengths,
     free_memory,
     freed_pages_kept,
     has_own_memory,
+    is_compiler_error,
     is_out_of_memory,
     return_freed_pages,
 )
-from .fast import (
-    FEW_KEYS,
-    MOST_GRAPHS,
-    FlashAttend,
-    Graphs,
-    best_attention,
-    compiled_layers,
-    first_line,
-    is_compiler_error,
-    use_fast_kernels,
-)
-from .injection import linear_shapes, parameter_count
+from .fast import FEW_KEYS, Graphs, best_attention, first_line, row_counts, use_fast_kernels
+from .injection import Adapter, linear_shapes, parameter_count
 from .options import TrainConfig
+from .song_files import Song
 
 USABLE_SHARE = 0.8  # of the memory beside the frozen weights; the rest goes to fragmentation and kernels' buffers
 GRAPH_BYTES = 16 * 2**20  # what the driver holds for one graph
-PREVIEW_BYTES = 1536 * 2**20  # the VAE's decoder and one stretch of audio
+PREVIEW_BYTES = 640 * 2**20  # the VAE's decoder and its shortest stretch of audio
+RECOMPUTING_COST = 0.5  # of a pass's time, when every layer is recomputed
+GRAPH_SAVING = 0.65  # of a pass's time; both are from the trial in docs/performance.md
 TRIM_EVERY = 2  # recomputed layers on a CPU; each trim costs page faults
-Result = TypeVar("Result")
+Batches = list[list[Example]]
 
 
 # Offloading
@@ -126,11 +121,50 @@ class Offload:
 # The plan
 
 
+class BatchSize(NamedTuple):
+    songs: int
+    frames: int  # of all its songs
+    rows: int
+
+    def tokens(self, sizes: ModelConfig) -> int:
+        return self.songs * math.ceil(self.frames / self.songs / sizes.patch_size)
+
+
+def largest_batches(data: Dataset) -> dict[Song, BatchSize]:
+    """For each song that is trained on or preserved, the largest batch that it can be in."""
+    batch_size = data.config.batch_size
+    draws_of_length: Counter[int] = Counter()
+    for song, repeats in data.repeats.items():
+        draws_of_length[data.frames_used(song)] += repeats * data.config.noise_draws
+    counts = {song: min(batch_size, draws_of_length[data.frames_used(song)]) for song in data.repeats}
+    counts |= dict.fromkeys(data.preserved, min(batch_size, draws_of_length.total()))
+    return {
+        song: BatchSize(count, data.frames_used(song) * count, max(row_counts(song, data)) * count)
+        for song, count in counts.items()
+    }
+
+
+def heaviest_batch(data: Dataset) -> tuple[Song, BatchSize]:
+    return max(largest_batches(data).items(), key=lambda item: (item[1].frames, item[1].rows))
+
+
+def count_shapes(data: Dataset) -> int:
+    """At most so many graphs replay every pass of the run. A batch that is not full has a shape of its own."""
+    batches = largest_batches(data)
+    shapes = set()
+    for kind, songs in enumerate([list(data.repeats), data.held_out, data.preserved]):
+        for song in songs:
+            counts = batches[song].songs if song in batches else min(data.config.batch_size, 2)
+            rows = data.padded_rows.get(song, song.rows)
+            shapes |= {(kind, data.frames_used(song), rows, count) for count in range(counts)}
+    return len(shapes)
+
+
 @dataclass
 class Plan:
     recomputed: int = 0  # the first so many layers are computed again in the backward pass
     offloaded: int = 0  # the first so many layers wait in host memory
-    graphs: bool = False
+    graphs: int = 0  # so many shapes of pass are replayed
     most_recomputed: int = 0  # how far the run may go by itself when memory runs out
     most_offloaded: int = 0
 
@@ -145,9 +179,9 @@ class Needs:
     layer_kept: int  # what one layer keeps for the backward pass
     layer_input: int = 0  # what it keeps if it is recomputed
     adapter: int = 0  # with its gradient, the optimizer's state and the average
-    shapes: int = 0  # a count: the graphs that it would take to replay every pass
+    shapes: int = 1  # a count: the graphs that it would take to replay every pass
     graph: int = 0  # one graph, with its inputs
-    beside_graphs: int = 0  # validation and previews, which cannot use the graphs' pool
+    between_passes: int = 0  # validation and previews, which cannot use the graphs' pool
 
     def frozen(self, plan: Plan) -> int:
         return self.weights - self.layer_weights * max(0, plan.offloaded - 2)
@@ -155,14 +189,16 @@ class Needs:
     def working(self, plan: Plan) -> int:
         # Two layers more are for the one being recomputed and for the gradients that flow through it.
         one_pass = (self.layers - plan.recomputed + 2) * self.layer_kept + plan.recomputed * self.layer_input
-        if not plan.graphs:
-            return self.adapter + one_pass
-        plain_pass = one_pass if self.shapes > MOST_GRAPHS else 0
-        graphs = min(self.shapes, MOST_GRAPHS) * self.graph
-        return self.adapter + one_pass + graphs + max(plain_pass, self.beside_graphs)
+        replayed = one_pass + plan.graphs * self.graph if plan.graphs else 0
+        plain = one_pass if plan.graphs < self.shapes else 0
+        return self.adapter + replayed + max(plain, self.between_passes)
 
-    def fit(self, plan: Plan, free: int) -> bool:
+    def fits(self, plan: Plan, free: int) -> bool:
         return self.working(plan) <= USABLE_SHARE * (free - self.frozen(plan))
+
+    def relative_time(self, plan: Plan) -> float:
+        recomputing = 1 + RECOMPUTING_COST * plan.recomputed / self.layers
+        return recomputing * (1 - GRAPH_SAVING * plan.graphs / self.shapes)
 
 
 def layer_values(sizes: ModelConfig, tokens: int, rows: int, songs: int, device: torch.device) -> int:
@@ -198,7 +234,7 @@ def optimizer_bytes(parameters: int, config: TrainConfig) -> int:
     return parameters * (2 if config.optimizer_type == "adamw8bit" else 8)
 
 
-def inference_needs(decoder: Decoder, load: BatchSize, device: torch.device, dtype: torch.dtype, int8: bool) -> Needs:
+def inference_needs(decoder: Decoder, batch: BatchSize, device: torch.device, dtype: torch.dtype, int8: bool) -> Needs:
     matrix_bytes = 0
     other_bytes = 0
     for name, weight in decoder.named_parameters():
@@ -207,28 +243,28 @@ def inference_needs(decoder: Decoder, load: BatchSize, device: torch.device, dty
         elif weight.is_meta:
             other_bytes += weight.numel() * dtype.itemsize
     layers = len(decoder.layers)
-    tokens = load.tokens(decoder.config)
-    kept = layer_values(decoder.config, tokens, load.rows, load.songs, device) * dtype.itemsize
+    tokens = batch.tokens(decoder.config)
+    kept = layer_values(decoder.config, tokens, batch.rows, batch.songs, device) * dtype.itemsize
     if dtype == torch.float16:  # the stream's three norms keep fp32
         kept += 3 * tokens * decoder.config.hidden_size * 2
     return Needs(layers, matrix_bytes + other_bytes, matrix_bytes // layers, kept)
 
 
 def training_needs(
-    decoder: Decoder, targets: list[str], load: BatchSize, shapes: int, config: TrainConfig, device: torch.device
+    decoder: Decoder, targets: list[str], batch: BatchSize, shapes: int, config: TrainConfig, device: torch.device
 ) -> Needs:
     dtype = DTYPES[config.precision]
-    needs = inference_needs(decoder, load, device, dtype, config.quantize == "int8")
-    tokens = load.tokens(decoder.config)
+    needs = inference_needs(decoder, batch, device, dtype, config.quantize == "int8")
+    tokens = batch.tokens(decoder.config)
     shape_of_layer = linear_shapes(decoder)
     count = functools.cache(lambda outputs, inputs: parameter_count(outputs, inputs, config))
     parameters = sum(count(*shape_of_layer[name]) for name in targets)
-    kept_values = sum(adapter_values(name, shape_of_layer[name], tokens, load.rows, config) for name in targets)
+    kept_values = sum(adapter_values(name, shape_of_layer[name], tokens, batch.rows, config) for name in targets)
     adapted_layers = len(set(map(layer_number, targets)))
     layer_kept = needs.layer_kept + (kept_values + parameters) * dtype.itemsize // adapted_layers
     stream_bytes = 2 if dtype == torch.bfloat16 else 4
     copies = 3 if config.ema_decay else 2
-    batch_values = load.frames * 4 * LATENT_CHANNELS + load.rows * decoder.config.condition_width
+    batch_values = batch.frames * 4 * LATENT_CHANNELS + batch.rows * decoder.config.condition_width
     return dataclasses.replace(
         needs,
         layer_kept=layer_kept,
@@ -236,7 +272,7 @@ def training_needs(
         adapter=parameters * 4 * copies + optimizer_bytes(parameters, config),
         shapes=shapes,
         graph=GRAPH_BYTES + batch_values * 4,
-        beside_graphs=max(PREVIEW_BYTES if config.sample_every else 0, layer_kept if config.val_split else 0),
+        between_passes=max(PREVIEW_BYTES if config.sample_every else 0, layer_kept if config.val_split else 0),
     )
 
 
@@ -246,17 +282,17 @@ def choose_plan(needs: Needs, free: int, checkpointing: bool | None, offloaded: 
     most_recomputed = 0 if checkpointing is False else needs.layers
     least_offloaded = min(offloaded or 0, needs.layers)
     most_offloaded = needs.layers if offloaded is None and most_recomputed else least_offloaded
-    first = Plan(least_recomputed, least_offloaded, False, most_recomputed, most_offloaded)
+    first = Plan(least_recomputed, least_offloaded, 0, most_recomputed, most_offloaded)
 
     recomputing = [dataclasses.replace(first, recomputed=n) for n in range(least_recomputed, most_recomputed + 1)]
     offloading = [dataclasses.replace(recomputing[-1], offloaded=n) for n in range(least_offloaded, most_offloaded + 1)]
-    plain = next((plan for plan in recomputing + offloading if needs.fit(plan, free)), offloading[-1])
+    plain = next((plan for plan in recomputing + offloading if needs.fits(plan, free)), offloading[-1])
     if not graphs or plain.offloaded:
         return plain
-    # Graphs are worth more recomputing only if they serve every pass.
-    candidates = recomputing if needs.shapes <= MOST_GRAPHS else [plain]
-    with_graphs = [dataclasses.replace(plan, graphs=True) for plan in candidates]
-    return next((plan for plan in with_graphs if needs.fit(plan, free)), plain)
+    # Recomputing more layers makes room for more graphs.
+    counts = range(needs.shapes + 1)
+    with_graphs = (dataclasses.replace(plan, graphs=count) for plan in recomputing for count in counts)
+    return min((plan for plan in with_graphs if needs.fits(plan, free)), key=needs.relative_time, default=plain)
 
 
 def check_host_memory(needs: Needs, plan: Plan, device: torch.device) -> None:
@@ -279,20 +315,20 @@ def plan_training(
     offloaded = config.offload_layers
     if offloaded is None and not (has_own_memory(device) and decoder.norm_out.weight.is_meta):
         offloaded = 0
-    load = data.heaviest_load()
-    needs = training_needs(decoder, targets, load, data.count_shapes(), config, device)
+    _, batch = heaviest_batch(data)
+    needs = training_needs(decoder, targets, batch, count_shapes(data), config, device)
     plan = choose_plan(needs, free, config.gradient_checkpointing, offloaded, graphs)
 
     needed = needs.frozen(plan) + needs.working(plan)
-    seconds = load.frames / FRAMES_PER_SECOND
+    seconds = batch.frames / FRAMES_PER_SECOND
     estimate = f"the run needs about {size_text(needed)} of the {size_text(free)} free, for {seconds:.0f} s of audio"
     if device.type == "cpu" and needed > free:  # here a trial would not fail, but get the process killed
         raise InputError(f"the longest song does not fit in memory: {estimate}; {remedies(config, device)}")
     check_host_memory(needs, plan, device)
     offloading = f" and offloading {plan.offloaded}" if plan.offloaded else ""
     say(f"Memory: checkpointing {plan.recomputed} of {needs.layers} layers{offloading}; {estimate}")
-    if graphs and not plan.graphs:
-        say("There is no room for CUDA graphs beside that")
+    if graphs and plan.graphs < needs.shapes:
+        say(f"That leaves room for CUDA graphs of {plan.graphs} of the {needs.shapes} shapes of pass")
     return plan
 
 
@@ -302,13 +338,14 @@ def plan_training(
 class Runner:
     """Runs the decoder's layers and passes by the plan, and tightens the plan when memory runs out."""
 
-    def __init__(self, model: BaseModel, plan: Plan) -> None:
+    def __init__(self, model: BaseModel, plan: Plan, is_all_ours: bool = True) -> None:
         self.layers = model.decoder.layers if isinstance(model.decoder, Decoder) else nn.ModuleList()
         self.device = model.device
+        self.is_all_ours = is_all_ours
         self.plan = plan
         self.offload = Offload(model.device)
         self.graphs = Graphs()
-        self.paths = ["the decoder's own kernels"]
+        self.kernels = "the decoder's own kernels"
 
     def offload_as_planned(self) -> None:
         for layer in list(self.layers)[len(self.offload.stored) : self.plan.offloaded]:
@@ -323,8 +360,8 @@ class Runner:
                 return_freed_pages()
             return forward(*inputs)
 
-        # No layer draws random numbers, and a capture would refuse to save their state.
-        return checkpoint(frugal_forward, *inputs, use_reentrant=False, preserve_rng_state=False)
+        # No layer of ours draws random numbers, and a capture would refuse to save their state.
+        return checkpoint(frugal_forward, *inputs, use_reentrant=False, preserve_rng_state=not self.is_all_ours)
 
     def retry_if_out_of_memory(self, compute: Callable[[], Result]) -> Result:
         """If the estimate was too low, or another program took the memory, computes again with a leaner plan."""
@@ -335,12 +372,13 @@ class Runner:
                 if not (is_out_of_memory(error) and self.tighten()):
                     raise
             gc.collect()
+            torch.cuda.empty_cache()  # cuBLAS and cuDNN cannot use what torch has cached
             self.offload_as_planned()
 
     def tighten(self) -> bool:
         """Returns False when there is nothing left to give up."""
         plan = self.plan
-        if self.graphs.recorder:
+        if self.graphs.most:
             self.graphs.stop("out of memory")
         elif plan.recomputed < plan.most_recomputed:
             plan.recomputed = math.ceil((plan.recomputed + plan.most_recomputed) / 2)
@@ -354,31 +392,70 @@ class Runner:
 
 
 @contextlib.contextmanager
-def transformed(model: BaseModel, plan: Plan, compile: bool = False) -> Iterator[Runner]:
+def transformed(model: BaseModel, runner: Runner, fast_kernels: bool = True, compile: bool = False) -> Iterator[None]:
     """Applies every fast and lean path to the plain decoder, in this order, from the inside out."""
-    runner = Runner(model, plan)
     with contextlib.ExitStack() as undo:
-        undo.callback(runner.graphs.release)
+        undo.callback(runner.graphs.by_shape.clear)
         if model.device.type == "cpu":
             undo.enter_context(freed_pages_kept())
         if isinstance(model.decoder, Decoder):
             for module in model.decoder.modules():
                 undo.callback(setattr, module, "__class__", type(module))
-            attention = best_attention(model.device, model.dtype, model.decoder.config.head_dim)
+            attention = Attend
+            if fast_kernels:
+                head_dim = model.decoder.config.head_dim
+                attention, runner.kernels = undo.enter_context(best_attention(model.device, model.dtype, head_dim))
             use_fast_kernels(model.decoder, attention)
-            runner.paths = ["flash attention" if attention is FlashAttend else "portable attention"]
-        compiled = None
         if compile:
-            compiled = undo.enter_context(compiled_layers())
-            runner.paths.append("compiled layers")
+            undo.enter_context(compiling_for_all_lengths())
+            runner.kernels += ", compiled layers"
         for number, layer in enumerate(runner.layers):
-            forward = functools.partial(compiled, layer) if compiled else layer.forward
+            if "forward" in vars(layer):  # the host has set one
+                undo.callback(setattr, layer, "forward", layer.forward)
+            else:
+                undo.callback(delattr, layer, "forward")
+            forward = torch.compile(layer.forward, dynamic=True) if compile else layer.forward
             forward = functools.partial(runner.recomputing, number, forward)
             # Offloading goes outside the checkpoint, so that recomputing fetches nothing.
             layer.forward = functools.partial(runner.offload.run, number, forward)
-            undo.callback(delattr, layer, "forward")
         runner.offload_as_planned()
-        yield runner
+        yield
+
+
+def rehearse(
+    runner: Runner,
+    data: Dataset,
+    adapter: Adapter,
+    optimizer: torch.optim.Optimizer,
+    train_on: Callable[[Batches], list[SongLoss]],
+    validate_on: Callable[[Batches], list[SongLoss]],
+) -> None:
+    """Tries the heaviest batch, so that a song that cannot fit fails now and not an hour in. Then starts the graphs."""
+    config = data.config
+    song, batch = heaviest_batch(data)
+    first, second = data.examples(song, 2, Stream.VALIDATE, 0, 0, config.hint_ratio)
+
+    def results_of_each_kind_of_pass() -> list[Tensor]:
+        # The second batch differs in all its values, which shows whether a replay reads them.
+        other = dataclasses.replace(second, share=0.5, condition=None if config.cfg_ratio else second.condition)
+        batches = [[first] * batch.songs, [other] * batch.songs]
+        if data.preserved:
+            batches.append(data.examples(max(data.preserved, key=data.frames_used), 1, Stream.PRESERVE, 0, 0, 0))
+        losses = train_on(batches) + validate_on(list(itertools.islice(data.validation_batches(), 2)))
+        return [torch.tensor([one.loss for one in losses]), adapter.gradient.to("cpu", copy=True)]
+
+    with errors_explained(config, runner.device, InputError, f"on the longest song, {song.name}"):
+        # The optimizer makes its state at the first update, so a stand-in takes that memory until then.
+        future_bytes = 0 if optimizer.state else optimizer_bytes(adapter.gradient.numel(), config)
+        stand_in = torch.empty(future_bytes, dtype=torch.uint8, device=runner.device)
+        # A CPU takes minutes over a pass, so it skips the trial if the first update holds the longest song anyway.
+        is_skipped = runner.device.type == "cpu" and data.windows_an_epoch == 1 and not config.compile
+        if not is_skipped:
+            runner.retry_if_out_of_memory(lambda: train_on([[first] * batch.songs]))
+        if runner.plan.graphs and not runner.plan.offloaded:
+            runner.graphs.start(runner.plan.graphs, results_of_each_kind_of_pass)
+        del stand_in
+    say(f"Speed: {runner.kernels}, {'with' if runner.graphs.most else 'without'} CUDA graphs")
 
 
 def remedies(config: TrainConfig, device: torch.device) -> str:

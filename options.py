@@ -12,10 +12,11 @@ from typing import Any, Literal
 import torch
 
 from .console import InputError, suggestion
+from .song_files import MAX_REPEATS
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 DEFAULT_LR = {"lora": 1e-4, "dora": 1e-4, "lokr": 1e-3}  # docs/recipes.md has the measurement behind LoKr's
-FORMER_LOKR_LR = 1e-2  # stored runs that began with this default keep it
+LARGEST_COUNT = 2**63 - 1
 
 
 def option(default: Any, help: str, **limits: float) -> Any:
@@ -54,21 +55,22 @@ class TrainConfig:
     scheduler_type: Literal["cosine", "linear", "constant"] = option("cosine", "the rate after the warm-up")
     batch_size: int = option(1, "songs a pass; those of equal length are computed together", least=1)
     gradient_accumulation: int = option(4, "batches an update", least=1)
-    epochs: int = option(100, "passes over the songs", least=1)
-    max_steps: int | None = option(None, "updates in all; wins over --epochs", least=1)
+    epochs: int = option(100, "passes over the songs", least=1, most=LARGEST_COUNT)
+    max_steps: int | None = option(None, "updates in all; wins over --epochs", least=1, most=LARGEST_COUNT)
     timestep_mode: Literal["discrete", "continuous"] | None = option(None, "default: discrete for turbo only")
     shift: float | None = option(None, "of the discrete times (default: 1 for turbo-shift1, else 3)", above=0, most=100)
     loss_weighting: Literal["none", "min_snr"] = option("none", "min_snr gives less weight to nearly clean draws")
     snr_gamma: float = option(5.0, "the signal-to-noise ratio above which min_snr lowers the weight", above=0)
     cfg_ratio: float | None = option(None, "condition dropout (default: 0 for turbo, else 0.15)", least=0, most=1)
+    hint_ratio: float | None = option(None, "passes with hints (default: 0.5 if the songs have them)", least=0, most=1)
     chunk_duration: float | None = option(None, "train on a random window of so many seconds", least=0.04, most=1e6)
-    noise_draws: int = option(1, "noise and time draws for each song loaded", least=1)
+    noise_draws: int = option(1, "noise and time draws for each song loaded", least=1, most=1000)
     song_repeats: bool = option(False, "use each song as often in an epoch as its stored `repeat` says")
-    dataset_repeats: int = option(1, "use every song so many times as often in an epoch", least=1, most=1000)
+    dataset_repeats: int = option(1, "use every song so many times as often in an epoch", least=1, most=MAX_REPEATS)
     preserve_dir: str | None = option(None, "a tensor folder on which to keep the base model's prediction")
     preserve_weight: float = option(1.0, "the weight of that term", least=0)
     ema_decay: float = option(0.0, "average the adapter with this decay, such as 0.99", least=0, below=1)
-    seed: int = option(42, "decides every random draw", least=0, most=2**63 - 1)
+    seed: int = option(42, "decides every random draw", least=0, most=LARGEST_COUNT)
 
     val_split: float = option(0.0, "the share of songs held out", least=0, below=1)
     val_every: int | None = option(None, "updates between validations (default: a tenth of the work)", least=1)
@@ -78,7 +80,8 @@ class TrainConfig:
     precision: Precision = option("auto", "the compute dtype")
     gradient_checkpointing: bool | None = option(None, "recompute all layers or none (default: as memory requires)")
     offload_layers: int | None = option(None, "frozen layers in host memory (default: as memory requires)", least=0)
-    cuda_graphs: bool | None = option(None, "replay each song's pass as a CUDA graph (default: where it applies)")
+    cuda_graphs: bool | None = option(None, "replay each pass as a CUDA graph (default: where it applies)")
+    fast_kernels: bool = option(True, "--no-fast-kernels trains on decoder.py as it is written, without graphs")
     quantize: Literal["none", "int8"] = option("none", "how to store the frozen weights")
     optimizer_type: Literal["adamw", "adamw8bit"] = option("adamw", "adamw8bit needs bitsandbytes")
     compile: bool = option(False, "compile each layer with torch.compile")
@@ -118,18 +121,11 @@ RECIPE = [
     "target_modules", "target_mlp", "attention_type", "layers",
     "lr", "weight_decay", "max_grad_norm", "warmup_steps", "scheduler_type", "epochs", "max_steps",
     "batch_size", "gradient_accumulation", "song_repeats", "dataset_repeats", "chunk_duration", "noise_draws",
-    "timestep_mode", "shift", "cfg_ratio", "loss_weighting", "snr_gamma", "preserve_weight", "ema_decay",
+    "timestep_mode", "shift", "cfg_ratio", "hint_ratio", "loss_weighting", "snr_gamma", "preserve_weight", "ema_decay",
     "seed", "val_split", "val_every", "early_stop_patience", "precision", "quantize", "optimizer_type",
 ]  # fmt: skip
-# A run works these out when they are not given. Each stands with the settings that it follows from.
-DERIVED = {
-    "lr": ["adapter_type", "init_from"],
-    "timestep_mode": ["model"],
-    "shift": ["model"],
-    "cfg_ratio": ["model"],
-    "val_every": ["val_split", "tensor_dir", "batch_size", "gradient_accumulation", "noise_draws"],
-    "precision": ["device"],
-}
+# When these are not given, a new run works them out, and a resumed one takes them from its checkpoint.
+DERIVED = ["lr", "timestep_mode", "shift", "cfg_ratio", "hint_ratio", "val_every"]
 PATHS = ["tensor_dir", "checkpoint_dir", "output_dir", "preserve_dir", "init_from", "resume_from", "sample_prompts"]
 
 

@@ -5,21 +5,22 @@ import dataclasses
 import hashlib
 import json
 import math
+import os
 import re
 import shutil
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any, NamedTuple
+from typing import Any
 
 from .checkpoint import ADAPTER_FILES, AdapterWeights, find_adapter, read_adapter, write_adapter
 from .console import InputError, RunError, launch, listing, say, size_text, warn
 from .data import SongLoss
 from .device import return_freed_pages
 from .files import (
+    LOCK_FILE,
     UNFINISHED,
     TensorFile,
     draft_of,
@@ -35,8 +36,7 @@ from .files import (
 )
 from .memory import optimizer_bytes
 from .options import TrainConfig
-from .run_setup import RunFacts, changed_songs
-from .training_state import Checkpoint, Events, TrainingState, weights_checksum
+from .training_state import Checkpoint, EpochEnd, Events, RunFacts, TrainingState, changed_songs, weights_checksum
 
 FORMAT_VERSION = 1
 SAFETY_SECONDS = 9 * 60  # so that, with the step in progress, a kill loses about ten minutes at most
@@ -97,6 +97,11 @@ def validation_line(losses: list[SongLoss], base_losses: list[SongLoss]) -> dict
         "by_song": compared_by("song"),
         "gain_error": stdev(gains) / math.sqrt(len(gains)),
     }
+
+
+def hinted_figures(losses: list[SongLoss], base_losses: list[SongLoss]) -> dict[str, float]:
+    line = validation_line(losses, base_losses)
+    return {f"hinted_{name}": line[name] for name in ("val_loss", "base_val_loss", "gain_error")}
 
 
 def read_history(run: Path) -> list[dict[str, Any]]:
@@ -164,6 +169,17 @@ def write_checkpoint(checkpoint: Checkpoint, adapters: dict[str, AdapterWeights]
         write_json(draft / RECORD_FILE, record | {"sha256": record_digest(record)})
         if temporary:
             (draft / TEMPORARY_MARK).touch()
+
+
+def amend_checkpoint(checkpoint: Checkpoint, temporary: bool) -> None:
+    """For a step that is saved already. Its validation may have come since, or it may now be meant to last."""
+    record = read_json(checkpoint.path / RECORD_FILE)
+    if record["progress"]["validated_step"] != checkpoint.record["progress"]["validated_step"]:
+        del record["sha256"]
+        record |= {name: checkpoint.record[name] for name in ("progress", "scaler")}
+        write_json(checkpoint.path / RECORD_FILE, record | {"sha256": record_digest(record)})
+    if not temporary:
+        (checkpoint.path / TEMPORARY_MARK).unlink(missing_ok=True)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -310,39 +326,33 @@ class RunFolder:
             )
         return resumed
 
-    def checkpoints_to_come(self, step: int, facts: RunFacts) -> int:
-        intervals = [facts.start["updates_an_epoch"] * self.config.save_every, self.config.save_every_steps]
-        steps = {facts.total_steps}
-        for interval in filter(None, intervals):
-            steps.update(range(interval, facts.total_steps, interval))
-        return sum(later > step for later in steps)
-
     def check_space(self, resumed: Checkpoint | None, facts: RunFacts) -> None:
-        """Counts only what is still to be written. Each checkpoint is written before an old one is pruned."""
+        """Sets the folder's greatest size against what it holds now. A checkpoint is written before one is pruned."""
         config = self.config
-        checkpoints = self.checkpoints_to_come(resumed.step if resumed else 0, facts)
-        adapter_bytes = 4 * facts.start["parameters"]
-        adapters_each = 2 if config.ema_decay else 1
-        state_bytes = adapters_each * adapter_bytes + optimizer_bytes(facts.start["parameters"], config)
+        step = resumed.step if resumed else 0
+
+        def multiples_to_come(interval: int) -> int:
+            return max(0, (facts.total_steps - 1) // interval - step // interval)
+
+        by_epochs = facts.start["updates_an_epoch"] * config.save_every
+        by_steps = config.save_every_steps or by_epochs
+        to_come = 1 + multiples_to_come(by_epochs) + multiples_to_come(by_steps)
+        to_come -= multiples_to_come(math.lcm(by_epochs, by_steps))
         present = checkpoints_in(self.path)
+        kept = min(to_come + (len(present) if self.holds(resumed) else 0), (config.keep_last or math.inf) + 1)
+        adapter_bytes = 4 * facts.start["parameters"]
+        weights_bytes = adapter_bytes * (2 if config.ema_decay else 1)
+        state_bytes = weights_bytes + optimizer_bytes(facts.start["parameters"], config)
+        needed = kept * weights_bytes + min(kept, config.keep_states + 1) * state_bytes
+        needed += adapter_bytes * (3 if config.val_split else 1)
+        needed = max(0, needed - sum(file.stat().st_size for path in present for file in path.rglob("*.safetensors")))
         free = shutil.disk_usage(self.path).free
-        if not self.holds(resumed):
-            replaced = [*self.own_files(), *(file for path in present for file in path.rglob("*"))]
-            free += sum(file.stat().st_size for file in replaced) if config.overwrite else 0
-            present = []
-        new_checkpoints = checkpoints
-        if config.keep_last:
-            new_checkpoints = min(checkpoints, max(0, config.keep_last - len(present)) + 1)
-        present_states = sum((path / STATE_FILE).exists() for path in present)
-        new_states = min(new_checkpoints, max(0, config.keep_states - present_states) + 1)
-        new_adapters = new_checkpoints * adapters_each + (3 if config.val_split else 1)
-        needed = new_adapters * adapter_bytes + new_states * state_bytes
         if needed > free:
             raise InputError(
-                f"{self.path} has room for {size_text(free)}, but the run's {checkpoints} checkpoints need "
+                f"{self.path} has room for {size_text(free)}, but the run's {to_come} checkpoints need "
                 f"{size_text(needed)}; free some disk space, lower --keep-last or --keep-states, or raise --save-every"
             )
-        say(f"Disk: up to {size_text(needed)} for {checkpoints} checkpoints; --keep-last N keeps only the newest N")
+        say(f"Disk: up to {size_text(needed)} for {to_come} checkpoints; --keep-last N keeps only the newest N")
 
     def begin(self, resumed: Checkpoint | None, facts: RunFacts) -> bool:
         """Makes the folder the history of this run alone, up to its starting point.
@@ -350,6 +360,7 @@ class RunFolder:
         Returns whether the best validation so far still counts.
         """
         self.check_space(resumed, facts)
+        self.as_begun = self.path.stat()
         history = history_up_to(resumed) if resumed else []
         for folder in (".", "checkpoints", "best", "final", "samples"):
             for draft in list((self.path / folder).glob(f".*{UNFINISHED}")):
@@ -419,10 +430,28 @@ class RunFolder:
         kept = [*adapters, *(path.name for path in later_checkpoints)]
         say(f"Kept {listing(kept)}, which this run would replace, in {aside}")
 
+    def check_place(self) -> None:
+        """A run whose folder is gone must end. If the folder was only renamed, its last save follows it."""
+        if (self.path / LOCK_FILE).exists():
+            return
+        old_path = self.path
+        beside = [path for path in old_path.parent.glob("*") if path.is_dir()]
+        self.path = next((path for path in beside if os.path.samestat(path.stat(), self.as_begun)), old_path)
+        if self.path != old_path:
+            raise RunError(f"{old_path} was renamed during the run; resume it in {self.path}")
+        if not (old_path / METRICS_FILE).exists():
+            write_history(old_path, [])
+            raise RunError(
+                f"{old_path} was moved or deleted during the run; add the checkpoint to it, and resume there"
+            )
+
     def log(self, step: int, figures: dict[str, Any]) -> None:
         if launch().rank == 0:
-            with (self.path / METRICS_FILE).open("a", encoding="utf-8", newline="\n") as file:
-                file.write(json.dumps({"step": step, **figures}) + "\n")
+            try:
+                self.check_place()
+            finally:  # the step is saved in any case, and its line goes with it
+                with (self.path / METRICS_FILE).open("a", encoding="utf-8", newline="\n") as file:
+                    file.write(json.dumps({"step": step, **figures}) + "\n")
 
 
 def song_changes(resumed: Checkpoint | None, facts: RunFacts) -> list[dict[str, Any]]:
@@ -437,35 +466,28 @@ def song_changes(resumed: Checkpoint | None, facts: RunFacts) -> list[dict[str, 
 # Saving while training goes on
 
 
-class Save(NamedTuple):
-    kind: str  # checkpoint, temporary, best or final
-    step: int
-    path: Path
-    written: Future
-
-
 class Saver:
-    """Copies what is to be saved, and writes it in a thread. Its events and errors arrive in the training thread."""
+    """Saves the run. A checkpoint is copied and then written in a thread, whose event or error `wait` delivers."""
 
     def __init__(
         self, folder: RunFolder, state: TrainingState, facts: RunFacts, resumed: Checkpoint | None, events: Events
     ) -> None:
         self.folder = folder
         self.state = state
+        self.progress = state.progress
         self.facts = facts
         self.events = events
         self.song_changes = song_changes(resumed, facts)
         self.writes = launch().rank == 0
         self.writer = ThreadPoolExecutor(1, "save")
-        self.pending: deque[Save] = deque()
-        self.saved_at = time.monotonic()
+        self.writing: Future | None = None
+        self.first_step = state.progress.step
         self.has_ended = False
         # These two say what is on the disk, and so change only once a write has ended.
         self.last_checkpoint = resumed.path if resumed and folder.holds(resumed) else None
         self.best_step = folder.adapter_step("best") if self.writes and state.progress.best_step else 0
-
-    def is_overdue(self) -> bool:
-        return time.monotonic() - self.saved_at >= SAFETY_SECONDS
+        # A run that resumes into a new folder saves at once, so that this folder is enough to go on.
+        self.due_at = 0.0 if resumed and not self.last_checkpoint else time.monotonic() + SAFETY_SECONDS
 
     def exported(self, weights: dict, step: int) -> AdapterWeights:
         return self.state.adapter.export(weights, self.facts.about | {"step": step})
@@ -474,123 +496,104 @@ class Saver:
         """best/ or final/, with the averaged weights if the run keeps an average."""
         if not self.writes:
             return
-        self.make_room()
+        self.folder.check_place()
+        step = self.progress.step
         path = self.folder.path / name
-        adapter = self.exported(self.state.adapter.average or self.state.adapter.trained, self.state.progress.step)
-
-        def write() -> None:
+        try:
             with whole(path) as draft:
-                write_adapter(draft, adapter)
+                write_adapter(draft, self.exported(self.state.adapter.average or self.state.adapter.trained, step))
+        except PermissionError as error:  # on Windows, while the user listens to it
+            if name != "best":
+                raise
+            warn(f"best/ could not be replaced at step {step} ({error}); close the program that has it open")
+            return
+        if name == "best":
+            self.best_step = step
+        self.events.emit("save", step, kind=name, path=str(path))
 
-        self.submit(name, path, write)
+    def save_if_due(self, epoch_end: EpochEnd | None) -> None:
+        config = self.folder.config
+        step = self.progress.step
+        due_by_steps = config.save_every_steps and step % config.save_every_steps == 0 and step > self.first_step
+        due_by_epochs = epoch_end and epoch_end.epoch % config.save_every == 0
+        if step and (due_by_steps or due_by_epochs):
+            self.save_checkpoint()
+        elif step and time.monotonic() >= self.due_at:
+            self.save_checkpoint(temporary=True)
+        if self.writing and (self.writing.done() or not self.events.in_background):
+            self.wait()
 
     def save_checkpoint(self, temporary: bool = False, pruning: bool = True) -> None:
-        step = self.state.progress.step
-        path = self.folder.path / "checkpoints" / f"step_{step:06d}"
-        if any(save.path == path for save in self.pending):
-            self.wait()
-        if not self.writes or (path == self.last_checkpoint and (temporary or not is_temporary(path))):
+        if not self.writes:
             return
-        self.make_room()
-        self.saved_at = time.monotonic()
+        self.wait()  # so that there is never more than one copy
+        self.folder.check_place()
+        self.due_at = time.monotonic() + SAFETY_SECONDS
         return_freed_pages()  # or the copy comes on top of what the passes left, and sets a CPU's peak
-        checkpoint = self.state.snapshot(path)
+        checkpoint = self.state.snapshot(self.folder.path / "checkpoints" / f"step_{self.progress.step:06d}")
         checkpoint.record |= {
             "identity": self.facts.identity,
             "settings": self.facts.settings,
             "total_steps": self.facts.total_steps,
             "changed_songs": self.song_changes,
         }
+        self.writing = self.writer.submit(self.write, checkpoint, temporary, pruning)
 
-        def write() -> None:
-            flush_to_disk(self.folder.path / METRICS_FILE)
-            if (path / RECORD_FILE).exists():  # this step was saved for safety, and is now to last
-                (path / TEMPORARY_MARK).unlink(missing_ok=True)
-            else:
-                adapters = {"": self.exported(checkpoint.group("weights"), step)}
-                if average := checkpoint.group("average"):
-                    adapters["ema"] = self.exported(average, step)
-                write_checkpoint(checkpoint, adapters, temporary)
-            if pruning:
-                prune(self.folder.path, self.folder.config.keep_last, self.folder.config.keep_states)
-
-        self.submit("temporary" if temporary else "checkpoint", path, write)
-
-    def make_room(self) -> None:
-        """Earlier steps' saves end first, which bounds the copies and sends each event while its files are there."""
-        while self.pending and self.pending[0].step < self.state.progress.step:
-            self.finish_oldest()
-
-    def submit(self, kind: str, path: Path, write: Callable[[], None]) -> None:
-        self.pending.append(Save(kind, self.state.progress.step, path, self.writer.submit(write)))
-
-    def report_written(self) -> None:
-        while self.pending and self.pending[0].written.done():
-            self.finish_oldest()
+    def write(self, checkpoint: Checkpoint, temporary: bool, pruning: bool) -> Path | None:
+        """Returns the path if it is one to announce."""
+        path = checkpoint.path
+        was_lasting = (path / RECORD_FILE).exists() and not is_temporary(path)
+        flush_to_disk(self.folder.path / METRICS_FILE)
+        if (path / RECORD_FILE).exists():
+            amend_checkpoint(checkpoint, temporary)
+        else:
+            adapters = {"": self.exported(checkpoint.group("weights"), checkpoint.step)}
+            if average := checkpoint.group("average"):
+                adapters["ema"] = self.exported(average, checkpoint.step)
+            write_checkpoint(checkpoint, adapters, temporary)
+        self.last_checkpoint = path
+        if pruning:
+            prune(self.folder.path, self.folder.config.keep_last, self.folder.config.keep_states)
+        return None if temporary or was_lasting else path
 
     def wait(self) -> None:
-        while self.pending:
-            self.finish_oldest()
+        writing, self.writing = self.writing, None
+        if writing and (path := writing.result()):
+            self.events.emit("save", step_of(path), kind="checkpoint", path=str(path))
 
-    def finish_oldest(self) -> None:
-        error = self.pending[0].written.exception()
-        save = self.pending.popleft()
-        if isinstance(error, PermissionError) and save.kind == "best":  # on Windows, while the user listens to it
-            warn(f"best/ could not be replaced at step {save.step} ({error}); close the program that has it open")
-            return
-        if error:
-            raise error
-        if save.kind == "best":
-            self.best_step = save.step
-        elif save.kind != "final":
-            self.last_checkpoint = save.path
-        if save.kind != "temporary":
-            self.events.emit("save", save.step, kind=save.kind, path=str(save.path))
-
-    def finish(self, is_complete: bool) -> Path:
-        """Waits for the last writes, announces the end, and returns the adapter to load."""
+    def finish(self) -> Path:
+        """Saves where the run stands, announces the end, and returns the adapter to load."""
+        self.save_checkpoint()
         self.wait()
-        path = self.folder.path / "final" if is_complete else self.last_checkpoint
+        path = self.last_checkpoint
+        outcome = "stopped"
+        if self.progress.is_complete(self.folder.config):
+            self.save_adapter("final")
+            path = self.folder.path / "final"
+            outcome = "stopped_early" if self.progress.has_stopped_improving(self.folder.config) else "finished"
         assert path is not None
-        if not is_complete:
-            self.announce_end("stopped", path)
-        elif self.state.progress.has_stopped_improving(self.folder.config):
-            self.announce_end("stopped_early", path)
-        else:
-            self.announce_end("finished", path)
+        self.announce_end(outcome, path)
         return path
 
     def announce_end(self, outcome: str, path: Path | None) -> None:
-        if self.has_ended:
-            return
-        self.has_ended = True
-        progress = self.state.progress
-        values = {"path": path and str(path), "skipped": progress.skipped, "best_step": self.best_step}
-        self.events.emit("end", progress.step, outcome=outcome, **values)
-
-    def wait_despite_errors(self) -> None:
-        while self.pending:
-            step = self.pending[0].step
-            try:
-                self.finish_oldest()
-            except (Exception, KeyboardInterrupt) as error:
-                warn(f"while saving step {step}: {error!r}")
+        if not self.has_ended:
+            self.has_ended = True
+            values = {"path": path and str(path), "skipped": self.progress.skipped, "best_step": self.best_step}
+            self.events.emit("end", self.progress.step, outcome=outcome, **values)
 
     def rescue(self, interrupted: bool) -> None:
         """Saves the last whole step. The error that ended the run is the one to raise, so later ones only warn."""
-        self.wait_despite_errors()
-        if self.state.progress.step and self.state.is_whole:
+        attempts: list[Callable] = [self.wait, self.folder.check_place]
+        if self.progress.step and self.state.is_whole:
+            # After a failure nothing is pruned, because these weights may be worse than the ones before.
+            attempts += [lambda: self.save_checkpoint(pruning=interrupted), self.wait]
+        for attempt in attempts:
             try:
-                # After a failure nothing is pruned, because these weights may be worse than the ones before.
-                self.save_checkpoint(pruning=interrupted)
-            except Exception as error:
-                warn(f"step {self.state.progress.step} could not be saved: {error}")
-            self.wait_despite_errors()
+                attempt()
+            except (Exception, KeyboardInterrupt) as error:
+                warn(f"while saving step {self.progress.step}: {str(error) or repr(error)}")
         with contextlib.suppress(Exception, KeyboardInterrupt):
-            if interrupted:
-                self.announce_end("stopped", self.last_checkpoint)
-            else:
-                self.announce_end("failed", None)
+            self.announce_end("stopped" if interrupted else "failed", self.last_checkpoint if interrupted else None)
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
@@ -599,12 +602,11 @@ class Saver:
             try:
                 yield
             except BaseException as error:
-                self.rescue(interrupted=not isinstance(error, Exception))
                 if not self.writes:
                     raise
-                kept = (
-                    f"The last checkpoint is {self.last_checkpoint}." if self.last_checkpoint else "Nothing was saved."
-                )
+                self.rescue(interrupted=not isinstance(error, Exception))
+                last = self.last_checkpoint
+                kept = f"The last checkpoint is {last}." if last else "Nothing was saved."
                 if isinstance(error, OSError):
                     advice = "check the disk's free space and permissions, then resume"
                     raise RunError(f"{error}; {advice}. {kept}") from error

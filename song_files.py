@@ -1,12 +1,10 @@
 """A tensor folder: which of its files count, and whether each is a song that can be trained on."""
 
 import contextlib
+import hashlib
 import os
-import pickle
 import re
 import unicodedata
-import warnings
-import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterator
@@ -19,7 +17,7 @@ from torch import Tensor
 
 from .console import InputError, RunError, inline, listing, progress_bar, warn
 from .decoder import LATENT_CHANNELS, ModelConfig
-from .files import being_read, is_lfs_pointer, read_json
+from .files import being_read, load_pickle, read_json
 
 MANIFEST_FILE = "manifest.json"
 UNFINISHED_PREPARE = ".unfinished"  # `prepare` keeps this folder among the tensors until it has finished
@@ -59,6 +57,18 @@ class Song:
     repeat: str  # as stored, because it is judged only when a flag asks for it
     family: str | None
     leaks_target: bool
+    song_id: str  # `prepare` takes it from the audio, and the pieces of one song share it
+    hinted_rows: int  # 0 without hints
+    hinted_checksum: int
+
+    @property
+    def has_hints(self) -> bool:
+        return self.hinted_rows > 0
+
+    def fingerprints(self) -> set[str]:
+        """By these an adapter knows the song again under any name. They give away nothing of it."""
+        facts = filter(None, [str(self.audio_checksum), self.song_id])
+        return {hashlib.sha256(fact.encode()).hexdigest()[:16] for fact in facts}
 
 
 # Finding the songs
@@ -149,22 +159,6 @@ def song_paths(folder: Path) -> list[Path]:
 # Reading and checking them
 
 
-def load_pickle(path: Path) -> Any:
-    """Mapped rather than read, so that shapes can be judged before any value is in memory."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:  # damaged bytes can make an unpickler raise anything
-        if is_lfs_pointer(path):
-            raise InputError("it is a Git LFS pointer, not the file itself; run `git lfs pull`") from error
-        needed_code = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and needed_code:
-            raise InputError(f"its pickle needs code ({needed_code[1]}), which is never run; make it again") from error
-        if isinstance(error, OSError) and not os.access(path, os.R_OK):
-            raise InputError(f"it cannot be opened ({error.strerror}); check the file and its permissions") from error
-        raise InputError("it is cut off, damaged or not a tensor file; copy or make it again") from error
-
-
 def stored_tensor(stored: dict[str, Any], key: str, axes: int) -> Tensor:
     tensor = stored.get(key)
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
@@ -173,7 +167,7 @@ def stored_tensor(stored: dict[str, Any], key: str, axes: int) -> Tensor:
         tensor = tensor[0]
     if tensor.ndim != axes or tensor.is_complex() or (axes == 2 and not tensor.is_floating_point()):
         raise InputError(f"{key} is {tensor.dtype} {list(tensor.shape)}, not {axes}-D real values; make it again")
-    limit, unit = (MAX_CONDITION_ROWS, "rows") if key.startswith("encoder") else (MAX_FRAMES, "frames")
+    limit, unit = (MAX_CONDITION_ROWS, "rows") if "encoder" in key else (MAX_FRAMES, "frames")
     if len(tensor) > limit:
         raise InputError(f"{key} has {len(tensor):,} {unit}, over the limit of {limit:,}; split or shorten the song")
     return tensor.detach()
@@ -194,13 +188,14 @@ def live_values(stored: dict[str, Any], key: str, mask_key: str, width: int | No
     return live
 
 
-def live_tensors(stored: Any, condition_width: int | None = None) -> SongTensors:
+def live_tensors(stored: Any, condition_width: int | None = None, hinted: bool = False) -> SongTensors:
     if not isinstance(stored, dict):
         raise InputError(f"it holds a {type(stored).__name__}, not a song's tensors; move it out of the folder")
+    mode = "hinted_" if hinted else ""
     return SongTensors(
         latents=live_values(stored, "target_latents", "attention_mask", LATENT_CHANNELS),
-        context=live_values(stored, "context_latents", "attention_mask", 2 * LATENT_CHANNELS),
-        condition=live_values(stored, "encoder_hidden_states", "encoder_attention_mask", condition_width),
+        context=live_values(stored, f"{mode}context_latents", "attention_mask", 2 * LATENT_CHANNELS),
+        condition=live_values(stored, f"{mode}encoder_hidden_states", f"{mode}encoder_attention_mask", condition_width),
     )
 
 
@@ -229,6 +224,8 @@ def caption_of(metadata: dict[str, Any]) -> str:
 def check_song(path: Path, condition_width: int | None) -> Song:
     stored = load_pickle(path)
     live = live_tensors(stored, condition_width)
+    has_hints = any(str(key).startswith("hinted_") for key in stored)
+    hinted = live_tensors(stored, live.condition.shape[1], hinted=True) if has_hints else None
     metadata = metadata_of(stored)
     context_is_target = bool(live.latents.any()) and torch.equal(live.context[:, :LATENT_CHANNELS], live.latents)
     return Song(
@@ -247,6 +244,9 @@ def check_song(path: Path, condition_width: int | None) -> Song:
         repeat=one_line(metadata.get("repeat")),
         family=str(metadata["model_family"]) if "model_family" in metadata else None,
         leaks_target=context_is_target or metadata.get("preprocess_mode") == "lokr",
+        song_id=one_line(metadata.get("song_id")),
+        hinted_rows=len(hinted.condition) if hinted else 0,
+        hinted_checksum=hinted.checksum() if hinted else 0,
     )
 
 
@@ -312,11 +312,11 @@ def song_files_in_use(tensor_dir: str) -> Iterator[list[Path]]:
         yield song_paths(folder)
 
 
-def reread(song: Song) -> SongTensors:
+def reread(song: Song, hinted: bool) -> SongTensors:
     try:
-        tensors = live_tensors(load_pickle(song.path))
+        tensors = live_tensors(load_pickle(song.path), hinted=hinted)
     except InputError as error:
         raise RunError(f"{song.path} was good at the start, but now {error}") from error
-    if tensors.checksum() != song.checksum:
+    if tensors.checksum() != (song.hinted_checksum if hinted else song.checksum):
         raise RunError(f"{song.path} changed during the run; put it back, or resume with --allow-changed-songs")
     return tensors

@@ -13,16 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.amp import GradScaler
+from torch.optim.lr_scheduler import LRScheduler
 
 from .base_model import checksum
-from .console import InputError, Listener, RunError, launch, listing, warn
+from .console import InputError, Listener, RunError, launch, listing, say, warn
 from .injection import Adapter
-from .options import TrainConfig
+from .options import TrainConfig, flag
 
 MAX_SKIPS_IN_A_ROW = 5
 UPDATES_WATCHED = 3
 # What the runs of earlier releases did, for the settings that their checkpoints do not name.
-UNRECORDED_SETTINGS = {"scheduler_type": "cosine", "shift": 3.0, "loss_weighting": "none"}
+UNRECORDED_SETTINGS = {"scheduler_type": "cosine", "shift": 3.0, "loss_weighting": "none", "hint_ratio": 0.0}
 
 
 @dataclass
@@ -72,13 +73,14 @@ class Progress:
     best_step: int = 0
     validations_since_best: int = 0
 
-    def count_step(self, songs: int, loss: float) -> None:
-        self.step += 1
-        self.epoch_loss_sum += loss * songs
-        self.epoch_songs += songs
-
-    def advance(self, songs: int, epoch_length: int) -> EpochEnd | None:
-        """Moves past a window. One whose update was skipped uses up its songs too."""
+    def advance(self, songs: int, loss: float | None, epoch_length: int) -> EpochEnd | None:
+        """Moves past a window. Without a loss its update was skipped, which uses up the songs but no step."""
+        if loss is None:
+            self.skipped += 1
+        else:
+            self.step += 1
+            self.epoch_loss_sum += loss * songs
+            self.epoch_songs += songs
         self.position += songs
         if self.position < epoch_length:
             return None
@@ -137,11 +139,12 @@ def ctrl_c_held_back() -> Iterator[None]:
 
 @dataclass
 class TrainingState:
-    """All that changes as a run goes on. The schedule and the random draws follow from the progress."""
+    """All that changes in a run. The schedule and the random draws follow from the progress, and are not saved."""
 
     adapter: Adapter
     optimizer: torch.optim.Optimizer
-    scaler: torch.amp.GradScaler
+    scheduler: LRScheduler
+    scaler: GradScaler
     progress: Progress
     is_whole: bool = True  # False in the middle of an update, and for good if an error ended one there
 
@@ -189,14 +192,95 @@ class TrainingState:
             raise InputError(f"the weights loaded from {saved.path} are not the saved ones; resume from another")
 
 
+# Whether a checkpoint belongs to the run
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    """What a run's files record of it, beside its state."""
+
+    identity: dict[str, Any]  # what a checkpoint must share with the run that resumes it
+    settings: dict[str, Any]
+    total_steps: int
+    derived: dict[str, Any]  # the settings that the run worked out by itself
+    about: dict[str, Any]  # what its adapters record
+    start: dict[str, Any]  # the `start` event
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    changed = [name for name in new if name in old and old[name] != new[name]]
+    return [f"{flag(name)} was {old[name]} and is now {new[name]}" for name in changed]
+
+
+def changed_songs(resumed: Checkpoint, identity: dict[str, Any]) -> list[str]:
+    changed = set()
+    for part in ("songs", "hints"):
+        old = resumed.record["identity"].get(part, {})
+        changed |= {name for name, checksum in identity[part].items() if old.get(name, checksum) != checksum}
+    return sorted(changed)
+
+
+def refuse_resume(resumed: Checkpoint, reasons: list[str]) -> InputError:
+    return InputError(
+        f"{resumed.path} belongs to a different run: {'; '.join(reasons)}. "
+        "Resume with its settings (--config run_config.json), or start a new run from it with --init-from."
+    )
+
+
+def check_same_run(resumed: Checkpoint, now: dict[str, Any], allow_changed_songs: bool) -> None:
+    then = resumed.record["identity"]
+    reasons = differences(then["shape"] | then["fixed"], now["shape"] | now["fixed"])
+    if then["window_size"] != now["window_size"]:
+        reasons.append(
+            f"an update had {then['window_size']} songs and now has {now['window_size']} "
+            "(--batch-size x --gradient-accumulation x processes)"
+        )
+    if added := sorted(now["songs"].keys() - then["songs"].keys()):
+        reasons.append(f"songs added: {listing(added)}")
+    if missing := sorted(then["songs"].keys() - now["songs"].keys()):
+        reasons.append(f"songs missing: {listing(missing)}")
+    if not (added or missing) and then.get("repeats", {}) != now["repeats"]:
+        reasons.append("the songs are repeated differently (--song-repeats, --dataset-repeats)")
+    if other_targets := sorted(set(now["targets"]) ^ set(then["targets"])):
+        reasons.append(f"the target modules differ in {listing(other_targets, 3)}")
+    if reasons:
+        raise refuse_resume(resumed, reasons)
+    changed = changed_songs(resumed, now)
+    if changed and not allow_changed_songs:
+        raise InputError(
+            f"since {resumed.path} was saved, these songs changed: {listing(changed)}. If they were only prepared "
+            "again, or their captions corrected, add --allow-changed-songs to go on with them."
+        )
+
+
+def accept_resume(resumed: Checkpoint, facts: RunFacts) -> None:
+    """The checks that need the loaded model, and a note of all that differs."""
+    old_model = resumed.record["identity"]["base_model"]
+    if old_model["fingerprint"] != facts.identity["base_model"]["fingerprint"]:
+        raise refuse_resume(resumed, [f"the base model was {old_model['name']} and now has other weights"])
+    if resumed.step > facts.total_steps:
+        raise InputError(
+            f"{resumed.path} is past this run's {facts.total_steps} updates; raise --epochs or --max-steps"
+        )
+    say(f"Resuming from {resumed.path}, after step {resumed.step}")
+    planned_steps = resumed.record["total_steps"]
+    if planned_steps != facts.total_steps:
+        say(f"The schedule changes from {planned_steps} to {facts.total_steps} updates; the rate follows the new one")
+    for change in differences(resumed.settings, facts.settings):
+        say(f"Note: {change}")
+    if changed := changed_songs(resumed, facts.identity):
+        say(f"Note: going on with other values in {listing(changed)}")
+
+
 # Listening to a run, and watching it
 
 
 class Events:
     """Hands each event to the listeners. Under torchrun only the first process has any."""
 
-    def __init__(self, listeners: Iterable[Listener], stop: threading.Event | None) -> None:
+    def __init__(self, listeners: Iterable[Listener], stop: threading.Event | None, in_background: bool) -> None:
         self.stop = stop
+        self.in_background = in_background  # whether files may still be on their way when later events come
         self.listeners = list(listeners) if launch().rank == 0 else []
         self.stop_requested = False
 

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.data import default_collate
 
 from acestep_lora.base_model import find_model
 from acestep_lora.decoder import ModelConfig
 from acestep_lora.device import DTYPES, peak_memory
+
+from .common import SONGS_AN_UPDATE
 
 TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
 
@@ -23,8 +26,11 @@ def adapted_transformer(
     import diffusers
 
     sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    # Built in its own dtype, because an fp32 copy on the way would count towards its peak memory.
+    torch.set_default_dtype(dtype)
     with device:
         model: Any = diffusers.AceStepTransformer1DModel(**{name: getattr(config, name) for name in sizes})
+    torch.set_default_dtype(torch.float32)
     nn.Module.to(model, dtype).requires_grad_(False)
     if adapter_type == "lora":
         from peft import LoraConfig, get_peft_model
@@ -42,9 +48,20 @@ def adapted_transformer(
     return model, weights
 
 
+def read_batches(tensor_dir: Path, batch_size: int, frames: int | None) -> list[list[Tensor]]:
+    """The latents, context and condition of one update's songs, which lie evenly over the folder's lengths."""
+    files = sorted(tensor_dir.glob("*.pt"))
+    chosen = [files[(len(files) - 1) * number // (SONGS_AN_UPDATE - 1)] for number in range(SONGS_AN_UPDATE)]
+    songs = []
+    for file in chosen:
+        song = torch.load(file, weights_only=True)
+        songs.append([song["target_latents"][:frames], song["context_latents"][:frames], song["encoder_hidden_states"]])
+    return [default_collate(songs[start : start + batch_size]) for start in range(0, len(songs), batch_size)]
+
+
 def update_seconds(
     config: ModelConfig,
-    song_files: list[Path],
+    batches: list[list[Tensor]],
     adapter_type: str,
     updates: int,
     device: torch.device,
@@ -56,18 +73,20 @@ def update_seconds(
     model.train()
     optimizer = torch.optim.AdamW(weights, lr=1e-4, fused=device.type == "cuda")
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    keys = ("target_latents", "context_latents", "encoder_hidden_states")
-    songs = [[torch.load(file, weights_only=True)[key][None].to(device, dtype) for key in keys] for file in song_files]
-    t = torch.full([1], 0.75, device=device, dtype=dtype)
+    batches = [[tensor.to(device, dtype) for tensor in batch] for batch in batches]
+    t = torch.full([len(batches[0][0])], 0.75, device=device, dtype=dtype)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
     seconds = []
     for _ in range(updates):
         started = time.perf_counter()
-        for clean, context, condition in songs:
+        for clean, context, condition in batches:
             noise = torch.randn_like(clean)
             with torch.autocast(device.type, dtype) if dtype != torch.float32 else contextlib.nullcontext():
-                velocity = model(torch.lerp(clean, noise, t), t, t, condition, context)[0]
+                velocity = model(torch.lerp(clean, noise, t[:, None, None]), t, t, condition, context)[0]
                 loss = nn.functional.mse_loss(velocity.float(), (noise - clean).float())
-            scaler.scale(loss / len(songs)).backward()
+            scaler.scale(loss / len(batches)).backward()
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(weights, 1.0)
         scaler.step(optimizer)
@@ -80,12 +99,10 @@ def update_seconds(
 
 def main() -> None:
     """benchmarks.speed runs this in a process of its own."""
-    model, tensor_dir, adapter_type, updates, device_name, precision = sys.argv[1:]
+    model, tensor_dir, adapter_type, batch_size, chunk_frames, updates, device_name, precision = sys.argv[1:]
     device = torch.device(device_name)
-    song_files = sorted(Path(tensor_dir).glob("*.pt"))
-    seconds = update_seconds(
-        find_model(model).config, song_files, adapter_type, int(updates), device, DTYPES[precision]
-    )
+    batches = read_batches(Path(tensor_dir), int(batch_size), int(chunk_frames) or None)
+    seconds = update_seconds(find_model(model).config, batches, adapter_type, int(updates), device, DTYPES[precision])
     print(json.dumps({"seconds": seconds, "gib": None if device.type == "cpu" else peak_memory(device) / 2**30}))
 
 

@@ -40,8 +40,9 @@ def one_song(work: Path, seconds: int) -> Path:
 
 
 def unequal_songs(work: Path, seconds: int, count: int = SONGS_AN_UPDATE) -> Path:
-    """From 7/8 to 9/8 of that length. Odd numbers of frames and of tokens show what round ones hide."""
-    shares = [7 / 8 + number / (count - 1) / 4 for number in range(count)]
+    """From 7/8 to 9/8 of that length, or wider so that no two are equal. Odd sizes show what round ones hide."""
+    spread = max(1 / 4, 4 * count / (seconds * FRAMES_PER_SECOND))
+    shares = [1 + spread * (number / (count - 1) - 1 / 2) for number in range(count)]
     frames = [round(share * seconds * FRAMES_PER_SECOND / 4) * 4 + 1 for share in shares]
     return write_songs(work / f"{count}-songs-{seconds}s", frames, 2048, LIVE_ROWS)
 

@@ -1,4 +1,4 @@
-"""This trainer against the official recipe at the real 2B width, on four songs of unequal, odd lengths an update.
+"""This trainer against the official recipe at the real 2B width, with four songs an update.
 
 It needs only the trainer's own packages, and diffusers for the baseline. Every side runs in a process of its own.
 """
@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from acestep_lora.decoder import FRAMES_PER_SECOND
 from acestep_lora.device import choose_device, choose_precision
 from acestep_lora.run_folder import read_history
 
@@ -23,6 +24,12 @@ class Case(NamedTuple):
     seconds: int
     adapter_type: str = "lora"
     flags: str = ""
+    songs: int = SONGS_AN_UPDATE
+    chunk_seconds: int = 0  # ours then takes the chunks of an update as one batch
+
+    def __str__(self) -> str:
+        chunks = f" in batched {self.chunk_seconds} s chunks" if self.chunk_seconds else ""
+        return f"{self.songs} songs of {self.seconds} s{chunks}, {self.adapter_type} {self.flags}".strip()
 
 
 class Cost(NamedTuple):
@@ -35,13 +42,16 @@ class Cost(NamedTuple):
 
 CASES = {
     "clips": Case(30),
+    "chunks": Case(240, songs=20, chunk_seconds=30),
     "songs": Case(240),
+    "twenty": Case(240, songs=20),
+    "many": Case(240, songs=500),
     "lokr": Case(240, "lokr"),
     "compiled": Case(240, flags="--compile"),
     "checkpointed": Case(240, flags="--gradient-checkpointing"),
     "offloaded": Case(240, flags="--gradient-checkpointing --offload-layers 99"),
 }
-CPU_CASES = ["clips", "songs", "lokr", "checkpointed"]
+CPU_CASES = ["clips", "chunks", "songs", "lokr", "checkpointed"]
 
 
 class Bench:
@@ -51,28 +61,38 @@ class Bench:
         self.precision, _ = choose_precision(options.precision, self.device)
         self.layers = options.layers or (4 if self.device.type == "cpu" else 24)
         self.model = random_model(self.work, "2b", None if self.layers == 24 else self.layers)
-        self.updates = options.updates + 1  # the first one warms up
+        self.updates = options.updates
         self.run = self.work / "speed_run"
         self.baseline = functools.cache(self.measure_baseline)
 
     def command(self, checkout: Path, songs: Path, flags: str) -> list[str]:
-        words = [sys.executable, checkout / "acestep_lora.py", "--tensor-dir", songs, "--model", self.model]
+        words = [sys.executable, "-m", "benchmarks.peak", checkout / "acestep_lora.py"]
+        words += ["--tensor-dir", songs, "--model", self.model]
         words += ["--output-dir", self.run, "--overwrite", "--device", self.device, "--precision", self.precision]
         return [str(word) for word in words] + flags.split()
 
     def trainer(self, case: Case, checkout: Path = ROOT) -> Cost:
-        flags = f"--adapter-type {case.adapter_type} --max-steps {self.updates} --save-every 999 {case.flags}"
-        output, _, gib = measured(self.command(checkout, unequal_songs(self.work, case.seconds), flags))
-        print(*re.findall(r"(?m)^(?:Memory|Speed): .*", output), sep="\n", file=sys.stderr)
+        # On a GPU the first epoch meets every shape, and captures its graph.
+        warm_up = 1 if self.device.type == "cpu" else case.songs // SONGS_AN_UPDATE
+        timed = max(self.updates, warm_up)
+        flags = f"--adapter-type {case.adapter_type} --max-steps {warm_up + timed} --save-every 999 {case.flags}"
+        if case.chunk_seconds:
+            flags += f" --chunk-duration {case.chunk_seconds} --batch-size {SONGS_AN_UPDATE} --gradient-accumulation 1"
+        output, _, gib = measured(self.command(checkout, unequal_songs(self.work, case.seconds, case.songs), flags))
+        print(*re.findall(r"(?m)^(?:Memory:|That leaves|Speed:) .*", output), sep="\n", file=sys.stderr)
         if self.device.type != "cpu":
-            peak = re.search(r"Measured peak .*: (\S+) GiB", output)
+            peak = re.search(r"Reserved at most: (\S+) GiB", output) or re.search(
+                r"Measured peak .*: (\S+) GiB", output
+            )
             gib = float(peak[1]) if peak else float("nan")
         seconds = [line["seconds"] for line in read_history(self.run)]
-        return Cost(statistics.median(seconds[1:]) / SONGS_AN_UPDATE, gib)
+        print(f"Warming up took {sum(seconds[:warm_up]):.0f} s", file=sys.stderr)
+        return Cost(statistics.median(seconds[warm_up:]) / SONGS_AN_UPDATE, gib)
 
-    def measure_baseline(self, seconds: int, adapter_type: str) -> Cost:
-        words = [sys.executable, "-m", "benchmarks.baseline", self.model, unequal_songs(self.work, seconds)]
-        words += [adapter_type, self.updates, self.device, self.precision]
+    def measure_baseline(self, case: Case, batch_size: int) -> Cost:
+        songs = unequal_songs(self.work, case.seconds, case.songs)
+        words = [sys.executable, "-m", "benchmarks.baseline", self.model, songs, case.adapter_type, batch_size]
+        words += [case.chunk_seconds * FRAMES_PER_SECOND, 1 + self.updates, self.device, self.precision]
         output, _, resident_gib = measured([str(word) for word in words])
         result = json.loads(output.splitlines()[-1])
         return Cost(statistics.median(result["seconds"][1:]) / SONGS_AN_UPDATE, result["gib"] or resident_gib)
@@ -99,7 +119,7 @@ def main() -> None:
     parser = benchmark_parser(__doc__)
     parser.add_argument("--cases", nargs="*", choices=CASES, help="default: all that apply to the device")
     parser.add_argument("--layers", type=int, help="default: all 24 on a GPU, and 4 on a CPU")
-    parser.add_argument("--updates", type=int, default=3, help="timed, after one to warm up; the median counts")
+    parser.add_argument("--updates", type=int, default=3, help="the least that are timed; the median counts")
     parser.add_argument("--epochs", type=int, help="of the whole run; 0 leaves it out (default: 20, or 2 on a CPU)")
     parser.add_argument("--beside", type=Path, help="another checkout of this project, to compare with")
     parser.add_argument("--no-baseline", action="store_true", help="leave the official recipe out")
@@ -119,11 +139,15 @@ def main() -> None:
     for name in (CPU_CASES if on_cpu else CASES) if options.cases is None else options.cases:
         case = CASES[name]
         ours = bench.trainer(case)
-        others = [] if options.no_baseline else [bench.baseline(case.seconds, case.adapter_type)]
-        others += [bench.trainer(case, options.beside.absolute())] if options.beside else []
-        cells = [f"{case.seconds} s, {case.adapter_type} {case.flags}".strip(), str(ours)]
-        cells += [f"{other} | {two_digits(other.seconds_a_song / ours.seconds_a_song)}x" for other in others]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        beside = [bench.trainer(case, options.beside.absolute())] if options.beside else []
+        # The official default is one song a pass. A batch of chunks is also set against the same batch there.
+        has_batched_row = case.chunk_seconds and not options.no_baseline
+        for batch_size in (1, SONGS_AN_UPDATE) if has_batched_row else (1,):
+            official = [] if options.no_baseline else [bench.baseline(case._replace(flags=""), batch_size)]
+            cells = [str(case) if batch_size == 1 else f"The same, official at a batch of {batch_size}", str(ours)]
+            for other in official + beside:
+                cells += [str(other), f"{two_digits(other.seconds_a_song / ours.seconds_a_song)}x"]
+            print(f"| {' | '.join(cells)} |", flush=True)
     epochs = (2 if on_cpu else 20) if options.epochs is None else options.epochs
     if epochs:
         print("\n" + bench.whole_run(30 if on_cpu else 240, max(2, epochs)))

@@ -8,8 +8,7 @@ for name in ("ACESTEP_CHECKPOINTS_DIR", "ACESTEP_PROJECT_ROOT"):
     os.environ.pop(name, None)
 
 
-import inspect
-from types import SimpleNamespace
+import signal
 
 import pytest
 import torch
@@ -37,6 +36,12 @@ def cheap_collections():
     """The imported libraries hold a great many objects, which every full collection would otherwise visit."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c_interrupts():
+    """A shell starts its background jobs with SIGINT ignored, and their children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
@@ -153,13 +158,8 @@ def inside(configure, monkeypatch):
     """Sets a run up, and calls a function with its parts in place of the loop."""
 
     def run(function, **changes):
-        names = inspect.signature(acestep_lora.fit).parameters
-
-        def instead(*parts):
-            return function(SimpleNamespace(**dict(zip(names, parts, strict=True))))
-
         with monkeypatch.context() as patch:
-            patch.setattr(acestep_lora, "fit", instead)
+            patch.setattr(acestep_lora, "fit", lambda run, loss: function(run))
             return train(configure("inside", **changes))
 
     return run

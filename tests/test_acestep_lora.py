@@ -6,11 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from acestep_lora import InputError, RunError, TrainConfig, load_adapter, load_decoder, train
+from acestep_lora import InputError, RunError, TrainConfig, load_adapter, load_decoder, run_folder, train
 from acestep_lora.acestep_lora import accumulate, flow_loss, make_scaler, make_schedule, min_snr_weight, noised, windows
 from acestep_lora.checkpoint import read_adapter
 from acestep_lora.data import Times
-from acestep_lora.fast import Graphs
 from acestep_lora.tools.synthetic import write_songs
 from helpers import (
     FOREIGN,
@@ -285,7 +284,7 @@ def test_preservation_adds_the_weighted_distance_to_the_base(inside, model, tmp_
             weight.data += 0.05 * torch.randn_like(weight)
         window = next(windows(run.data, 0, 0))
         scaler = make_scaler(run.model.device, run.config)
-        accumulate(window, run.model, run.adapter, scaler, Graphs(), flow_loss, run.config)
+        accumulate(window.batches, run, scaler, flow_loss)
         assert [example.is_preserved for example in examples_of(window)] == [False, False, True, True]
         loss = sum(plain_loss(run.model.decoder, example) for example in examples_of(window)[:2]) / 2
         for example in examples_of(window)[2:]:
@@ -326,3 +325,15 @@ def test_a_loss_that_draws_random_numbers_resumes_exactly(configure):
     train(configure(), loss=noisy_loss, listeners=[stop_after(2)])
     resumed = train(configure(resume_from="latest"), loss=noisy_loss)
     assert same_adapter(resumed.adapter_path, train(configure("unbroken"), loss=noisy_loss).adapter_path)
+
+
+@pytest.mark.parametrize(("how", "factor"), [("loss", 1), ("gradient", 0.5)])
+def test_the_scale_falls_for_a_gradient_that_overflows_and_not_for_a_bad_loss(configure, fit, tmp_path, how, factor):
+    def last_scale(result):
+        last = result.adapter_path.with_name("checkpoints") / f"step_{result.steps:06d}"
+        return json.loads((last / "state.json").read_text())["scaler"]["scale"]
+
+    settings = {"gradient_accumulation": 1, "precision": "fp16", "max_steps": 8}
+    spoilt = train(configure(**settings), loss=spoiled([41], how))
+    skipped = run_folder.newest_whole(tmp_path / "run").record["progress"]["skipped"]
+    assert skipped and last_scale(spoilt) == last_scale(fit("good", **settings)) * factor**skipped

@@ -11,7 +11,7 @@ import pytest
 
 from acestep_lora import InputError, TrainConfig, train
 from acestep_lora.cli import COMMANDS, Signals, parse_flags, resume_advice, shell_lines
-from acestep_lora.options import DEFAULT_LR, FORMER_LOKR_LR
+from acestep_lora.options import DEFAULT_LR
 from helpers import ROOT, posix_only, same_adapter, snapshot, stop_after
 
 VALUES = {
@@ -278,7 +278,7 @@ def test_a_real_runs_config_serves_another_model_and_adapter_type(cli, flags, xl
         ({}, "--adapter-type lora --model turbo --epochs 3", []),
         ({}, "--adapter-type lokr", ["lr"]),
         ({"lr": 3e-4}, "--adapter-type lokr", []),
-        ({"adapter_type": "lokr", "lr": FORMER_LOKR_LR}, "--adapter-type lora", ["lr"]),
+        ({"adapter_type": "lokr", "lr": 1e-2}, "--adapter-type lora", ["lr"]),
         ({}, "--model base", ["timestep_mode", "cfg_ratio"]),
         ({"cfg_ratio": 0.15}, "--model base", []),
         ({}, "--model moved --tensor-dir moved --resume-from latest", []),
@@ -348,7 +348,5 @@ def test_a_printed_command_keeps_text_as_text(monkeypatch):
     assert shell_lines(["C:\\python.exe", "--config", "D:\\run"]) == "C:\\python.exe --config D:\\run"
     assert shell_lines(words).splitlines() == [
         "In PowerShell:",
-        r"& 'C:\Program Files\python.exe' --config 'D:\Bob''s $5 & ’’t\%TEMP%\run_config.json'",
-        "In cmd:",
-        r'''"C:\Program Files\python.exe" --config "D:\Bob's $5 & ’t\\"^%"TEMP"^%"\run_config.json"''',
+        r"& 'C:\Program Files\python.exe' '--config' 'D:\Bob''s $5 & ’’t\%TEMP%\run_config.json'",
     ]

@@ -16,8 +16,9 @@ import torch
 
 from acestep_lora import InputError, RunError, base_model, train
 from acestep_lora.acestep_lora import windows
-from acestep_lora.data import Times, choose_held_out
+from acestep_lora.data import Times
 from acestep_lora.files import is_being_read
+from acestep_lora.run_setup import choose_held_out
 from acestep_lora.song_files import UNFINISHED_PREPARE, check_songs, live_tensors, song_paths
 from helpers import (
     SCRIPT,
@@ -284,7 +285,8 @@ def test_the_same_audio_is_never_on_both_sides_of_a_split(dataset, songs, capsys
     assert "the same audio more than once" in capsys.readouterr().err
     for seed in range(20):
         for share in (0.1, 0.4):
-            held_out = choose_held_out(data.songs, dataclasses.replace(data.config, seed=seed, val_split=share))
+            config = dataclasses.replace(data.config, seed=seed, val_split=share)
+            held_out = [song.name for song in choose_held_out(data.songs, config, {"songs": [], "held_out": []})]
             assert held_out and all((name in held_out) == (f"copy of {name}" in held_out) for name in NAMES[:3])
 
 

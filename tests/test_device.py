@@ -4,6 +4,7 @@ import json
 import signal
 import socket
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -92,7 +93,7 @@ def test_two_processes_with_accumulation_2_equal_one_with_4(cli, flags, songs, t
     if kind == "lora":
         torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
         status, out, err = python(*torchrun.split(), SCRIPT, *words, "--gradient-accumulation", 2, env=LOOPBACK)
-        assert status == 0 and out.count("Load this folder") == 1, err
+        assert status == 0 and out.count("Done after") == 1, err
     else:
         processes = two_processes([*words, "--gradient-accumulation", 2, "--offload-layers", 2], tmp_path, "run")
         assert [process.status() for process in processes] == [0, 0]
@@ -181,3 +182,19 @@ def test_a_gpu_that_shares_the_hosts_memory_has_what_the_host_has(monkeypatch, k
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda which: SimpleNamespace(is_integrated=1))
     monkeypatch.setattr(device, "free_host_memory", lambda: 123)
     assert device.free_memory(torch.device(kind)) == 123
+
+
+def test_torch_still_has_its_private_names():
+    """The others are used by test_fast.py's tests of the sliding flash call and of compiling."""
+    assert device.cpu_has_native_bf16() in (True, False) and device.has_grad_scaler("CPU")
+    assert device.is_compiler_error(torch._dynamo.exc.Unsupported("")) and not device.is_compiler_error(RuntimeError())
+    declared = (Path(torch.__file__).parent / "_C/__init__.pyi").read_text(encoding="utf-8")
+    assert "def _cuda_releasePool(" in declared
+    assert "def _cuda_endAllocateToPool(" in declared or "def _cuda_endAllocateCurrentStreamToPool(" in declared
+
+
+@pytest.mark.parametrize(("platform", "expected"), [("win32", 5), ("darwin", 6)])
+def test_the_hosts_free_memory_elsewhere(monkeypatch, platform, expected):
+    monkeypatch.setattr(device.psutil, "virtual_memory", lambda: SimpleNamespace(total=9, available=5))
+    monkeypatch.setattr(device, "sys", SimpleNamespace(platform=platform))
+    assert device.free_host_memory() == expected

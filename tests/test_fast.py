@@ -8,27 +8,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 import acestep_lora
 from acestep_lora import fast, load_decoder, train
 from acestep_lora.acestep_lora import flow_loss, make_scaler, preservation_pass, training_pass, validation_pass, windows
 from acestep_lora.data import to_batch
-from acestep_lora.decoder import Attend, Norm
-from acestep_lora.tools.synthetic import write_songs
+from acestep_lora.decoder import Attend, Layer, Mlp, Norm
 from helpers import (
-    FOREIGN,
-    Foreign,
     adapter_vector,
     assert_alike,
     decoder_inputs,
     distance,
     edit_song,
-    metrics,
     output_and_gradient,
     plain_decoder,
     same_adapter,
-    stop_after,
 )
 
 
@@ -108,44 +103,6 @@ def test_the_gradient_of_the_stream_is_never_transposed(model):
     assert layouts == [True, True]
 
 
-def missing_kernel(q, k, v, reach):
-    raise RuntimeError("USE_FLASH_ATTENTION was not enabled for build.")
-
-
-@pytest.mark.parametrize(
-    ("kernel", "complaint"),
-    [
-        (fast.attend_in_blocks, None),
-        (lambda q, k, v, reach: fast.attend_grouped(q, k, v, None), "% off"),
-        (missing_kernel, "was not enabled"),
-    ],
-)
-def test_flash_is_used_only_if_it_really_works(monkeypatch, capsys, kernel, complaint):
-    assert fast.best_attention(torch.device("cpu"), torch.bfloat16, 16) is fast.BlockedAttend
-    monkeypatch.setattr(fast, "should_have_flash", lambda device, dtype: True)
-    monkeypatch.setattr(fast, "sliding_flash", kernel)
-    chosen = fast.best_attention(torch.device("cpu"), torch.bfloat16, 16)
-    assert chosen is (fast.BlockedAttend if complaint else fast.FlashAttend)
-    assert (complaint or "") in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("is_built", "capability", "is_new_torch", "dtype", "expected"),
-    [
-        (True, 8, True, torch.float16, True),
-        (False, 8, True, torch.bfloat16, False),
-        (True, 7, True, torch.float16, False),
-        (True, 9, False, torch.bfloat16, False),
-        (True, 9, True, torch.float32, False),
-    ],
-)
-def test_where_flash_is_tried(monkeypatch, is_built, capability, is_new_torch, dtype, expected):
-    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: is_built)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
-    monkeypatch.setattr(fast, "HAS_FUSED_KERNELS", is_new_torch)
-    assert fast.should_have_flash(torch.device("cuda"), dtype) == expected
-
-
 def test_the_sliding_flash_call_fits_its_operator_in_both_directions():
     q, k, v = (torch.empty(1, 301, heads, 128, device="meta").bfloat16().requires_grad_() for heads in (16, 8, 8))
     gradients = torch.autograd.grad(fast.FlashAttend(128)(q, k, v).sum(), (q, k, v))
@@ -169,143 +126,73 @@ def test_compile_serves_every_length_and_learns_the_same(configure, fit, songs, 
     assert distance(adapter_vector(compiled.adapter_path), adapter_vector(fit("plain", **settings).adapter_path)) < 1e-3
 
 
-# CUDA graphs
+# The way back to plain
 
 
-class Tape(TorchDispatchMode):
-    """Notes operations with their very tensors, as a capture does, and refuses those that wait for the device."""
-
-    def __init__(self):
-        super().__init__()
-        self.operations = []
-        self.overwritten = []
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        is_forbidden = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags)
-        if is_forbidden or operation is torch.ops.aten.lift_fresh.default:
-            raise RuntimeError(f"{operation} is not permitted when the stream is capturing")
-        if operation._schema.is_mutable:
-            self.overwritten.append((args[0].detach(), args[0].clone()))
-        result = operation(*args, **kwargs)
-        if not operation.is_view:
-            # A graph holds addresses, so it does not follow a parameter whose data is swapped later.
-            fixed = tree_map(lambda x: x.detach() if isinstance(x, torch.Tensor) else x, (args, kwargs, result))
-            self.operations.append((operation, *fixed))
-        return result
-
-    def undo(self):
-        for tensor, before in reversed(self.overwritten):
-            tensor.data.copy_(before)
-
-    @torch.autocast("cpu", enabled=False)
-    def replay(self):
-        for operation, args, kwargs, result in self.operations:
-            for old, new in zip(tree_leaves(result), tree_leaves(operation(*args, **kwargs)), strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.data.copy_(new)
+def classes_during(config, decoder):
+    seen = []
+    train(config, decoder, listeners=[lambda event: seen.append({type(module) for module in decoder.modules()})])
+    return seen[0]
 
 
-@pytest.fixture
-def tapes(monkeypatch):
-    """Stands in for CUDA's graphs on the CPU: no Python runs in a replay, and a capture changes nothing."""
-    recorded = []
-
-    class Recorder:
-        def warm_up(self, work):
-            return work()
-
-        def record(self, work):
-            tape = Tape()
-            try:
-                with tape:
-                    result = work()
-            finally:
-                tape.undo()
-            recorded.append(tape)
-            return tape.replay, result
-
-    monkeypatch.setattr(fast, "can_record", lambda device: True)
-    monkeypatch.setattr(fast, "CudaRecorder", Recorder)
-    return recorded
+def test_without_fast_kernels_the_plain_decoder_trains_and_learns_the_same(configure, fit, model, tmp_path):
+    decoder = load_decoder(model)
+    before = [type(module) for module in decoder.modules()]
+    during = classes_during(configure(fast_kernels=False), decoder)
+    assert {Attend, Layer, Mlp, Norm} < during and not any(kind.__module__ == fast.__name__ for kind in during)
+    assert [type(module) for module in decoder.modules()] == before
+    assert 0 < distance(adapter_vector(tmp_path / "run"), adapter_vector(fit("fast").adapter_path)) < 1e-3
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"cfg_ratio": 0.4, "ema_decay": 0.9, "gradient_checkpointing": True, "noise_draws": 2, "precision": "bf16"},
-        {"precision": "fp16", "loss_weighting": "min_snr", "adapter_type": "dora", "dataset_repeats": 2},
-        {"adapter_type": "lokr", "lokr_weight_decompose": True, "quantize": "int8", "scheduler_type": "linear"},
-    ],
-    ids=str,
-)
-def test_replayed_equals_plain_also_across_a_resume(configure, fit, tapes, tmp_path, capsys, settings):
-    other = write_songs(tmp_path / "other", [12], 64, seed=3)
-    settings = settings | {"val_split": 0.2, "val_every": 2, "preserve_dir": other, "max_steps": 4}
-    settings["target_modules"] = ["k_proj"]
-    train(configure(**settings), listeners=[stop_after(1)])
-    replayed = fit(resume_from="latest", **settings)
-    assert tapes and capsys.readouterr().out.count("with CUDA graphs") == 2
-    tapes.clear()
-    plain = fit("plain", cuda_graphs=False, **settings)
-    assert not tapes and "without CUDA graphs" in capsys.readouterr().out
-    assert same_adapter(replayed.adapter_path, plain.adapter_path)
-    assert metrics(tmp_path / "run", "step") == metrics(tmp_path / "plain", "step")
+def test_the_flag_never_reaches_a_fast_kernel(cli, flags, monkeypatch):
+    for kind in (fast.LeanNorm, fast.LeanSwiglu, fast.LeanGatedAdd, fast.BlockedAttend):
+        monkeypatch.setattr(kind, "forward", None)
+    assert cli(*flags, "--no-fast-kernels").status == 0
 
 
-def test_under_graphs_a_batch_goes_a_song_at_a_time_and_bad_updates_are_skipped(fit, tapes, songs):
-    edit_song(songs / "song_0001.pt", target_latents=lambda old: old * 1e30)
-    settings = {"batch_size": 2, "gradient_accumulation": 1, "chunk_duration": 0.8, "dropout": 0}
-    replayed = fit(**settings)
-    assert len(tapes) == 3 and replayed.steps == 4  # the songs differ only in their three numbers of rows
-    plain = fit("plain", cuda_graphs=False, **settings)
-    assert distance(adapter_vector(replayed.adapter_path), adapter_vector(plain.adapter_path)) < 1e-4
+class NoisyMlp(Mlp):
+    def swiglu(self, gate, up):
+        return F.dropout(super().swiglu(gate, up), 0.5)
 
 
-def test_the_graphs_are_bounded_and_further_shapes_run_plainly(fit, tapes, monkeypatch):
-    monkeypatch.setattr(fast, "MOST_GRAPHS", 2)
-    assert same_adapter(fit().adapter_path, fit("plain", cuda_graphs=False).adapter_path) and len(tapes) == 2
+def test_a_callers_subclass_trains_as_it_is_with_checkpointing_too(configure, fit, model, tmp_path):
+    decoder = load_decoder(model)
+    decoder.layers[0].mlp.__class__ = NoisyMlp
+    for name, checkpointing in (("run", False), ("checkpointed", True)):
+        assert NoisyMlp in classes_during(configure(name, gradient_checkpointing=checkpointing), decoder)
+    assert type(decoder.layers[0].mlp) is NoisyMlp and same_adapter(tmp_path / "run", tmp_path / "checkpointed")
+    assert distance(adapter_vector(tmp_path / "run"), adapter_vector(fit("stock").adapter_path)) > 0.01
 
 
-@pytest.mark.parametrize("fault", ["waits", "waits later", "stale", "out of memory"])
-def test_graphs_that_fail_are_given_up_with_a_word(fit, tapes, monkeypatch, capsys, fault):
-    plain = fit("plain", cuda_graphs=False)
-    noised = acestep_lora.noised
-    replay = Tape.replay
+def test_a_forward_that_the_host_set_runs_and_comes_back(configure, model):
+    decoder = load_decoder(model)
+    calls = []
+    original = decoder.layers[1].forward
 
-    def waiting(clean, noise, t):
-        if fault == "waits" or clean.shape[1] == 41:
-            t.item()
-        return noised(clean, noise, t)
+    def hosts_forward(*inputs):
+        calls.append(torch.is_grad_enabled())
+        return original(*inputs)
 
-    def short_of_memory(tape):
-        if len(tapes) > 2:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        replay(tape)
-
-    if fault.startswith("waits"):
-        monkeypatch.setattr(acestep_lora, "noised", waiting)
-    elif fault == "stale":
-        monkeypatch.setattr(acestep_lora, "noised", lambda clean, noise, t: noised(clean, stale(noise), t))
-    else:
-        monkeypatch.setattr(Tape, "replay", short_of_memory)
-    assert same_adapter(fit().adapter_path, plain.adapter_path)
-    reason = {"stale": "a replay differs", "out of memory": "out of memory"}.get(fault, "a capture failed")
-    assert f"going on without CUDA graphs: {reason}" in capsys.readouterr().err
+    decoder.layers[1].forward = hosts_forward
+    train(configure(max_steps=1), decoder)
+    assert any(calls) and decoder.layers[1].forward is hosts_forward and "forward" not in vars(decoder.layers[0])
 
 
-def stale(tensor):
-    """The same values, by a way that a capture does not see, so that a replay keeps the first ones."""
-    with torch.utils._python_dispatch._disable_current_modes():
-        return tensor.clone()
-
-
-def test_a_callers_loss_a_foreign_module_and_offloading_run_without_graphs(configure, tapes, capsys):
-    asked = {"cuda_graphs": True, "max_steps": 1}
-    train(configure("loss", **asked), loss=lambda *arguments: flow_loss(*arguments))
-    train(configure("foreign", **asked, **FOREIGN), Foreign())
-    train(configure("offloaded", offload_layers=1, **asked))
-    assert not tapes and capsys.readouterr().err.count("--cuda-graphs does not apply") == 3
+@pytest.mark.parametrize("make", [load_decoder, plain_decoder])
+@pytest.mark.parametrize("rows", [[5], [16, 1, 7], [1, 1, 16]], ids=str)
+def test_padded_conditions_give_the_unpadded_result(model, make, rows):
+    decoder = make(model)
+    conditions = [torch.randn(count, 64) for count in rows]
+    padded = torch.cat([*conditions, 100 * torch.randn(16 * len(rows) - sum(rows), 64)])
+    inputs = decoder_inputs(songs=len(rows))
+    results = (
+        output_and_gradient(lambda inputs: decoder(**inputs)[0], inputs | changes)
+        for changes in (
+            {"encoder_hidden_states": [padded], "live_rows": torch.tensor(rows)},
+            {"encoder_hidden_states": conditions},
+        )
+    )
+    assert max(map(distance, *results)) < 1e-5
 
 
 class OneDevice(TorchDispatchMode):

@@ -1,7 +1,9 @@
 """Reading tensors, whole writes and locks."""
 
 import os
+import re
 
+import filelock
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -53,3 +55,10 @@ def test_a_running_folder_is_locked_and_a_killed_one_is_not(cli, flags, songs, t
     steps = max(checkpoint_steps(tmp_path / "run")) + 2
     assert cli(*words, "--max-steps", steps).status == 0
     assert [line["step"] for line in metrics(tmp_path / "run")] == list(range(1, steps + 1))
+
+
+def test_a_lock_file_that_outlived_a_kill_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(filelock, "FileLock", filelock.SoftFileLock)  # as on a drive without flock
+    (tmp_path / ".lock").touch()
+    with pytest.raises(InputError, match=f"delete {re.escape(str(tmp_path / '.lock'))}"), files.locked(tmp_path):
+        pass

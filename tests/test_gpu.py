@@ -1,4 +1,4 @@
-"""Run with `make test-gpu`."""
+"""`make test-gpu` runs these on a GPU, and test_pretend.py on the pretend device."""
 
 import pytest
 import torch
@@ -50,10 +50,11 @@ def test_resumed_and_checkpointed_equals_unbroken(configure, fit):
 
 
 @cuda_only
+@pytest.mark.real_kernels
 def test_attention_reaches_a_fused_kernel(fit, tmp_path):
     model = write_model(tmp_path / "model", TINY | {"head_dim": 128, "sliding_window": 128})
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]):
-        assert fit(model=model, device="cuda", precision="auto", batch_size=2).finished
+        assert fit(model=model, device="cuda", precision="auto", batch_size=2, cfg_ratio=0.5).finished
 
 
 @cuda_only
@@ -64,6 +65,7 @@ def test_the_allocator_is_capped_during_the_run_only(configure):
 
 
 @cuda_only
+@pytest.mark.real_kernels
 @pytest.mark.parametrize(
     ("option", "package"), [({"compile": True}, "triton"), ({"optimizer_type": "adamw8bit"}, "bitsandbytes")]
 )

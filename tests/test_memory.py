@@ -1,5 +1,6 @@
 """Int8, recomputing, offloading and the plan."""
 
+import dataclasses
 import re
 
 import pytest
@@ -9,10 +10,11 @@ import torch.nn.functional as F
 from acestep_lora import InputError, TrainConfig, load_decoder, memory, train
 from acestep_lora.acestep_lora import predict, windows
 from acestep_lora.base_model import PackedLinear, empty_decoder, find_model, load_model
-from acestep_lora.data import BatchSize, to_batch
+from acestep_lora.data import to_batch
 from acestep_lora.decoder import Decoder
 from acestep_lora.device import CPU
 from acestep_lora.injection import choose_targets
+from acestep_lora.memory import BatchSize
 from acestep_lora.tools.synthetic import REAL_2B, REAL_XL, SMALL, config_of, write_model, write_songs
 from helpers import (
     assert_alike,
@@ -125,14 +127,14 @@ def test_a_small_card_needs_no_flag(fields, free_gib):
     needs = real_needs(fields)
     plan = plan_for(needs, free_gib)
     assert (
-        needs.fit(plan, free_gib * GIB) and plan.recomputed == needs.layers and plan.offloaded > 2 and not plan.graphs
+        needs.fits(plan, free_gib * GIB) and plan.recomputed == needs.layers and plan.offloaded > 2 and not plan.graphs
     )
 
 
 def test_the_plan_gives_up_the_cheapest_thing_first():
     needs = real_needs(REAL_2B)
     plans = [plan_for(needs, tenths / 10) for tenths in range(160, 20, -2)]
-    stages = [(plan.recomputed > 0, plan.graphs, plan.offloaded > 0) for plan in plans]
+    stages = [(plan.recomputed > 0, plan.graphs > 0, plan.offloaded > 0) for plan in plans]
     assert list(dict.fromkeys(stages)) == [
         (False, True, False),
         (True, True, False),
@@ -141,14 +143,34 @@ def test_the_plan_gives_up_the_cheapest_thing_first():
     ]
 
 
-def test_the_graphs_count_beside_validation_and_previews_and_stop_growing_with_the_songs():
-    def working(**changes):
-        return real_needs(REAL_2B, **changes).working(memory.Plan(graphs=True))
+def test_validation_and_previews_count_beside_the_graphs():
+    def working(shapes=20, **changes):
+        return real_needs(REAL_2B, shapes, **changes).working(memory.Plan(graphs=shapes))
 
     assert working(shapes=5) < working() < working(val_split=0.1) < working(sample_every=1)
-    assert working(shapes=2000) == working(shapes=100)
-    many = real_needs(REAL_2B, shapes=2000)
-    assert plan_for(many, 80).graphs and not plan_for(many, 15).graphs and not plan_for(many, 15).recomputed
+
+
+@pytest.mark.parametrize(("shapes", "free_gib"), [(65, 7.3), (65, 15), (130, 11), (500, 23), (500, 80)])
+def test_every_shape_gets_a_graph_while_the_memory_lasts(shapes, free_gib):
+    assert plan_for(real_needs(REAL_2B, shapes, rank=16), free_gib).graphs == shapes
+
+
+def test_a_collection_too_large_for_its_graphs_keeps_as_many_as_pay():
+    needs = real_needs(REAL_2B, shapes=500)
+    plan = plan_for(needs, 15)
+    assert 250 < plan.graphs < 500 and needs.fits(plan, 15 * GIB)
+    assert not needs.fits(dataclasses.replace(plan, graphs=plan.graphs + 1), 15 * GIB)
+    huge = real_needs(REAL_2B, shapes=5000)
+    assert plan_for(huge, 80).graphs > 1000
+    assert plan_for(huge, 15).recomputed == 0  # a tenth of the passes would not repay recomputing all of them
+
+
+@pytest.mark.parametrize(("fields", "free_gib"), [(REAL_2B, 3.3), (REAL_2B, 5.3), (REAL_2B, 7.3), (REAL_XL, 5.3)])
+def test_every_plan_leaves_room_for_previews(fields, free_gib):
+    needs = real_needs(fields, sample_every=1)
+    plan = plan_for(needs, free_gib)
+    pool = needs.working(plan) - needs.adapter - needs.between_passes if plan.graphs else 0
+    assert free_gib * GIB - needs.frozen(plan) - needs.adapter - pool > 0.6 * GIB
 
 
 def test_too_little_host_memory_is_told(monkeypatch):

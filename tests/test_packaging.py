@@ -94,7 +94,7 @@ assert state() == before
 assert not {{"data", "checkpoint", "tools", "diffusers", "transformers", "accelerate"}} & set(sys.modules)
 # What a plain training command and the speed benchmark load must not need any extra either.
 import acestep_lora.tools.listeners, acestep_lora.tools.switching, acestep_lora.tools.demo, benchmarks.speed
-assert not {{"av", "bitsandbytes", "chardetng_py", "diffusers", "librosa"}} & set(sys.modules)
+assert not {{"av", "bitsandbytes", "diffusers", "librosa"}} & set(sys.modules)
 """
     assert python("-c", code, "--not-a-flag", cwd=tmp_path) == (0, "", "") and not os.listdir(tmp_path)
 
@@ -112,6 +112,7 @@ def test_the_flat_modules_import_no_framework():
         "huggingface_hub",
         "bitsandbytes",
         "filelock",
+        "psutil",
     }
 
 
@@ -129,5 +130,6 @@ def test_imports_point_only_down_the_list_in_the_docs():
     order = re.findall(r"`(\w+)`", paragraph[1])
     assert set(order) == {file.stem for file in ROOT.glob("*.py")} - {"__init__"}
     for place, name in enumerate(order):
-        imported = re.findall(r"(?m)^\s*from \.(\w+) import", (ROOT / f"{name}.py").read_text("utf-8"))
+        imports = re.findall(r"(?m)^\s*from \.(\w*) import (.*)", (ROOT / f"{name}.py").read_text("utf-8"))
+        imported = [one for module, names in imports for one in (module or names).split(", ")]
         assert set(imported) <= set(order[place + 1 :]), name

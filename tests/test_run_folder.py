@@ -50,15 +50,12 @@ def test_pruning(fit, tmp_path):
     assert sorted(path.parent.name[-1] for path in run.glob("checkpoints/*/state.safetensors")) == ["4", "5", "6"]
 
 
-def test_a_kill_at_any_write_leaves_a_run_that_resumes_exactly(fit, tmp_path, monkeypatch):
+def test_a_kill_at_any_write_leaves_a_run_that_resumes_exactly(configure, fit, tmp_path, monkeypatch):
     """Copies the folder before every rename and removal, which is what a kill at that moment would leave."""
     settings = {"max_steps": 3, "save_every_steps": 1, "keep_last": 1, "val_split": 0.2, "val_every": 2}
     settings |= {"layers": "1", "target_modules": ["q_proj"], "gradient_accumulation": 1}
     moments = []
-    # With each write awaited, the folder stands still while it is copied.
-    submit = run_folder.Saver.submit
-    monkeypatch.setattr(run_folder.Saver, "submit", lambda saver, *save: submit(saver, *save) or saver.wait())
-    monkeypatch.setattr("acestep_lora.has_tools", lambda: False)
+    monkeypatch.setattr("acestep_lora.run_setup.has_tools", lambda: False)
 
     def copying_first(function):
         def call(*arguments, **options):
@@ -75,7 +72,8 @@ def test_a_kill_at_any_write_leaves_a_run_that_resumes_exactly(fit, tmp_path, mo
     with monkeypatch.context() as patch:
         for name in ("replace", "unlink"):
             patch.setattr(os, name, copying_first(getattr(os, name)))
-        fit(**settings)
+        # With a listener each write is awaited, so the folder stands still while it is copied.
+        train(configure(**settings), listeners=[lambda event: None])
     assert len(moments) > 20
     assert sorted(max(checkpoint_steps(one), default=0) for one in moments) == [
         max(checkpoint_steps(one), default=0) for one in moments
@@ -217,27 +215,24 @@ def test_a_second_signal_exits_at_once(flags, tmp_path):
     assert command.status() == 130
 
 
-def test_training_goes_on_during_a_write_whose_event_comes_once_it_is_whole(configure, fit, tmp_path, monkeypatch):
+def test_without_listeners_training_goes_on_during_a_write(configure, fit, tmp_path, monkeypatch):
     later_step_is_done = threading.Event()
     write_tensors = run_folder.write_tensors
-    order = []
+    log = run_folder.RunFolder.log
 
     def slow_write(*arguments):
         assert later_step_is_done.wait(60)
         write_tensors(*arguments)
 
-    def listen(event):
-        order.append((event["event"], event["step"], threading.current_thread()))
-        if (event["event"], event["step"]) == ("step", 5):
+    def note_step(folder, step, line):
+        log(folder, step, line)
+        if step == 5:
             later_step_is_done.set()
-        if event.get("kind") == "checkpoint":
-            assert read_checkpoint(Path(event["path"])).step == event["step"]
 
     with monkeypatch.context() as patch:
         patch.setattr(run_folder, "write_tensors", slow_write)
-        train(configure(save_every=1), listeners=[listen])
-    main = threading.current_thread()
-    assert order.index(("step", 5, main)) < order.index(("save", 3, main))
+        patch.setattr(run_folder.RunFolder, "log", note_step)
+        fit(save_every=1)
     stopped = train(configure("stopped", save_every=1), listeners=[stop_after(3)])
     assert snapshot(tmp_path / "run/checkpoints/step_000003") == snapshot(stopped.adapter_path)
 
@@ -385,3 +380,112 @@ def test_a_run_resumed_into_a_new_folder_can_go_on_from_there_at_once(configure,
         patch.setattr(run_folder.Saver, "rescue", lambda saver, interrupted: None)  # as after a kill
         train(configure(resume_from=source), loss=end_in_the_first_pass)
     assert run_folder.newest_whole(tmp_path / "run").step == 2
+
+
+@posix_only  # Windows refuses to rename a folder that is in use
+@pytest.mark.parametrize("moment", [("step", 2), ("epoch", 2), ("step", 4)], ids=str)
+def test_a_folder_that_is_renamed_gets_the_last_step_and_the_reason(configure, fit, tmp_path, moment):
+    settings = {"val_split": 0.2, "val_every": 2, "save_every": 1}
+
+    def rename(event):
+        if (event["event"], event["step"]) == moment:
+            (tmp_path / "run").rename(tmp_path / "renamed")
+
+    with pytest.raises(RunError, match="run was renamed during the run; resume it in .*renamed"):
+        train(configure(**settings), listeners=[rename])
+    assert not (tmp_path / "run").exists()
+    assert checkpoint_steps(tmp_path / "renamed")[-1] == len(metrics(tmp_path / "renamed"))
+    fit("renamed", resume_from="latest", **settings)
+    fit("unbroken", **settings)
+    assert_same_run(tmp_path / "renamed", tmp_path / "unbroken")
+
+
+def assert_same_run(first, second):
+    assert metrics(first, "step") == metrics(second, "step") and not (first / "superseded").exists()
+    assert all(snapshot(first / name) == snapshot(second / name) for name in ("best", "final"))
+
+
+@posix_only
+def test_a_folder_that_is_deleted_does_not_cost_the_last_step(configure, tmp_path):
+    def delete(event):
+        if (event["event"], event["step"]) == ("step", 2):
+            shutil.rmtree(tmp_path / "run")
+
+    with pytest.raises(RunError, match="was moved or deleted"):
+        train(configure(), listeners=[delete])
+    assert run_folder.newest_whole(tmp_path / "run").step == 3
+
+
+def test_after_a_failed_write_of_best_the_resumed_run_ends_as_the_unbroken_one(fit, tmp_path, monkeypatch):
+    settings = {"val_split": 0.2, "val_every": 1}
+    fit("unbroken", **settings)
+    best_step = read_adapter(tmp_path / "unbroken/best").about["step"]
+    write_adapter = run_folder.write_adapter
+
+    def fail_on_the_best(folder, adapter):
+        if "best" in str(folder.relative_to(tmp_path)) and adapter.about["step"] == best_step:
+            raise OSError(errno.EIO, "Input/output error")
+        write_adapter(folder, adapter)
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="Input/output error"):
+        patch.setattr(run_folder, "write_adapter", fail_on_the_best)
+        fit(**settings)
+    fit(resume_from="latest", **settings)
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_run_interrupted_before_its_last_validation_can_be_finished_and_then_lengthened(configure, fit, tmp_path):
+    def interrupt(event):
+        if (event["event"], event["step"]) == ("step", 4):
+            raise KeyboardInterrupt
+
+    settings = {"val_split": 0.2, "val_every": 3}
+    with pytest.raises(KeyboardInterrupt):
+        train(configure(**settings), listeners=[interrupt])
+    for name in ("run", "unbroken"):
+        fit(name, resume_from="latest", **settings)
+        fit(name, resume_from="latest", epochs=3, lr=1e-30, **settings)  # no better one follows
+    assert read_adapter(tmp_path / "run/best").about["step"] == 4
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_best_starts_again_when_the_validation_draws_change(configure, fit, tmp_path, capsys):
+    settings = {"val_split": 0.2, "val_every": 1}
+    train(configure(**settings), listeners=[stop_after(2)])
+    before = snapshot(tmp_path / "run/best")
+    train(configure(resume_from="latest", timestep_mode="continuous", **settings), listeners=[stop_after(3)])
+    assert "best/ starts again" in capsys.readouterr().out
+    assert snapshot(tmp_path / "run/superseded/1/best") == before
+    assert read_adapter(tmp_path / "run/best").about["step"] == 3
+
+
+def test_a_failed_run_prunes_nothing(configure, tmp_path):
+    def fail(event):
+        if (event["event"], event["step"]) == ("step", 4):
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        train(configure(save_every=1, keep_last=1), listeners=[fail])
+    assert [read_checkpoint(path).step for path in run_folder.checkpoints_in(tmp_path / "run")] == [3, 4]
+
+
+@posix_only
+def test_every_saved_file_is_on_the_disk_before_it_gets_its_name(fit, tmp_path, monkeypatch):
+    synced = set()
+    named = []
+    replace = os.replace
+
+    def check_and_replace(old, new):
+        named.extend((file.name, file.stat().st_ino in synced) for file in [old, *old.rglob("*")] if file.is_file())
+        if "step_" in new.name:
+            named.append(("history", (tmp_path / "run/metrics.jsonl").stat().st_ino in synced))
+        synced.difference_update(file.stat().st_ino for file in [old, *old.rglob("*"), new.parent])
+        replace(old, new)
+
+    monkeypatch.setattr("acestep_lora.run_setup.has_tools", lambda: False)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    monkeypatch.setattr(os, "replace", check_and_replace)
+    fit(max_steps=1)
+    assert {"state.safetensors", "adapter_model.safetensors", "history"} <= dict(named).keys()
+    assert all(was_synced for _, was_synced in named)
+    assert (tmp_path / "run").stat().st_ino in synced  # the folder, which holds the name final/

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import acestep_lora
-from acestep_lora import InputError, options, train
+from acestep_lora import InputError, train
 from acestep_lora.run_folder import Saver
 from acestep_lora.tools.synthetic import write_model, write_songs
 from helpers import (
@@ -81,6 +81,7 @@ def test_another_run_is_refused_by_its_difference(fit, songs, tmp_path):
     edit_song(edited / "song_0002.pt", target_latents=lambda old: old + 1)
     for change, message in [
         ({"rank": 5}, "--rank was 4 and is now 5"),
+        ({"seed": 7}, "--seed was 42 and is now 7"),
         ({"adapter_type": "lokr"}, "--adapter-type was lora"),
         ({"target_mlp": True}, "target modules differ"),
         ({"gradient_accumulation": 3}, "an update had 2 songs"),
@@ -144,15 +145,12 @@ def test_changed_songs_go_on_when_allowed_and_the_run_records_it(configure, fit,
     assert info["changed_songs"] == [{"step": 2, "songs": ["song_0002.pt"]}]
 
 
-def test_a_lokr_run_at_the_former_default_rate_keeps_it(configure, fit, tmp_path, monkeypatch):
-    monkeypatch.setitem(options.DEFAULT_LR, "lokr", 1e-3)
-    train(configure(adapter_type="lokr", lr=0.01), listeners=[stop_after(1)])
-    fit(adapter_type="lokr", lr=None, resume_from="latest")
-    fit("new", adapter_type="lokr", lr=None, max_steps=1)
-    assert [json.loads((tmp_path / name / "run_config.json").read_text())["lr"] for name in ("run", "new")] == [
-        0.01,
-        1e-3,
-    ]
+def test_on_resuming_what_is_unset_comes_from_the_checkpoint(configure, fit, tmp_path):
+    chosen = {"lr": 0.02, "cfg_ratio": 0.4, "timestep_mode": "continuous", "shift": 2, "val_every": 1}
+    train(configure(val_split=0.2, **chosen), listeners=[stop_after(1)])
+    resumed = fit(val_split=0.2, resume_from="latest", **dict.fromkeys(chosen))
+    assert json.loads((tmp_path / "run/run_config.json").read_text()).items() >= chosen.items()
+    assert same_adapter(resumed.adapter_path, fit("unbroken", val_split=0.2, **chosen).adapter_path)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +161,7 @@ def test_a_lokr_run_at_the_former_default_rate_keeps_it(configure, fit, tmp_path
         (acestep_lora, "step_line", 2, 2),
         (acestep_lora, "validation_pass", 19, 2),
         (Saver, "save_adapter", 2, 2),
-        (Saver, "submit", 3, 2),
+        (Saver, "save_checkpoint", 1, 2),
     ],
 )
 def test_ctrl_c_anywhere_saves_a_whole_step_that_resumes_exactly(

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from acestep_lora import InputError, train
+from acestep_lora.tools.encoders import vae
 from acestep_lora.tools.encoders.encoder import ConditionEncoder
+from acestep_lora.tools.encoders.parts import VAE_FOLDER, find_part
 from acestep_lora.tools.sound import previews
 from helpers import Page, same_adapter, snapshot, stop_after
 
@@ -85,3 +87,27 @@ def test_offloading_changes_no_preview(fit, prompts, quantize, tmp_path):
         fit(str(layers), sample_prompts=prompts, sample_every=1, epochs=1, quantize=quantize, offload_layers=layers)
     kept = snapshot(tmp_path / "0/samples")
     assert len(set(kept.values())) == 2 and kept == snapshot(tmp_path / "2/samples")
+
+
+def test_a_preview_that_a_kill_prevented_is_made_on_resuming(configure, fit, tmp_path):
+    settings = {"sample_every": 1, "save_every": 1}
+    train(configure(**settings), listeners=[stop_after(3)])
+    for path in tmp_path.glob("run/samples/step_000003_*"):
+        path.unlink()
+    fit(resume_from="latest", **settings)
+    fit("unbroken", **settings)
+    assert snapshot(tmp_path / "run/samples") == snapshot(tmp_path / "unbroken/samples")
+    assert len(snapshot(tmp_path / "run/samples")) == 6
+
+
+def test_shorter_stretches_give_the_same_audio(audio_install):
+    decoder = vae.load_half(find_part(VAE_FOLDER, str(audio_install), None), "decoder", torch.device("cpu"))
+    latents = torch.randn(70, 64)
+    expected = vae.decode(decoder, latents)
+
+    def within_memory(module, inputs):
+        if inputs[0].shape[-1] > 44:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    decoder.register_forward_pre_hook(within_memory)
+    torch.testing.assert_close(vae.decode(decoder, latents), expected, atol=1e-4, rtol=1e-4)

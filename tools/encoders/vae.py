@@ -13,11 +13,13 @@ from torch import Tensor
 from ...base_model import Source, fill
 from ...console import InputError, say
 from ...decoder import LATENT_CHANNELS
+from ...device import is_out_of_memory
 from ...files import read_json
 from ..songs.audio import SAMPLES_A_FRAME
 
 VAE_FILE = "diffusion_pytorch_model.safetensors"
 WINDOW_FRAMES = 200
+SHORTEST_WINDOW_FRAMES = 12
 MARGIN_FRAMES = 16  # thrown away on each side; the convolutions reach 10 frames
 
 
@@ -48,12 +50,21 @@ def load_half(source: Source, half: str, device: torch.device) -> Any:
 def in_windows(network: Callable[[Tensor], Tensor], x: Tensor, steps_in: int, steps_out: int) -> Tensor:
     """x: [channels, time]. A frame is `steps_in` of its time steps, and `steps_out` of the result's."""
     frames = x.shape[1] // steps_in
+    window = WINDOW_FRAMES
     parts = []
-    for start in range(0, frames, WINDOW_FRAMES):
+    start = 0
+    while start < frames:
         first = max(0, start - MARGIN_FRAMES)
-        end = min(frames, start + WINDOW_FRAMES)
-        result = network(x[None, :, first * steps_in : (end + MARGIN_FRAMES) * steps_in])
+        end = min(frames, start + window)
+        try:
+            result = network(x[None, :, first * steps_in : (end + MARGIN_FRAMES) * steps_in])
+        except RuntimeError as error:
+            if window <= SHORTEST_WINDOW_FRAMES or not is_out_of_memory(error):
+                raise
+            window //= 2  # the margins give any window the same result
+            continue
         parts.append(result[0, :, (start - first) * steps_out : (end - first) * steps_out].cpu())
+        start = end
     return torch.cat(parts, 1)
 
 

@@ -7,9 +7,8 @@ import torch
 
 from ...base_model import BaseModel, Source, empty_decoder, load_model
 from ...console import say
-from ...data import BatchSize
 from ...device import claimed, free_memory, has_own_memory
-from ...memory import check_host_memory, choose_plan, inference_needs, transformed
+from ...memory import BatchSize, Runner, check_host_memory, choose_plan, inference_needs, transformed
 
 
 @contextlib.contextmanager
@@ -27,5 +26,5 @@ def sampling_model(
         say(f"Memory: offloading {plan.offloaded} of {needs.layers} layers")
     with claimed(device):
         model = load_model(source, device, dtype, int8, plan.offloaded)
-        with transformed(model, plan):
+        with transformed(model, Runner(model, plan)):
             yield model

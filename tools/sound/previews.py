@@ -7,10 +7,12 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from ...base_model import BaseModel, Source, find_model
 from ...console import Event, inline, say
 from ...decoder import FRAMES_PER_SECOND
+from ...device import CPU, is_out_of_memory
 from ...options import TrainConfig
 from ...song_files import live_tensors, load_pickle, plain_name, tensor_files_in
 from ..encoders.conditioning import Conditioner
@@ -69,26 +71,43 @@ class Previews:
                 prompt.mention_missing(event["trigger"])
             if not self.prompts:
                 self.take_songs(event["songs"])
-            self.write("base", evaluating)  # so that whatever previews lack is told at once
-        elif event["event"] == "epoch" and event["epoch"] % (self.config.sample_every or 1) == 0:
-            self.write("base", evaluating)
-            self.write(f"step_{event['step']:06d}", evaluating)
+            # A kill may have come between this step's checkpoint and its previews.
+            if event["step"] and self.is_due(event["epochs_done"]):
+                version = f"step_{event['step']:06d}"
+                owed = [name for name in self.lacking(version) if name not in self.lacking("base")]
+                self.write(version, owed, evaluating)
+            self.write("base", self.lacking("base"), evaluating)  # so that whatever previews need is told at once
+        elif event["event"] == "epoch" and self.is_due(event["epoch"]):
+            self.write("base", self.lacking("base"), evaluating)
+            self.write(f"step_{event['step']:06d}", list(self.inputs), evaluating)
 
-    def write(self, version: str, evaluating: Evaluating) -> None:
+    def lacking(self, version: str) -> list[str]:
+        return [name for name in self.inputs if not (self.folder / f"{version}_{name}.wav").exists()]
+
+    def is_due(self, epochs_done: float) -> bool:
+        return epochs_done % (self.config.sample_every or 1) == 0
+
+    def write(self, version: str, names: list[str], evaluating: Evaluating) -> None:
         """version: base, or step_ and its number."""
-        is_base = version == "base"
-        wanted = {self.folder / f"{version}_{name}.wav": inputs for name, inputs in self.inputs.items()}
-        if is_base:
-            wanted = {path: inputs for path, inputs in wanted.items() if not path.exists()}
+        wanted = {self.folder / f"{version}_{name}.wav": self.inputs[name] for name in names}
         if not wanted:
             return
         model_path = Path(self.config.model)
         local_model = Source("", model_path) if model_path.is_absolute() else None
         self.vae = self.vae or find_part(VAE_FOLDER, self.config.checkpoint_dir, local_model)
-        with torch.random.fork_rng([]):
-            decoder = load_half(self.vae, "decoder", self.device)  # each time, so that training has its memory
-        for path, inputs in wanted.items():
-            with evaluating(not is_base) as model:
-                latents = generate(model, *inputs, Sampling.usual(model))
-            write_wav(path, decode(decoder, latents))
+        with evaluating(version != "base") as model:
+            latents = {path: generate(model, *inputs, Sampling.usual(model)) for path, inputs in wanted.items()}
+        try:
+            self.write_audio(self.vae, latents, self.device)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            say(f"{self.device} has no room for the VAE beside the run, so the CPU decodes these previews")
+            self.write_audio(self.vae, latents, CPU)
         say(f"Previews: {inline(self.folder / version)}_*.wav")
+
+    def write_audio(self, vae: Source, latents: dict[Path, Tensor], device: torch.device) -> None:
+        with torch.random.fork_rng([]):
+            decoder = load_half(vae, "decoder", device)  # each time, so that training has its memory
+        for path, song in latents.items():
+            write_wav(path, decode(decoder, song))

@@ -13,8 +13,8 @@ from ...base_model import Source, empty_decoder, find_model
 from ...checkpoint import attach, match_modules
 from ...cli import Parser
 from ...console import InputError, RunError, inline, say, warn
-from ...data import BatchSize
 from ...device import DTYPES, choose_device, choose_precision, is_out_of_memory
+from ...memory import BatchSize
 from ..adapters.choice import ChosenAdapter, shared_base_model
 from ..adapters.facts import adaptable_shapes, check_fingerprint
 from ..arguments import add_device_flag, add_encoding_flag, add_model_flags, number, user_path

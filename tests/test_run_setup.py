@@ -1,0 +1,112 @@
+"""Which songs are held out as a collection grows, and the limits on a run's size."""
+
+import json
+import shutil
+
+import pytest
+
+from acestep_lora import InputError, train
+from acestep_lora.checkpoint import read_adapter, write_adapter
+from acestep_lora.tools.synthetic import write_songs
+from helpers import edit_song, stop_after
+
+
+def start_of(run):
+    return json.loads((run / "run_info.json").read_text())
+
+
+def held_out(run):
+    return {song["name"] for song in start_of(run)["songs"] if song["held_out"]}
+
+
+def add_songs(songs, count, seed):
+    for path in write_songs(songs.with_name(f"new_{seed}"), [20] * count, 64, seed=seed).glob("*.pt"):
+        path.rename(songs / f"new_{seed}_{path.name}")
+
+
+def test_learned_songs_are_never_held_out_and_the_earlier_split_is_kept(fit, songs, tmp_path):
+    settings = {"val_split": 0.2, "max_steps": 1}
+    adapter = fit("0", **settings).adapter_path
+    for generation in (1, 2, 3):
+        add_songs(songs, 5, seed=generation)
+        adapter = fit(str(generation), init_from=adapter, seed=generation, **settings).adapter_path
+        earlier, now = (held_out(tmp_path / str(number)) for number in (generation - 1, generation))
+        assert earlier < now and all(name.startswith(f"new_{generation}_") for name in now - earlier)
+        assert start_of(tmp_path / str(generation))["split_is_trusted"]
+
+
+def test_a_learned_song_is_known_under_another_name_and_when_prepared_again(fit, songs, tmp_path):
+    for number, path in enumerate(sorted(songs.glob("*.pt"))[:3]):
+        edit_song(path, metadata={"song_id": f"audio {number}", "filename": "Secret Title.wav"})
+    first = fit("first", max_steps=1).adapter_path
+    assert not any(word in json.dumps(read_adapter(first).about) for word in ("song_000", "Secret", "audio 0"))
+    for number, path in enumerate(sorted(songs.glob("*.pt"))):
+        if number < 3:
+            edit_song(path, target_latents=lambda old: old + 0.5)
+        path.rename(songs / f"renamed_{number}.pt")
+    add_songs(songs, 2, seed=1)
+    for seed in range(3):
+        fit(init_from=first, val_split=0.9, max_steps=1, seed=seed, overwrite=True)
+        assert [name[:3] for name in held_out(tmp_path / "run")] == ["new"]
+
+
+def test_without_new_songs_the_run_goes_on_without_validation_and_says_why(configure, fit, tmp_path, capsys):
+    settings = {"init_from": fit("first", max_steps=1).adapter_path, "val_split": 0.2, "val_every": 1, "max_steps": 2}
+    train(configure(**settings), listeners=[stop_after(1)])
+    assert "going on without validation" in capsys.readouterr().err
+    assert fit(resume_from="latest", **settings).finished and not held_out(tmp_path / "run")
+
+
+def test_what_someone_elses_adapter_learned_stays_unknown_down_the_line(configure, fit, songs, tmp_path):
+    foreign = read_adapter(fit("first", max_steps=1).adapter_path)
+    foreign.about = {}
+    write_adapter(tmp_path / "foreign", foreign)
+    settings = {"init_from": tmp_path / "foreign", "val_split": 0.2, "max_steps": 2}
+    train(configure(**settings), listeners=[stop_after(1)])
+    shutil.rmtree(tmp_path / "foreign")
+    child = fit(resume_from="latest", **settings).adapter_path
+    fit("grandchild", **settings | {"init_from": child})
+    assert not any(start_of(tmp_path / name)["split_is_trusted"] for name in ("run", "grandchild"))
+    assert held_out(tmp_path / "grandchild") == held_out(tmp_path / "run")
+
+
+def test_the_pieces_of_a_song_are_never_on_both_sides(dataset, tmp_path):
+    pieces = write_songs(tmp_path / "pieces", [9] * 9, 64)
+    for number, path in enumerate(sorted(pieces.glob("*.pt"))):
+        edit_song(path, metadata={"song_id": f"song {number // 3}"})
+    for seed in range(6):
+        data = dataset(tensor_dir=pieces, val_split=0.3, seed=seed)
+        assert len(data.held_out) == 3 and len({song.song_id for song in data.held_out}) == 1
+    for path in pieces.glob("*.pt"):
+        edit_song(path, metadata={"song_id": "one song"})
+    with pytest.raises(InputError, match="pieces of a song stay together"):
+        dataset(tensor_dir=pieces, val_split=0.3)
+
+
+def test_two_trigger_words_are_said(fit, songs, capsys):
+    for number, path in enumerate(sorted(songs.glob("*.pt"))):
+        edit_song(path, metadata={"custom_tag": "aa" if number else "bb"})
+    assert "trigger" not in read_adapter(fit(max_steps=1).adapter_path).about
+    assert "several trigger words (aa, bb)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("size", ["epochs", "max_steps", "batch_size", "gradient_accumulation", "warmup_steps"])
+def test_an_absurd_size_starts_at_once(configure, songs, size):
+    config = configure(keep_last=2, save_every_steps=1, preserve_dir=songs, **{size: 1e10})
+    assert train(config, listeners=[stop_after(1)]).steps == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--epochs 1e15", "checkpoints need"),
+        ("--epochs 1e300", "at most 9223372036854775807"),
+        ("--noise-draws 1e9", "at most 1000"),
+        ("--dataset-repeats 10000", "at most 9999"),
+        ("--dataset-repeats 9999 --song-repeats", "limit of 10,000,000 songs"),
+    ],
+)
+def test_an_absurd_size_is_refused_at_a_stated_limit(cli, flags, songs, words, message):
+    edit_song(songs / "song_0000.pt", metadata={"repeat": 9999})
+    status, _, err = cli(*flags, *words.split())
+    assert status == 2 and message in err
