@@ -27,7 +27,7 @@ def test_adding_songs(cli, tmp_path):
     run_recipe(cli, PAGE, "Adding songs")
     learned = {path.name for path in tmp_path.glob("tensors/*.pt")} - held_out(tmp_path / "first")
 
-    names = ["a.wav", "b.wav", "c.wav", "d.wav", "e.wav"]
+    names = [f"{letter}.wav" for letter in "abcdefg"]  # a split that forgot the first run would hold out c.wav
     write_songs(tmp_path / "songs", *names)
     preparing, _ = run_recipe(cli, PAGE, "Going on")
     assert "(3 unchanged)" in preparing.out
@@ -45,3 +45,13 @@ def test_long_recordings(cli, tmp_path):
     assert "night.flac#2  3:20." in dry_run.out
     assert "night.flac#2" in inspection.out
     assert [song["metadata"]["duration"] for song in stored(tmp_path / "tensors").values()] == [200, 49]
+
+
+def test_validation_holds_out_all_the_pieces_of_a_recording_or_none(cli, tmp_path):
+    for name, level in (("one.wav", 0.1), ("two.wav", 0.2)):
+        write_audio(tmp_path / "sets" / name, tone(2.5, hertz=[443], level=level))
+    cli("prepare", "sets", "--split", 1, "--tensor-dir", "tensors")
+    assert cli("--tensor-dir", "tensors", "--output-dir", "run", "--val-split", 0.2, "--max-steps", 1).status == 0
+    first, second = ({path.name for path in tmp_path.glob(f"tensors/{name}-*.pt")} for name in ("one", "two"))
+    assert min(len(first), len(second)) >= 3
+    assert held_out(tmp_path / "run") in (first, second)
