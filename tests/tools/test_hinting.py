@@ -1,5 +1,7 @@
 """`prepare --hints`."""
 
+import os
+import shlex
 import shutil
 
 import pytest
@@ -177,6 +179,14 @@ def test_a_folder_that_gains_hints_in_place_takes_no_other_change(prepared, song
     assert status == 2
     assert "for --trigger, give another --tensor-dir" in err
     assert snapshot(songs) == before
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the printed command is split as a POSIX shell would")
+def test_the_command_that_training_prints_makes_the_hints(cli, flags):
+    refusal = cli(*flags, "--hint-ratio", 0.5).err
+    _, *words = shlex.split(refusal.partition("To make them, run:")[2])
+    assert cli(*words).status == 0
+    assert cli(*flags, "--hint-ratio", 0.5).status == 0
 
 
 def test_a_run_resumes_exactly_after_its_folder_has_gained_hints(prepared, songs, configure, fit):

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ...console import InputError
 from ...decoder import LATENT_CHANNELS
-from ...song_files import has_trigger, load_pickle, metadata_of, plain_name, stored_tensor
+from ...files import load_pickle
+from ...song_files import has_trigger, metadata_of, plain_name, stored_tensor
 from .record import Entry, Notes, Origin, known_fields
 
 STORED = "stored"
