@@ -1,5 +1,6 @@
 """Covers, by `sample --cover` and `compare --cover`."""
 
+import re
 import shutil
 import wave
 
@@ -15,7 +16,8 @@ from acestep_lora.tools.encoders.hints import Hinter
 from acestep_lora.tools.encoders.parts import find_part
 from acestep_lora.tools.songs.audio import read_audio
 from acestep_lora.tools.songs.prompts import SongText
-from helpers import tone, write_audio
+from acestep_lora.tools.synthetic import write_songs
+from helpers import metrics, tone, write_audio
 
 pytestmark = pytest.mark.usefixtures("audio_install")
 
@@ -128,3 +130,13 @@ def test_compare_plays_each_cover_as_sample_does(fit, cli, sound, song, tmp_path
     assert sound(*cover, "--adapter", adapter, "--compare") == (tmp_path / "page/step_000001.wav").read_bytes()
     assert (tmp_path / "out.base.wav").read_bytes() == (tmp_path / "page/base.wav").read_bytes()
     assert "Covers of my song.wav, at a cover strength of 0.5" in (tmp_path / "page/compare.html").read_text("utf-8")
+
+
+def test_a_page_of_covers_shows_the_losses_with_hints(fit, cli, song, tmp_path):
+    fit(tensor_dir=write_songs(tmp_path / "hinted", [20, 20], 64, hints=True), max_steps=1, val_split=0.5)
+    cover = ["--caption", "piano", "--steps", 1, "--cover", song, "--duration", 1]
+    assert cli("compare", tmp_path / "run", "--output-dir", tmp_path / "page", *cover).status == 0
+    page = (tmp_path / "page/compare.html").read_text("utf-8")
+    [line] = metrics(tmp_path / "run", "val_loss")
+    assert re.search(rf">{line['hinted_val_loss']:.4f} \(gain [^)]+\), with hints<", page)
+    assert f">{line['hinted_base_val_loss']:.4f}<" in page

@@ -60,6 +60,7 @@ def test_a_caption_a_line(read):
         ("caption: a\nduration: 0", "at least 1"),
         ("caption: a\nbpm: fast", "bpm 'fast' is not understood"),
         ("caption:\nseed: 1", "has no caption"),
+        ("{\\rtf1\\ansi piano}", "is rich text"),
         ("piano --d 7", "`seed: 7`"),
     ],
 )

@@ -16,6 +16,7 @@ from ...song_files import MAX_FRAMES
 from ..encoders.conditioning import Conditioner
 from ..encoders.encoder import context_for
 from ..songs.prompts import SongText, song_text
+from ..songs.typed_text import plain_text
 from .sampler import Inputs, seeded_noise
 
 DEFAULT_SECONDS = 30
@@ -96,7 +97,7 @@ def read_prompts(path: Path) -> list[Prompt]:
     if path.suffix.lower() not in ("", ".txt"):
         raise InputError(f"{inline(path)} is not a .txt file; write the prompts as plain text, a caption a line")
     # Pasted text brings no-break spaces, which the tokenizer would take for other words.
-    lines = [" ".join(line.split()) for line in read_text(path).split("\n")]
+    lines = [" ".join(line.split()) for line in plain_text(read_text(path), path).split("\n")]
     is_keyed = any(field_of(line) for line in lines)
     fields_by_line = keyed_fields(lines, path) if is_keyed else bare_captions(lines, path)
     prompts = []
