@@ -59,7 +59,7 @@ def main() -> None:
     dora = random_adapter(work, "dora", 64, with_mlp=True, layers=options.layers)
     lokr = random_adapter(work, "lokr", 64, with_mlp=True, layers=options.layers)
     model = random_model(work, "xl", options.layers)
-    cases = {
+    cases: dict[str, list[Path | str]] = {
         "two LoRAs of rank 64": [default, default],
         "four of rank 64, with MLP targets": [with_mlp] * 4,
         "two of rank 128, with MLP targets": [large, large],

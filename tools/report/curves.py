@@ -48,7 +48,8 @@ def gains_with_noise(validations: list[Validation], label: str, style: str) -> l
     upper: list[Point] = [(one.step, 100 * (one.gain + noise_of(one))) for one in validations]
     lower: list[Point] = [(one.step, 100 * (one.gain - noise_of(one))) for one in validations]
     gains: list[Point] = [(one.step, 100 * one.gain) for one in validations]
-    return [Series("", f"band {style}", upper + lower[::-1]), Series(label, style, gains)]
+    band = "band thin" if len(validations) == 1 else "band"  # one validation's has no width of its own
+    return [Series("", f"{band} {style}", upper + lower[::-1]), Series(label, style, gains)]
 
 
 def gain_plot(history: History) -> Html:

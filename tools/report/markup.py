@@ -42,6 +42,7 @@ polyline, .bars { fill: none; stroke: var(--colour); stroke-width: 2.2 }
 polyline.other { stroke-dasharray: 7 4 }
 circle, polygon { fill: var(--colour) }
 polygon { opacity: 0.2 }
+polygon.thin { stroke: var(--colour); stroke-width: 12; stroke-linejoin: bevel }
 .grid { stroke: var(--line) }
 .zero { stroke: var(--ink) }
 .mark { stroke: var(--ink); stroke-dasharray: 2 4 }

@@ -206,7 +206,7 @@ def advice_on(folder: str, validation: Validation, is_trusted: bool) -> str:
     if harms(validation):
         return f"No saved adapter beats the base model on {songs}; the least harmful is {folder}."
     if not is_trusted:
-        return f"Choose a save by ear, with `compare`; the one to try first is {folder}."
+        return f"Choose a save by ear, with the compare command; the one to try first is {folder}."
     if helps(validation):
         return f"Load {folder}."
     return f"No saved adapter clearly beats the base model on {songs}; the one to try is {folder}."
