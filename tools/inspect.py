@@ -9,6 +9,7 @@ from typing import Any
 from ..console import InputError, inline, say
 from ..foreign_adapters import PEFT_PICKLE
 from ..run_folder import INFO_FILE
+from ..song_files import Song
 from .adapters.choice import note_on_choice
 from .adapters.facts import describe_adapter
 from .arguments import command_parser, user_path
@@ -26,6 +27,13 @@ def choice_in(path: Path) -> dict[str, str]:
     return {"as_an_adapter": note} if note else {}
 
 
+def hints_in(songs: list[Song]) -> dict[str, list[str]]:
+    return {
+        "songs_with_hints": [song.name for song in songs if song.has_hints],
+        "songs_without_hints": [song.name for song in songs if not song.has_hints],
+    }
+
+
 def describe(path: Path) -> tuple[dict[str, Any], list[str]]:
     """The facts, and the tables that show a tensor folder's songs."""
     if (path / INFO_FILE).is_file():
@@ -38,7 +46,7 @@ def describe(path: Path) -> tuple[dict[str, Any], list[str]]:
     if holds_an_adapter(path):
         return describe_adapter(path) | choice_in(path), []
     tensors = TensorFacts(path)
-    return tensors.as_dict(), tensors.tables()
+    return tensors.as_dict() | hints_in(tensors.songs), tensors.tables()
 
 
 def shown(value: Any) -> str:
@@ -76,5 +84,8 @@ def main(arguments: list[str]) -> int:
         return 0
     if tables:
         del facts["songs"]
+        if not (facts["songs_with_hints"] and facts["songs_without_hints"]):
+            del facts["songs_without_hints"]
+            facts["songs_with_hints"] = "all" if facts["songs_with_hints"] else "none; `prepare --hints` adds them"
     say("\n".join([*tables, *lines_of(facts)]))
     return 0

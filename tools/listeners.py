@@ -31,6 +31,9 @@ class LiveReport:
     def __call__(self, event: Event) -> None:
         if event["event"] == "end":
             self.writer.shutdown()
+        if not self.folder.is_dir():  # it was renamed or removed, which the run itself reports
+            return
+        if event["event"] == "end":
             history = self.write(event["outcome"])
             is_complete = event["outcome"] in ("finished", "stopped_early")
             if is_complete and (history.validations or training_loss_rose(history)):

@@ -163,7 +163,8 @@ def test_the_mix_records_its_triggers_and_songs_and_no_paths(lora, mix, cli, tmp
     mix(tmp_path / "mix", second, lora("theirs"), into="again")
     facts = json.loads(cli("inspect", tmp_path / "again", "--json").out)
     assert facts["trigger"] == "zq, kvx"
-    assert facts["training"]["learned"] == {"songs": 3, "held_out": 2, "complete": False}
+    assert facts["training"]["records_all_learned_songs"] is False
+    assert read_adapter(tmp_path / "again").about["learned"]["songs"] == ["1", "2", "3"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The report's page."""
 
+import json
 import re
 import shutil
 
@@ -9,7 +10,9 @@ from acestep_lora.tools.report.history import History
 from acestep_lora.tools.report.markup import document, player, table
 from acestep_lora.tools.report.plots import Series, plot
 from acestep_lora.tools.report.verdict import advice
-from helpers import ROOT, Page, edit_song
+from acestep_lora.tools.synthetic import write_songs
+from helpers import ROOT, SONG_FRAMES, Page, edit_song, metrics
+from loaders import write_random_adapter
 
 
 def test_the_report_has_every_plot_and_keeps_text_as_text(fit, cli, songs, tmp_path):
@@ -56,6 +59,32 @@ def test_the_folder_to_load_is_on_the_disk(fit, tmp_path):
     assert advised() == "Load checkpoints/step_000004/ema/ (step 4)."
     shutil.rmtree(run / "checkpoints")
     assert advised() == "There is no saved adapter to load."
+
+
+def test_a_run_with_hints_is_reported_in_both_modes(fit, cli, songs, tmp_path):
+    run = tmp_path / "run"
+    write_songs(songs, SONG_FRAMES, 64, hints=True)
+    fit(val_split=0.2, max_steps=2)
+    (line,) = metrics(run, "val_loss")
+    gain = 1 - line["hinted_val_loss"] / line["hinted_base_val_loss"]
+    noise = 2 * line["hinted_gain_error"] / line["hinted_base_val_loss"]
+    text = Page(run).text
+    assert f"plans the song, the loss is {gain:.2%} below the base model's (noise ±{noise:.2%})" in text
+    assert "planning may be on or off" in text
+    for path in (run, run / "final"):
+        assert "planning may be on or off" in json.loads(cli("inspect", path, "--json").out)["planner"]
+
+
+def test_what_the_report_says_of_a_run_that_goes_on_from_an_adapter(fit, tmp_path):
+    settings = {"val_split": 0.2, "max_steps": 1}
+    fit("foreign", init_from=write_random_adapter(tmp_path / "theirs", "lora"), **settings)
+    assert "cannot be trusted" in Page(tmp_path / "foreign").text
+
+    fit("kept", init_from=fit("validated", **settings).adapter_path, **settings)
+    assert "the held-out loss is" in Page(tmp_path / "kept").text and "trusted" not in Page(tmp_path / "kept").text
+
+    fit("all_learned", init_from=fit("plain", max_steps=1).adapter_path, **settings)
+    assert "needs songs that the adapter has not learned" in Page(tmp_path / "all_learned").text
 
 
 def test_the_odd_song_is_ranked_first(fit, songs, tmp_path):

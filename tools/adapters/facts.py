@@ -128,12 +128,11 @@ def learned_by(adapter: AdapterWeights) -> dict[str, Any]:
 
 
 def training_facts(adapter: AdapterWeights) -> dict[str, Any] | None:
-    """Fingerprints tell a reader nothing, so they are counted."""
+    """The songs' fingerprints tell a reader nothing, so only their being complete is shown."""
     if "settings" not in adapter.about:
         return None
-    learned = learned_by(adapter)
-    counts = {"songs": len(learned["songs"]), "held_out": len(learned["held_out"]), "complete": learned["complete"]}
-    return adapter.about | {"learned": counts if "learned" in adapter.about else "not recorded"}
+    facts = {name: value for name, value in adapter.about.items() if name != "learned"}
+    return facts | {"records_all_learned_songs": learned_by(adapter)["complete"]}
 
 
 def check_fingerprint(adapter: AdapterWeights, source: Source, fingerprint: str) -> None:

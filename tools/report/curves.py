@@ -60,7 +60,7 @@ def gain_plot(history: History) -> Html:
     save = save_to_load(history)
     mark = Mark(save.step, history.name_of(save).removeprefix("checkpoints/")) if save else None
     title = "Held-out gain, %" if history.split_is_trusted else "Held-out gain, % (not to be trusted)"
-    empty = "No validation yet." if history.settings.get("val_split") else "Add --val-split 0.1 to see this."
+    empty = "No validation yet." if history.holds_songs_out else "This needs held-out songs: --val-split 0.1."
     return plot(title, "step", series, empty, shows_gains=True, mark=mark)
 
 

@@ -116,6 +116,11 @@ class History:
         return self.info.get("split_is_trusted", not self.settings.get("init_from"))
 
     @property
+    def holds_songs_out(self) -> bool:
+        """Even with --val-split it may not, if the adapter that it went on from had learned them all."""
+        return any(song["held_out"] for song in self.info.get("songs", []))
+
+    @property
     def hint_ratio(self) -> float:
         return self.settings.get("hint_ratio") or 0
 

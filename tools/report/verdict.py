@@ -161,8 +161,10 @@ def verdict_without_gain(history: History, now: str) -> str:
 
 def training_verdict(history: History) -> str:
     draws = history.draws()
-    if history.settings.get("val_split"):
+    if history.holds_songs_out:
         caveat = "The first validation will tell more."
+    elif history.settings.get("val_split"):
+        caveat = "Training loss cannot show overfitting, and validation needs songs that the adapter has not learned."
     else:
         caveat = "Training loss cannot show overfitting; --val-split can."
     whole = training_trend(draws)
