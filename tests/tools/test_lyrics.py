@@ -5,7 +5,6 @@ import random
 import pytest
 
 from acestep_lora import InputError
-from acestep_lora.tools.songs import stamps
 from acestep_lora.tools.songs.lyrics import read_lyrics
 from acestep_lora.tools.songs.sidecars import lyrics_in_file
 
@@ -207,10 +206,11 @@ def test_lines_that_may_be_sung_are_not_dropped(text, lines, named):
     assert named in lyrics.remarks[-1]
 
 
-def test_times_cannot_repeat_lyrics_past_the_limit(monkeypatch):
-    monkeypatch.setattr(stamps, "MAX_TEXT_BYTES", 1000)
-    with pytest.raises(InputError, match="limit"):
-        read_lyrics("".join(f"[00:{second:02}.00]" for second in range(60)) + "la " * 10)
+def test_times_repeat_a_line_but_not_without_limit():
+    times = "".join(f"[00:{second:02}.00]" for second in range(60))
+    assert read_lyrics(times + "round and round").text == "\n".join(["round and round"] * 60)
+    with pytest.raises(InputError, match="over 20 times"):
+        read_lyrics(times + "la " * 1000)
 
 
 WORDS = ["rain", "Key", "music", "by", "tempo", "Lyrics", "la,", "oh!", "(ooh)", "99", "дождь", "雨", "it's", "&"]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...console import InputError
-from ...files import MAX_TEXT_BYTES
 
+MOST_GROWTH = 20  # a stamp is a quarter as long as a usual line, so real files grow less than fivefold
 TIME = r"\d{1,3}(?::\d\d){1,2}(?:[.,]\d{1,3})?"
 SPAN = rf"({TIME})(?:\s*(?:-->|-|–)\s*{TIME})?"
 STAMP = re.compile(rf"[\[(]{SPAN}[\])]\s*")
@@ -126,7 +126,7 @@ def starts_again(rows: list[StampedRow]) -> bool:
     return False
 
 
-def in_the_order_sung(rows: list[StampedRow]) -> list[Line]:
+def in_the_order_sung(rows: list[StampedRow], most_letters: int) -> list[Line]:
     """A line with several times comes once for each. Lines without one, such as [Chorus], go with the next."""
     groups: list[tuple[float, list[Line]]] = []
     waiting: list[Line] = []
@@ -137,8 +137,8 @@ def in_the_order_sung(rows: list[StampedRow]) -> list[Line]:
             groups += [(time, waiting) for time in times]
             size += len(times) * sum(len(line.words) + 1 for line in waiting)
             waiting = []
-    if size > MAX_TEXT_BYTES:
-        raise InputError(f"the lyrics repeat past the limit of {MAX_TEXT_BYTES >> 20} MiB for text; correct the times")
+    if size > most_letters:
+        raise InputError(f"the times repeat the lyrics to over {MOST_GROWTH} times the text's length; correct them")
     groups.sort(key=lambda group: group[0])
     ordered = []
     for time, (*untimed, timed) in groups:
@@ -150,7 +150,7 @@ def read_stamped(rows: list[str], stamp: re.Pattern[str], is_lrc: bool) -> list[
     stamped = [split_stamps(row, stamp, is_lrc) for row in rows]
     repeats_lines = any(len(row.times) > 1 for row in stamped)
     if is_lrc and (repeats_lines or not starts_again(stamped)):
-        return in_the_order_sung(stamped)
+        return in_the_order_sung(stamped, most_letters=MOST_GROWTH * sum(len(row) + 1 for row in rows))
     return [row.line for row in stamped]
 
 
