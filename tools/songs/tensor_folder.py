@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 
 from ...console import InputError, inline, listing, say
-from ...files import TensorFile, is_being_read, remove, same_content, whole, write_json, write_tensors
+from ...files import TensorFile, is_being_read, load_pickle, remove, same_content, whole, write_json, write_tensors
 from ...song_files import (
     MANIFEST_FILE,
     UNFINISHED_PREPARE,
     is_tensor_file,
     listed_songs,
     live_tensors,
-    load_pickle,
     manifest_names,
     metadata_of,
     plain_name,
