@@ -195,22 +195,17 @@ def install_folder(checkpoint_dir: str | None) -> Path:
 def refuse_other_formats(path: Path) -> None:
     """Names what people give as a model, and is none that we can load."""
     remedy = "give a variant such as turbo, an official acestep-v15-* folder, or a ComfyUI safetensors file"
-    if path.is_file():
-        if path.suffix.lower() == ".gguf":
-            raise InputError(f"{path} is a GGUF file, which is quantised for inference; {remedy}")
-        if path.name.startswith("diffusion_pytorch_model"):
-            raise InputError(f"{path} is in diffusers' format; {remedy}")
-        return
-    if (path / WEIGHTS_FILE).exists() or (path / INDEX_FILE).exists():
+    names = [path.name] if path.is_file() else os.listdir(path)
+    if WEIGHTS_FILE in names or INDEX_FILE in names:
         return
     configs = [*path.glob("acestep-v15-*/config.json"), *path.glob("checkpoints/acestep-v15-*/config.json")]
     if configs:
         inside = sorted(str(config.parent.relative_to(path)) for config in configs)
         raise InputError(f"{path} is a folder of an official install; name a model inside it: {listing(inside)}")
-    if (path / "model_index.json").exists() or any(path.glob("diffusion_pytorch_model*")):
+    if any(name.startswith(("model_index.json", "diffusion_pytorch_model")) for name in names):
         raise InputError(f"{path} is in diffusers' format; {remedy}")
-    if gguf_file := next(path.glob("*.gguf"), None):
-        refuse_other_formats(gguf_file)
+    if gguf_files := [name for name in names if name.lower().endswith(".gguf")]:
+        raise InputError(f"{path}: {gguf_files[0]} is a GGUF file, which is quantised for inference; {remedy}")
 
 
 def find_model(model: str, checkpoint_dir: str | None = None) -> Source:

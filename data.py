@@ -124,20 +124,20 @@ def to_batch(examples: list[Example], null_condition: Tensor | None, device: tor
             tensor = tensor.pin_memory()
         return tensor.to(device, non_blocking=True)
 
-    conditions: list[Any] = [null_condition if one.condition is None else one.condition for one in examples]
+    conditions = [sent(null_condition if one.condition is None else one.condition) for one in examples]
     live_rows = None
     if padded_rows := max(one.padded_rows for one in examples):
-        live_rows = torch.tensor([len(condition) for condition in conditions])
-        spare_rows = padded_rows * len(examples) - int(live_rows.sum())
-        conditions = [F.pad(torch.cat(conditions), (0, 0, 0, spare_rows))]
+        rows = [len(condition) for condition in conditions]
+        conditions = [F.pad(torch.cat(conditions), (0, 0, 0, padded_rows * len(rows) - sum(rows)))]
+        live_rows = sent(torch.tensor(rows))
     return Batch(
         clean=sent(torch.stack([one.clean for one in examples])),
         context=sent(torch.stack([one.context for one in examples])),
         noise=sent(torch.stack([one.noise for one in examples])),
         t=sent(torch.tensor([one.t for one in examples])),
         share=sent(torch.tensor([one.share for one in examples])),
-        conditions=[sent(condition) for condition in conditions],
-        live_rows=None if live_rows is None else sent(live_rows),
+        conditions=conditions,
+        live_rows=live_rows,
     )
 
 

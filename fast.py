@@ -339,22 +339,24 @@ def row_counts(song: Song, data: Dataset) -> set[int]:
     return counts
 
 
-def padded_sizes(data: Dataset) -> dict[Song, int]:
-    """Where passes of one length differ in their conditions, these are padded to one of three sizes."""
+def groups_of_one_shape(data: Dataset) -> list[list[Song]]:
+    """The songs whose passes are of the same kind and length, and so differ at most in their conditions."""
     groups = defaultdict(list)
     for kind, songs in enumerate([list(data.repeats), data.held_out, data.preserved]):
         for song in songs:
             groups[kind, data.frames_used(song)].append(song)
+    return list(groups.values())
+
+
+def padded_sizes(data: Dataset) -> dict[Song, int]:
+    """Where such passes do differ, their conditions are padded to one of three sizes."""
     padded = {}
-    for songs in groups.values():
+    for songs in groups_of_one_shape(data):
         counts = set().union(*(row_counts(song, data) for song in songs))
+        largest = 64 * math.ceil(max(counts) / 64)  # so that a quarter is still a multiple of 16, as kernels like
+        sizes = (largest // 4, largest // 2, largest)
         if len(counts) > 1:
-            largest = 64 * math.ceil(max(counts) / 64)  # so that a quarter is still a multiple of 16, as kernels like
-            for song in songs:
-                fitting = [
-                    size for size in (largest // 4, largest // 2, largest) if size >= max(row_counts(song, data))
-                ]
-                padded[song] = fitting[0]
+            padded |= {song: min(size for size in sizes if size >= max(row_counts(song, data))) for song in songs}
     return padded
 
 

@@ -190,19 +190,11 @@ def write_json(path: Path, content: object) -> None:
 
 
 def flush_to_disk(path: Path) -> None:
-    if path.is_file():
-        with path.open("r+b") as file:
-            os.fsync(file.fileno())
-
-
-def flush_folder(folder: Path) -> None:
-    # Windows and some network drives cannot flush a folder.
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def rename(source: Path, target: Path) -> None:
@@ -238,14 +230,16 @@ def whole(path: Path) -> Iterator[Path]:
     remove(draft)
     try:
         yield draft
-        for written in [draft, *draft.rglob("*")]:
+        for written in filter(Path.is_file, [draft, *draft.rglob("*")]):
             flush_to_disk(written)
         if draft.is_dir() and path.is_dir():
             for written in sorted(draft.iterdir()):
                 rename(written, path / written.name)
         else:
             rename(draft, path)
-        flush_folder(path.parent)
+        # The name is on the disk once its folder is. Windows and some network drives cannot flush one.
+        with contextlib.suppress(OSError):
+            flush_to_disk(path.parent)
     finally:
         remove(draft)
 

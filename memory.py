@@ -32,7 +32,7 @@ from .device import (
     is_out_of_memory,
     return_freed_pages,
 )
-from .fast import FEW_KEYS, Graphs, best_attention, first_line, row_counts, use_fast_kernels
+from .fast import FEW_KEYS, Graphs, best_attention, first_line, groups_of_one_shape, row_counts, use_fast_kernels
 from .injection import Adapter, linear_shapes, parameter_count
 from .options import TrainConfig
 from .song_files import Song
@@ -151,13 +151,11 @@ def heaviest_batch(data: Dataset) -> tuple[Song, BatchSize]:
 def count_shapes(data: Dataset) -> int:
     """At most so many graphs replay every pass of the run. A batch that is not full has a shape of its own."""
     batches = largest_batches(data)
-    shapes = set()
-    for kind, songs in enumerate([list(data.repeats), data.held_out, data.preserved]):
-        for song in songs:
-            counts = batches[song].songs if song in batches else min(data.config.batch_size, 2)
-            rows = data.padded_rows.get(song, song.rows)
-            shapes |= {(kind, data.frames_used(song), rows, count) for count in range(counts)}
-    return len(shapes)
+    total = 0
+    for songs in groups_of_one_shape(data):
+        batch_sizes = batches[songs[0]].songs if songs[0] in batches else min(data.config.batch_size, 2)
+        total += batch_sizes * len({data.padded_rows.get(song) for song in songs})
+    return total
 
 
 @dataclass

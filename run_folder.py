@@ -330,14 +330,8 @@ class RunFolder:
         """Sets the folder's greatest size against what it holds now. A checkpoint is written before one is pruned."""
         config = self.config
         step = resumed.step if resumed else 0
-
-        def multiples_to_come(interval: int) -> int:
-            return max(0, (facts.total_steps - 1) // interval - step // interval)
-
-        by_epochs = facts.start["updates_an_epoch"] * config.save_every
-        by_steps = config.save_every_steps or by_epochs
-        to_come = 1 + multiples_to_come(by_epochs) + multiples_to_come(by_steps)
-        to_come -= multiples_to_come(math.lcm(by_epochs, by_steps))
+        intervals = filter(None, {facts.start["updates_an_epoch"] * config.save_every, config.save_every_steps})
+        to_come = 1 + sum(max(0, (facts.total_steps - 1) // interval - step // interval) for interval in intervals)
         present = checkpoints_in(self.path)
         kept = min(to_come + (len(present) if self.holds(resumed) else 0), (config.keep_last or math.inf) + 1)
         adapter_bytes = 4 * facts.start["parameters"]
@@ -349,7 +343,7 @@ class RunFolder:
         free = shutil.disk_usage(self.path).free
         if needed > free:
             raise InputError(
-                f"{self.path} has room for {size_text(free)}, but the run's {to_come} checkpoints need "
+                f"{self.path} has room for {size_text(free)}, but up to {to_come} checkpoints need "
                 f"{size_text(needed)}; free some disk space, lower --keep-last or --keep-states, or raise --save-every"
             )
         say(f"Disk: up to {size_text(needed)} for {to_come} checkpoints; --keep-last N keeps only the newest N")
@@ -543,7 +537,8 @@ class Saver:
         """Returns the path if it is one to announce."""
         path = checkpoint.path
         was_lasting = (path / RECORD_FILE).exists() and not is_temporary(path)
-        flush_to_disk(self.folder.path / METRICS_FILE)
+        with contextlib.suppress(FileNotFoundError):
+            flush_to_disk(self.folder.path / METRICS_FILE)
         if (path / RECORD_FILE).exists():
             amend_checkpoint(checkpoint, temporary)
         else:
