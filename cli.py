@@ -30,19 +30,6 @@ from .run_folder import CONFIG_FILE, INFO_FILE
 
 Settings = dict[str, Any]
 
-# Each command, and its module in tools/.
-COMMANDS = {
-    "demo": "demo",
-    "describe": "describe.drafts",
-    "prepare": "songs.prepare",
-    "sample": "sound.sample",
-    "compare": "sound.compare",
-    "inspect": "inspect",
-    "convert": "adapters.convert",
-    "merge": "adapters.merge",
-    "mix": "adapters.mix",
-    "report": "report.page",
-}
 ALIASES = {
     "dataset_dir": "tensor_dir",
     "model_variant": "model",
@@ -89,7 +76,7 @@ def training_parser() -> Parser:
         prog="acestep-lora",
         usage="%(prog)s --tensor-dir DIR [flags]\n       %(prog)s COMMAND [--help]",
         description="Train a LoRA, DoRA or LoKr adapter for ACE-Step 1.5.",
-        epilog=f"Other commands: {', '.join(COMMANDS)}.",
+        epilog=import_tool("commands", "--help").OVERVIEW if has_tools() else None,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
@@ -345,12 +332,6 @@ def check_extras(config: TrainConfig) -> None:
 # Commands
 
 
-def run_tool(name: str, arguments: list[str]) -> int:
-    if name not in COMMANDS:
-        raise InputError(f"{unknown_name(name, 'command', COMMANDS)}; see --help. To train, use --tensor-dir DIR")
-    return import_tool(COMMANDS[name], f"`{name}`").main(arguments)
-
-
 def run_training(arguments: list[str], train: Callable[..., Any], signals: Signals) -> int:
     config = parse_flags(arguments)
     result = train(config, listeners=[signals], stop=signals.stop)
@@ -360,27 +341,15 @@ def run_training(arguments: list[str], train: Callable[..., Any], signals: Signa
     return signals.status
 
 
-def run_lines(arguments: list[str], train: Callable[..., Any], signals: Signals) -> int:
-    lines = [arguments]
-    if has_tools():
-        # A line written for another trainer may mean two of ours: one that prepares and one that trains.
-        lines = import_tool("switching", "another trainer's command line").command_lines(arguments)
-    for line in lines:
-        if line and not line[0].startswith("-"):
-            status = run_tool(line[0], line[1:])
-        else:
-            status = run_training(line, train, signals)
-        if status:
-            return status
-    return 0
-
-
 def run_command(arguments: list[str], train: Callable[..., Any]) -> int:
     """Returns the exit status: 0 done, 1 a failed run, 2 wrong input, or 128 plus the signal that stopped the run."""
     signals = Signals()
     try:
         with signals.installed():
-            return run_lines(arguments, train, signals)
+            if has_tools() or (arguments and not arguments[0].startswith("-")):
+                commands = import_tool("commands", "a command other than training")
+                return commands.run_line(arguments, lambda flags: run_training(flags, train, signals))
+            return run_training(arguments, train, signals)
     except (InputError, RunError, OSError) as error:
         notes = getattr(error, "__notes__", [])
         write_line("\n".join([f"error: {error}", *notes]), sys.stderr)

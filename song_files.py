@@ -143,7 +143,9 @@ def listed_songs(folder: Path) -> tuple[list[Path], list[str]]:
     if gone := sorted(set(listed) - present.keys()):
         doubts.append(f"{manifest} names files that are not there: {listing(gone, 50)}")
     if unlisted := sorted(present.keys() - set(listed)):
-        doubts.append(f"{manifest} leaves out {listing(unlisted, 50)}; to train on every file, delete the manifest")
+        doubts.append(
+            f"{manifest} leaves out {listing(unlisted, 50)}; list them there to train on them, or delete them"
+        )
     if len(set(listed)) < len(listed):
         doubts.append(f"{manifest} names some files more than once; each counts once")
     return [present[name] for name in chosen], doubts

@@ -10,8 +10,9 @@ import sys
 import pytest
 
 from acestep_lora import InputError, TrainConfig, train
-from acestep_lora.cli import COMMANDS, Signals, parse_flags, resume_advice, shell_lines
+from acestep_lora.cli import Signals, parse_flags, resume_advice, shell_lines
 from acestep_lora.options import DEFAULT_LR
+from acestep_lora.tools.commands import COMMANDS
 from helpers import ROOT, posix_only, same_adapter, snapshot, stop_after
 
 VALUES = {

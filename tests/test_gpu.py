@@ -1,5 +1,7 @@
 """`make test-gpu` runs these on a GPU, and test_pretend.py on the pretend device."""
 
+import sys
+
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -24,6 +26,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(DEVICE.type == "cpu", reason="
 cuda_only = pytest.mark.skipif(DEVICE.type != "cuda", reason="there is no CUDA device")
 KINDS = [{}, {"adapter_type": "lokr", "lokr_weight_decompose": True}, {"quantize": "int8"}]
 
+# The pretend device takes every operation through Python, so it gets shorter runs of fewer adapted layers.
+IS_PRETEND = "pretend_cuda" in sys.modules
+BRIEFLY = {"max_steps": 2, "target_modules": ["self_attn.q_proj", "cross_attn.v_proj"]} if IS_PRETEND else {}
+
 
 def test_the_decoder_equals_the_cpus(model):
     inputs = {key: one if one is None else one.to(DEVICE) for key, one in decoder_inputs().items()}
@@ -33,7 +39,7 @@ def test_the_decoder_equals_the_cpus(model):
 @pytest.mark.parametrize("precision", ["auto", "fp16", "fp32"])
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_training_follows_the_cpus(fit, tmp_path, precision, kind):
-    settings = {"dropout": 0, "batch_size": 2, "val_split": 0.2, "ema_decay": 0.9, "epochs": 5, **kind}
+    settings = {"dropout": 0, "batch_size": 2, "val_split": 0.2, "ema_decay": 0.9, "epochs": 5, **BRIEFLY, **kind}
     fit("gpu", device="auto", precision=precision, **settings)
     fit("cpu", **settings)
     gpu, cpu = (metrics(tmp_path / name, "val_loss")[-1] for name in ("gpu", "cpu"))
@@ -41,12 +47,10 @@ def test_training_follows_the_cpus(fit, tmp_path, precision, kind):
 
 
 def test_resumed_and_checkpointed_equals_unbroken(configure, fit):
-    train(configure(device="auto", dropout=0.3), listeners=[stop_after(2)])
-    resumed = fit(device="auto", dropout=0.3, resume_from="latest", gradient_checkpointing=True).adapter_path
-    assert (
-        distance(adapter_vector(resumed), adapter_vector(fit("unbroken", device="auto", dropout=0.3).adapter_path))
-        < 1e-3
-    )
+    settings = {"device": "auto", "dropout": 0.3} | BRIEFLY
+    train(configure(**settings), listeners=[stop_after(1)])
+    resumed = fit(resume_from="latest", gradient_checkpointing=True, **settings).adapter_path
+    assert distance(adapter_vector(resumed), adapter_vector(fit("unbroken", **settings).adapter_path)) < 1e-3
 
 
 @cuda_only
@@ -60,7 +64,8 @@ def test_attention_reaches_a_fused_kernel(fit, tmp_path):
 @cuda_only
 def test_the_allocator_is_capped_during_the_run_only(configure):
     caps = []
-    train(configure(device="cuda"), listeners=[lambda event: caps.append(torch.cuda.get_per_process_memory_fraction())])
+    config = configure(device="cuda", max_steps=1)
+    train(config, listeners=[lambda event: caps.append(torch.cuda.get_per_process_memory_fraction())])
     assert max(caps) < torch.cuda.get_per_process_memory_fraction()
 
 
@@ -80,9 +85,10 @@ def test_the_optional_paths_follow_the_plain_one(fit, tmp_path, option, package)
 @pytest.fixture
 def real_heads(tmp_path):
     """Settings for a small model with the real head size and reach, and songs of odd lengths beyond that reach."""
-    model = write_model(tmp_path / "model", TINY | {"head_dim": 128, "sliding_window": 128, "num_hidden_layers": 4})
-    songs = write_songs(tmp_path / "long", [601, 333, 777, 45, 513], 64)
-    return {"model": model, "tensor_dir": songs, "device": "auto", "precision": "auto", "lr": 1e-3, "val_split": 0.2}
+    layers, frames = (3, [269, 45, 33]) if IS_PRETEND else (4, [601, 333, 777, 45, 513])
+    sizes = TINY | {"head_dim": 128, "sliding_window": 128, "num_hidden_layers": layers}
+    inputs = {"model": write_model(tmp_path / "model", sizes), "tensor_dir": write_songs(tmp_path / "long", frames, 64)}
+    return inputs | {"device": "auto", "precision": "auto", "lr": 1e-3, "val_split": 0.2} | BRIEFLY
 
 
 def assert_same_course(first, second):
@@ -94,11 +100,12 @@ def assert_same_course(first, second):
 @cuda_only
 @pytest.mark.parametrize(
     "kind",
-    [*KINDS, {"adapter_type": "dora"}, {"precision": "fp16"}, {"gradient_checkpointing": True, "cfg_ratio": 0.5}],
+    [*KINDS, {"adapter_type": "dora"}, {"precision": "fp16"}, {"gradient_checkpointing": True, "cfg_ratio": 0.5}]
+    + [{"chunk_duration": 1, "batch_size": 4}],
     ids=str,
 )
 def test_replayed_follows_plain(fit, real_heads, songs, tmp_path, capsys, kind):
-    settings = real_heads | {"ema_decay": 0.9, "val_every": 1, "preserve_dir": songs} | kind
+    settings = real_heads | {"ema_decay": 0.9, "val_every": 2 if IS_PRETEND else 1, "preserve_dir": songs} | kind
     fit(**settings)
     out, err = capsys.readouterr()
     assert "with CUDA graphs" in out and "without CUDA graphs" not in err
@@ -134,15 +141,10 @@ def test_offloaded_follows_resident(fit, real_heads, tmp_path, kind):
 def test_songs_in_and_sound_out(cli, audio_install, tmp_path):
     write_audio(tmp_path / "audio/a.wav")
     found = ["--checkpoint-dir", audio_install]
-    assert cli("prepare", tmp_path / "audio", "--tensor-dir", tmp_path / "t", *found).status == 0
-    assert (
-        cli(
-            "--tensor-dir", tmp_path / "t", "--output-dir", tmp_path / "run", "--epochs", 1, "--sample-every", 1, *found
-        ).status
-        == 0
-    )
-    assert (
-        cli("sample", "--caption", "a", "--adapter", tmp_path / "run", "--output", tmp_path / "a.wav", *found).status
-        == 0
-    )
+    assert cli("prepare", tmp_path / "audio", "--tensor-dir", tmp_path / "t", "--hints", *found).status == 0
+    run = tmp_path / "run"
+    training = ["--tensor-dir", tmp_path / "t", "--output-dir", run, "--epochs", 1, "--sample-every", 1]
+    assert cli(*training, *found).status == 0
+    sampling = ["sample", "--caption", "a", "--adapter", run, "--output", tmp_path / "a.wav", "--duration", 1]
+    assert cli(*sampling, "--cover", tmp_path / "audio/a.wav", *found).status == 0
     assert len(list(tmp_path.glob("run/samples/*.wav"))) == 2

@@ -46,7 +46,7 @@ def new_card():
     return card
 
 
-# Flash attention's sliding kernel, which a CPU lacks
+# Kernels: flash attention's sliding one, which a CPU lacks, and the large products
 
 
 def attention_weights(q, k, reach):
@@ -82,6 +82,14 @@ def flash_backward(grad, q, k, v, *saved, window_size_left, **options):
 
 
 KERNELS = {aten._flash_attention_forward.default: flash, aten._flash_attention_backward.default: flash_backward}
+# A GPU sums 16-bit products in fp32. That is also many times faster than a CPU's emulation of them.
+KERNELS[aten.mm.default] = lambda a, b: (a.float() @ b.float()).to(common_dtype(a, b))
+KERNELS[aten.addmm_.default] = lambda out, a, b: out.copy_((a.float() @ b.float() + out).to(common_dtype(out, a, b)))
+
+
+def common_dtype(*tensors):
+    (dtype,) = {tensor.dtype for tensor in tensors}
+    return dtype
 
 
 # Running an operation

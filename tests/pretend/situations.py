@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from pretend_cuda import HOST, alias
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -49,7 +50,8 @@ def test_the_music_trains_by_the_tuned_path_without_a_flag(cli, reference, card,
 
 
 def test_seventy_songs_of_unequal_lengths_all_get_a_graph(fit, card, tmp_path):
-    fit(tensor_dir=write_songs(tmp_path / "many", range(1, 71), 64), epochs=1, gradient_accumulation=70)
+    songs = write_songs(tmp_path / "many", range(1, 71), 64)
+    fit(tensor_dir=songs, epochs=1, gradient_accumulation=70, target_modules=["down_proj"])
     assert len(card.graphs) == 70
 
 
@@ -248,10 +250,7 @@ def test_a_capture_that_ends_well_despite_an_error_releases_nothing_twice(fit, c
 def test_a_replay_that_reads_stale_inputs_is_noticed(fit, monkeypatch, capsys):
     def unseen_copy(tensor):
         with _disable_current_modes():
-            on_host = pretend_cuda.alias(tensor, pretend_cuda.HOST).clone()
-            return pretend_cuda.alias(on_host, 0)
-
-    import pretend_cuda
+            return alias(alias(tensor, HOST).clone(), 0)
 
     plain = fit("plain", max_steps=1, cuda_graphs=False)
     noised = acestep_lora.noised

@@ -1,0 +1,38 @@
+"""Runs a command line: one of the commands here, training, or what another trainer's line means."""
+
+from collections.abc import Callable
+
+from ..cli import import_tool, unknown_name
+from ..console import InputError
+from .switching import command_lines
+
+# Each command, and its module here. That is imported only when it runs.
+COMMANDS = {
+    "demo": "demo",
+    "describe": "describe.drafts",
+    "prepare": "songs.prepare",
+    "sample": "sound.sample",
+    "compare": "sound.compare",
+    "inspect": "inspect",
+    "convert": "adapters.convert",
+    "merge": "adapters.merge",
+    "mix": "adapters.mix",
+    "report": "report.page",
+}
+OVERVIEW = f"Other commands: {', '.join(COMMANDS)}."
+
+
+def run_tool(name: str, arguments: list[str]) -> int:
+    if name not in COMMANDS:
+        raise InputError(f"{unknown_name(name, 'command', COMMANDS)}; see --help. To train, use --tensor-dir DIR")
+    return import_tool(COMMANDS[name], f"`{name}`").main(arguments)
+
+
+def run_line(arguments: list[str], run_training: Callable[[list[str]], int]) -> int:
+    # A line written for another trainer may mean two of ours: one that prepares and one that trains.
+    for line in command_lines(arguments):
+        names_a_command = line and not line[0].startswith("-")
+        status = run_tool(line[0], line[1:]) if names_a_command else run_training(line)
+        if status:
+            return status
+    return 0
