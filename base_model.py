@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import Function
 
-from .checkpoint import has_loaded_adapter, layer_number
+from .checkpoint import LoadedFactors, layer_number
 from .console import InputError, listing, progress_bar, say, suggestion, warn
 from .decoder import Decoder, ModelConfig
 from .device import CPU, DTYPES, emulates, return_freed_pages
@@ -395,7 +395,7 @@ def check_lent(decoder: nn.Module, config: TrainConfig) -> None:
     unusual += [name for name, layer in decoder.named_modules() if "quantized" in type(layer).__module__]
     if unusual:
         raise InputError(f"the decoder is quantised or not loaded ({listing(unusual, 3)}); load it with INT8 off")
-    if has_loaded_adapter(decoder):
+    if any(isinstance(module, LoadedFactors) for module in decoder.modules()):
         raise InputError("the decoder has been through load_adapter; load the model again, and use init_from to go on")
     if any(".lora_A" in name or "_lycoris_wrappers" in vars(layer) for name, layer in decoder.named_modules()):
         raise InputError(

@@ -363,10 +363,6 @@ def attach(decoder: nn.Module, adapter: AdapterWeights, strength: float, origin:
     return undo
 
 
-def has_loaded_adapter(decoder: nn.Module) -> bool:
-    return any(isinstance(module, LoadedFactors) for module in decoder.modules())
-
-
 def layer_number(name: str) -> int | None:
     match = re.search(r"(?:^|\.)layers\.(\d+)\.", name)
     return int(match[1]) if match else None

@@ -285,9 +285,10 @@ def resume_advice(output_dir: str) -> str:
     words = [sys.executable]
     if here.processes > 1:
         words += ["-m", "torch.distributed.run", "--nproc-per-node", str(here.local_processes)]
-    if here.machines > 1:
-        words += ["--nnodes", str(here.machines), "--node-rank", "EACH_MACHINES_RANK"]
-        words += ["--master-addr", here.address, "--master-port", here.port]
+    if here.processes > here.local_processes:
+        machines = os.environ.get("GROUP_WORLD_SIZE", here.processes // here.local_processes)
+        words += ["--nnodes", str(machines), "--node-rank", "EACH_MACHINES_RANK"]
+        words += ["--master-addr", os.environ["MASTER_ADDR"], "--master-port", os.environ["MASTER_PORT"]]
         advice = (
             f"Each machine needs {CONFIG_FILE} at the path below, or its first flags with --resume-from latest.\n"
             "To resume, run this on each, with its own rank and number of processes:"
@@ -321,12 +322,8 @@ def import_tool(name: str, needed_for: str) -> ModuleType:
 def check_extras(config: TrainConfig) -> None:
     if config.optimizer_type == "adamw8bit":
         require_extra("8bit", ["bitsandbytes"], "--optimizer-type adamw8bit")
-    if config.tensorboard:
-        require_extra("tensorboard", ["tensorboard"], "--tensorboard")
-        import_tool("listeners", "--tensorboard")
-    if config.sample_every or config.sample_prompts:
-        require_extra("audio", ["diffusers", "av"], "making previews")
-        import_tool("listeners", "making previews")
+    if config.tensorboard or config.sample_every or config.sample_prompts:
+        import_tool("listeners", "--tensorboard" if config.tensorboard else "making previews").check_extras(config)
 
 
 # Commands

@@ -35,9 +35,6 @@ class Launch(NamedTuple):
     processes: int = 1
     local_rank: int = 0
     local_processes: int = 1
-    machines: int = 1
-    address: str = ""
-    port: str = ""
 
 
 def launch() -> Launch:
@@ -45,16 +42,7 @@ def launch() -> Launch:
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     if processes == 1 or "RANK" not in os.environ:
         return Launch(local_rank=local_rank)
-    local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return Launch(
-        rank=int(os.environ["RANK"]),
-        processes=processes,
-        local_rank=local_rank,
-        local_processes=local_processes,
-        machines=int(os.environ.get("GROUP_WORLD_SIZE", processes // local_processes)),
-        address=os.environ.get("MASTER_ADDR", ""),
-        port=os.environ.get("MASTER_PORT", ""),
-    )
+    return Launch(int(os.environ["RANK"]), processes, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def escaped(match: re.Match[str]) -> str:
@@ -103,22 +91,11 @@ def size_text(size_bytes: float) -> str:
     return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.1f} MiB"
 
 
-def planner_advice(hint_ratio: float) -> str:
-    """For an adapter that saw its songs' hints in this share of the passes."""
-    switches = '"Think" in the official app, generate_audio_codes in ComfyUI'
-    if hint_ratio == 0:
-        return f"Turn planning off: {switches}."
-    if hint_ratio == 1:
-        return f"It learned only with hints, so leave planning on: {switches}."
-    return f"It learned with and without hints, so planning may be on or off: {switches}."
-
-
 class Console:
     """The listener that shows a run: a bar on a terminal, and plain lines in a log."""
 
-    def __init__(self, settings: dict[str, Any], peak_bytes: Callable[[], int]) -> None:
+    def __init__(self, settings: dict[str, Any]) -> None:
         self.settings = settings
-        self.peak_bytes = peak_bytes
         self.seconds = 0.0
         self.steps = 0
 
@@ -143,14 +120,12 @@ class Console:
 
     def introduce(self, start: Event) -> None:
         settings = self.settings
-        rank = settings["rank"]
-        kind = {"lora": f"a rank-{rank} LoRA", "dora": f"a rank-{rank} DoRA", "lokr": "a LoKr"}[
-            settings["adapter_type"]
-        ]
+        name = {"lora": "rank-{rank} LoRA", "dora": "rank-{rank} DoRA", "lokr": "LoKr"}[settings["adapter_type"]]
+        kind = name.format(rank=settings["rank"])
         songs = [song for song in start["songs"] if not song["held_out"]]
         minutes = sum(song["frames"] for song in songs) / FRAMES_PER_SECOND / 60
         say(
-            f"Training {kind} ({start['parameters']:,} trainable parameters in {start['adapted_layers']} layers) "
+            f"Training a {kind} ({start['parameters']:,} trainable parameters in {start['adapted_layers']} layers) "
             f"for {start['base_model']['name'] or 'the given decoder'} on {len(songs)} songs ({minutes:.1f} min)"
         )
         for song in songs[:CAPTIONS_SHOWN]:
@@ -173,8 +148,6 @@ class Console:
         total = self.start["total_steps"]
         self.seconds += event["seconds"]
         self.steps += 1
-        if self.steps == 1:
-            say(f"Measured peak memory after the first update: {size_text(self.peak_bytes())}")
         figures = f"loss {event['loss']:.4f}, lr {event['lr']:.2e}"
         self.bar.set_postfix_str(f"epoch {event['epoch']}, {figures}", refresh=False)
         self.bar.update()
@@ -196,11 +169,3 @@ class Console:
                 say(f"best/ beside it holds step {end['best_step']}, chosen by the held-out loss")
             else:
                 say(f"Done after {end['step']} updates. Load this folder: {end['path']}")
-            trigger = self.start["trigger"]
-            say(
-                f'Put the trigger word "{trigger}" in the caption.'
-                if trigger
-                else "Use a caption like those of your songs."
-            )
-            say(planner_advice(self.settings["hint_ratio"]))
-            say("In the official app, also turn the INT8 option off, or it refuses every adapter.")

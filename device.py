@@ -161,20 +161,6 @@ def free_in_cgroup(folder: Path, is_version_1: bool) -> int:
     return limit - used + sum(map(int, caches))
 
 
-def peak_memory(device: torch.device) -> int:
-    """The most that this process has held on the device. MPS tells only what it holds now, its cache included."""
-    if device.type == "mps":
-        return torch.mps.driver_allocated_memory()
-    if device.type != "cpu":
-        return torch.get_device_module(device).max_memory_reserved(device)
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    import resource
-
-    unit_bytes = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
@@ -291,14 +277,13 @@ def is_compiler_error(error: BaseException) -> bool:
 class Peers:
     """This process among those that torchrun started. Alone, every exchange does nothing."""
 
-    device: torch.device
     rank: int = 0
     count: int = 1
 
     @classmethod
     def join(cls, device: torch.device) -> "Peers":
         if launch().processes == 1:
-            return cls(device)
+            return cls()
         if not dist.is_initialized():
             backend = "xccl" if device.type == "xpu" else "gloo"
             if device.type == "cuda" and dist.is_nccl_available():
@@ -306,7 +291,7 @@ class Peers:
             # The timeout is long because the others wait while the first process downloads or makes previews.
             dist.init_process_group(backend, timeout=datetime.timedelta(hours=2))
             atexit.register(leave_process_group)
-        return cls(device, dist.get_rank(), dist.get_world_size())
+        return cls(dist.get_rank(), dist.get_world_size())
 
     def sum_in_place(self, tensor: Tensor) -> None:
         if self.count > 1:

@@ -1,7 +1,6 @@
 """Files: reading text and tensors, writes that appear whole or not at all, and locks. All of it works on Windows."""
 
 import contextlib
-import filecmp
 import hashlib
 import io
 import json
@@ -80,10 +79,6 @@ def read_json(path: Path, remedy: str = "mend it or get it again") -> dict[str, 
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def same_content(first: Path, second: Path) -> bool:
-    return first.samefile(second) or filecmp.cmp(first, second, shallow=False)
 
 
 def is_lfs_pointer(path: Path) -> bool:
@@ -279,14 +274,3 @@ def being_read(folder: Path) -> Iterator[None]:
     finally:
         with contextlib.suppress(OSError):
             mark.unlink()
-
-
-def is_being_read(folder: Path) -> bool:
-    for mark in Path(tempfile.gettempdir()).glob(reader_prefix(folder) + "*"):
-        try:
-            # Another user's mark cannot be opened, and may be left from a kill.
-            with contextlib.suppress(PermissionError), filelock.FileLock(mark, timeout=0):
-                continue
-        except filelock.Timeout:
-            return True
-    return False

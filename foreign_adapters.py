@@ -42,14 +42,7 @@ LOKR_PARTS = re.compile(r"(lokr_w1|lokr_w1_a lokr_w1_b) (lokr_w2|lokr_w2_a lokr_
 
 # PEFT's other ways to start a LoRA take something out of the base weights, or are not known to leave them alone.
 PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
-START_NAMES = {
-    "pissa": "PiSSA",
-    "olora": "OLoRA",
-    "corda": "CorDA",
-    "astra": "Astra",
-    "loftq": "LoftQ",
-    "lora_ga": "LoRA-GA",
-}
+OTHER_STARTS = ("PiSSA", "OLoRA", "CorDA", "Astra", "LoftQ", "LoRA-GA")
 KINDS_BY_SETTING = {
     "alora_invocation_tokens": "an activated LoRA (aLoRA)",
     "arrow_config": "an Arrow router",
@@ -164,10 +157,10 @@ def refuse_other_peft_kinds(path: Path, config: dict[str, Any]) -> None:
         raise InputError(f"{path} is an adapter of PEFT's type {kind!r}; {ONLY_THREE_KINDS}")
     start = str(config.get("init_lora_weights")).lower().partition("_niter_")[0]
     if start not in PLAIN_STARTS:
+        method = next((name for name in OTHER_STARTS if name.lower() == start.replace("_", "-")), inline(start))
         raise InputError(
-            f"{path} was started with {START_NAMES.get(start, inline(start))}, so it fits only the base weights as "
-            "that method changed them; have PEFT save it as a plain LoRA (path_initial_model_for_weight_conversion), "
-            "or merge it there"
+            f"{path} was started with {method}, so it fits only the base weights as that method changed them; "
+            "have PEFT save it as a plain LoRA (path_initial_model_for_weight_conversion), or merge it there"
         )
     for setting, name in KINDS_BY_SETTING.items():
         if config.get(setting):
@@ -291,11 +284,6 @@ def peft_setting(config: dict[str, Any], setting: str, pattern_setting: str, wri
         raise ValueError(f"its config gives {value!r} for {setting}, which is not a number") from error
 
 
-def peft_lora_scale(config: dict[str, Any], written_name: str, rank: int) -> float:
-    alpha = peft_setting(config, "lora_alpha", "alpha_pattern", written_name)
-    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-
-
 def scale_lora(name: str, stored: StoredModule, config: dict[str, Any]) -> None:
     factors = stored.factors
     rank = len(factors["lora_A"])
@@ -304,7 +292,8 @@ def scale_lora(name: str, stored: StoredModule, config: dict[str, Any]) -> None:
     if stored.alpha is not None:
         stored.scale = stored.alpha / rank
     elif config:
-        stored.scale = peft_lora_scale(config, stored.written_name, rank)
+        alpha = peft_setting(config, "lora_alpha", "alpha_pattern", stored.written_name)
+        stored.scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
     if config.get("use_dora") and "dora_scale" not in factors:
         raise ValueError(f"its config says use_dora, but {inline(name)} has no lora_magnitude_vector")
 
@@ -372,19 +361,7 @@ def changed_shape(factors: Factors) -> tuple[int, int]:
     return rows, columns
 
 
-# What other programs' loaders need
-
-
-def loader_warnings(shape: dict[str, Any], modules: list[str]) -> list[str]:
-    warnings = []
-    if shape["adapter_type"] == "dora" or shape.get("lokr_weight_decompose"):
-        warnings.append(
-            "ComfyUI applies weight decomposition wrongly from this adapter's folder; "
-            "for it, run `convert ADAPTER NAME.safetensors --for comfyui`"
-        )
-    if shape["adapter_type"] != "lokr" and not any(name.endswith(("q_proj", "k_proj")) for name in modules):
-        warnings.append("diffusers silently applies nothing from a LoRA without q_proj or k_proj")
-    return warnings
+# What LyCORIS builds from a setting
 
 
 def lokr_structure(base: nn.Linear | nn.Conv1d, shape: dict[str, Any], weight: Tensor | None = None) -> Any:

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .checkpoint import AdapterWeights, Factors, kronecker_factors, layer_number, row_norms, weight_in_fp32
-from .console import InputError, suggestion, warn
+from .console import InputError, suggestion
 from .device import CPU, seeded
 from .fast import KroneckerProduct, MaskedProduct
-from .foreign_adapters import loader_warnings, lokr_structure
+from .foreign_adapters import lokr_structure
 from .options import ADAPTER_SHAPE, TrainConfig
 
 MLP_TARGETS = ("gate_proj", "up_proj", "down_proj")
@@ -340,8 +340,6 @@ def injected(
             layers = adapted_layers(decoder, bases, config, mask)
         for name, layer in layers.items():
             decoder.set_submodule(name, layer)
-        for text in loader_warnings(shape_of(config), targets):
-            warn(text)
         yield Adapter(layers, mask, config)
     finally:
         for name, base in bases.items():

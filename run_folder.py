@@ -15,25 +15,11 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from . import files
 from .checkpoint import ADAPTER_FILES, AdapterWeights, find_adapter, read_adapter, write_adapter
 from .console import InputError, RunError, launch, listing, say, size_text, warn
 from .data import SongLoss
 from .device import return_freed_pages
-from .files import (
-    LOCK_FILE,
-    UNFINISHED,
-    TensorFile,
-    draft_of,
-    file_digest,
-    flush_to_disk,
-    read_json,
-    remove,
-    rename,
-    whole,
-    write_json,
-    write_tensors,
-    write_text,
-)
 from .memory import optimizer_bytes
 from .options import TrainConfig
 from .training_state import Checkpoint, EpochEnd, Events, RunFacts, TrainingState, changed_songs, weights_checksum
@@ -118,7 +104,7 @@ def read_history(run: Path) -> list[dict[str, Any]]:
 
 
 def write_history(run: Path, history: list[dict[str, Any]]) -> None:
-    write_text(run / METRICS_FILE, "".join(json.dumps(line) + "\n" for line in history))
+    files.write_text(run / METRICS_FILE, "".join(json.dumps(line) + "\n" for line in history))
 
 
 def history_up_to(checkpoint: Checkpoint) -> list[dict[str, Any]]:
@@ -156,28 +142,28 @@ def write_checkpoint(checkpoint: Checkpoint, adapters: dict[str, AdapterWeights]
     """adapters: by their folders within the checkpoint."""
     if not all(tensor.isfinite().all() for tensor in checkpoint.tensors.values()):
         raise RunError("the weights or the optimizer hold NaN or infinity and were not saved; lower --lr")
-    with whole(checkpoint.path) as draft:
+    with files.whole(checkpoint.path) as draft:
         for subfolder, adapter in adapters.items():
             write_adapter(draft / subfolder, adapter)
-        write_tensors(draft / STATE_FILE, checkpoint.tensors, {"format": "pt"})
+        files.write_tensors(draft / STATE_FILE, checkpoint.tensors, {"format": "pt"})
         record = {
             "format_version": FORMAT_VERSION,
             **checkpoint.record,
             "weights_checksum": weights_checksum(checkpoint.group("weights")),
-            "files": {name: file_digest(draft / name) for name in CHECKPOINT_FILES if (draft / name).exists()},
+            "files": {name: files.file_digest(draft / name) for name in CHECKPOINT_FILES if (draft / name).exists()},
         }
-        write_json(draft / RECORD_FILE, record | {"sha256": record_digest(record)})
+        files.write_json(draft / RECORD_FILE, record | {"sha256": record_digest(record)})
         if temporary:
             (draft / TEMPORARY_MARK).touch()
 
 
 def amend_checkpoint(checkpoint: Checkpoint, temporary: bool) -> None:
     """For a step that is saved already. Its validation may have come since, or it may now be meant to last."""
-    record = read_json(checkpoint.path / RECORD_FILE)
+    record = files.read_json(checkpoint.path / RECORD_FILE)
     if record["progress"]["validated_step"] != checkpoint.record["progress"]["validated_step"]:
         del record["sha256"]
         record |= {name: checkpoint.record[name] for name in ("progress", "scaler")}
-        write_json(checkpoint.path / RECORD_FILE, record | {"sha256": record_digest(record)})
+        files.write_json(checkpoint.path / RECORD_FILE, record | {"sha256": record_digest(record)})
     if not temporary:
         (checkpoint.path / TEMPORARY_MARK).unlink(missing_ok=True)
 
@@ -186,7 +172,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if not (path / RECORD_FILE).exists():
         raise DamagedCheckpoint(f"{path} has no resume state ({RECORD_FILE}); if it is an adapter, use --init-from")
     try:
-        record = read_json(path / RECORD_FILE, "resume from another checkpoint")
+        record = files.read_json(path / RECORD_FILE, "resume from another checkpoint")
     except InputError as error:
         raise DamagedCheckpoint(f"{path} is damaged: {error}") from error
     version = record.get("format_version")
@@ -195,9 +181,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if record.pop("sha256", None) != record_digest(record):
         raise DamagedCheckpoint(f"{path} is damaged: {RECORD_FILE} is not as it was saved; resume from another")
     for name, digest in record["files"].items():
-        if not (path / name).is_file() or file_digest(path / name) != digest:
+        if not (path / name).is_file() or files.file_digest(path / name) != digest:
             raise DamagedCheckpoint(f"{path} is damaged: {name} is not as it was saved; resume from another")
-    return Checkpoint(path, record, TensorFile(path / STATE_FILE).read_all())
+    return Checkpoint(path, record, files.TensorFile(path / STATE_FILE).read_all())
 
 
 def newest_whole(run: Path) -> Checkpoint:
@@ -218,9 +204,9 @@ def remove_for_good(file: Path) -> None:
     file.unlink(missing_ok=True)
 
 
-def remove_files(folder: Path, files: list[Path]) -> None:
+def remove_files(folder: Path, unwanted: list[Path]) -> None:
     """Also removes the folders that this empties, but leaves whatever else the user keeps in them."""
-    for file in files:
+    for file in unwanted:
         file.unlink()
         for parent in file.relative_to(folder).parents[:-1]:
             with contextlib.suppress(OSError):
@@ -245,11 +231,11 @@ def remove_checkpoint(path: Path) -> None:
         remove_files(path, [path / name for name in ours if (path / name).exists()])
         return
     # Under another name first, so that a kill leaves no half of it.
-    draft = draft_of(path)
-    rename(path, draft)
+    draft = files.draft_of(path)
+    files.rename(path, draft)
     for name in ours if TEMPORARY_MARK in ours else [STATE_FILE]:
         remove_for_good(draft / name)
-    remove(draft)
+    files.remove(draft)
 
 
 def prune(run: Path, keep_last: int | None, keep_states: int) -> None:
@@ -357,8 +343,8 @@ class RunFolder:
         self.as_begun = self.path.stat()
         history = history_up_to(resumed) if resumed else []
         for folder in (".", "checkpoints", "best", "final", "samples"):
-            for draft in list((self.path / folder).glob(f".*{UNFINISHED}")):
-                remove(draft)
+            for draft in list((self.path / folder).glob(f".*{files.UNFINISHED}")):
+                files.remove(draft)
         best_counts = False
         if resumed and self.holds(resumed):
             best_counts = self.go_back_to(resumed, facts)
@@ -367,20 +353,20 @@ class RunFolder:
         write_history(self.path, history)
         # The one-time orders are left out, so that passing this file to --config can never destroy a run.
         one_time = {"overwrite": False, "resume_from": None, "allow_changed_songs": False}
-        write_json(self.path / CONFIG_FILE, dataclasses.asdict(self.config) | one_time)
+        files.write_json(self.path / CONFIG_FILE, dataclasses.asdict(self.config) | one_time)
         info = {"format_version": FORMAT_VERSION, **facts.start, "derived": facts.derived}
-        write_json(self.path / INFO_FILE, info | {"changed_songs": song_changes(resumed, facts)})
+        files.write_json(self.path / INFO_FILE, info | {"changed_songs": facts.song_changes})
         return best_counts
 
     def clear(self) -> None:
-        files = self.own_files()
+        unwanted = self.own_files()
         if not self.config.overwrite and self.has_adapter("best"):
             self.set_aside([])
             if self.holds_initial_adapter():  # the same command must find it again after a kill
-                files = [file for file in files if file.parent.name != "best"]
+                unwanted = [file for file in unwanted if file.parent.name != "best"]
         for path in checkpoints_in(self.path):
             remove_checkpoint(path)
-        remove_files(self.path, files)
+        remove_files(self.path, unwanted)
 
     def go_back_to(self, resumed: Checkpoint, facts: RunFacts) -> bool:
         later = [path for path in checkpoints_in(self.path) if step_of(path) > resumed.step]
@@ -416,17 +402,17 @@ class RunFolder:
         write_history(aside, read_history(self.path))
         adapters = [name for name in ("best", "final") if self.has_adapter(name)]
         for name in adapters:
-            with whole(aside / name) as draft:
+            with files.whole(aside / name) as draft:
                 shutil.copytree(self.path / name, draft)
         for path in later_checkpoints:
             (aside / "checkpoints").mkdir(exist_ok=True)
-            rename(path, aside / "checkpoints" / path.name)
+            files.rename(path, aside / "checkpoints" / path.name)
         kept = [*adapters, *(path.name for path in later_checkpoints)]
         say(f"Kept {listing(kept)}, which this run would replace, in {aside}")
 
     def check_place(self) -> None:
         """A run whose folder is gone must end. If the folder was only renamed, its last save follows it."""
-        if (self.path / LOCK_FILE).exists():
+        if (self.path / files.LOCK_FILE).exists():
             return
         old_path = self.path
         beside = [path for path in old_path.parent.glob("*") if path.is_dir()]
@@ -448,15 +434,6 @@ class RunFolder:
                     file.write(json.dumps({"step": step, **figures}) + "\n")
 
 
-def song_changes(resumed: Checkpoint | None, facts: RunFacts) -> list[dict[str, Any]]:
-    """Each time that --allow-changed-songs let the run go on: the step and the songs."""
-    if not resumed:
-        return []
-    earlier = resumed.record.get("changed_songs", [])
-    changed = changed_songs(resumed, facts.identity)
-    return [*earlier, {"step": resumed.step, "songs": changed}] if changed else earlier
-
-
 # Saving while training goes on
 
 
@@ -471,7 +448,6 @@ class Saver:
         self.progress = state.progress
         self.facts = facts
         self.events = events
-        self.song_changes = song_changes(resumed, facts)
         self.writes = launch().rank == 0
         self.writer = ThreadPoolExecutor(1, "save")
         self.writing: Future | None = None
@@ -494,7 +470,7 @@ class Saver:
         step = self.progress.step
         path = self.folder.path / name
         try:
-            with whole(path) as draft:
+            with files.whole(path) as draft:
                 write_adapter(draft, self.exported(self.state.adapter.average or self.state.adapter.trained, step))
         except PermissionError as error:  # on Windows, while the user listens to it
             if name != "best":
@@ -529,7 +505,7 @@ class Saver:
             "identity": self.facts.identity,
             "settings": self.facts.settings,
             "total_steps": self.facts.total_steps,
-            "changed_songs": self.song_changes,
+            "changed_songs": self.facts.song_changes,
         }
         self.writing = self.writer.submit(self.write, checkpoint, temporary, pruning)
 
@@ -538,7 +514,7 @@ class Saver:
         path = checkpoint.path
         was_lasting = (path / RECORD_FILE).exists() and not is_temporary(path)
         with contextlib.suppress(FileNotFoundError):
-            flush_to_disk(self.folder.path / METRICS_FILE)
+            files.flush_to_disk(self.folder.path / METRICS_FILE)
         if (path / RECORD_FILE).exists():
             amend_checkpoint(checkpoint, temporary)
         else:

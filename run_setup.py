@@ -20,7 +20,7 @@ from .cli import Signals, check_extras, has_tools, import_tool, shell_lines
 from .console import Console, InputError, Listener, listing, say, warn
 from .data import Dataset, Stream, random_stream, repeats_of, songs_an_update
 from .decoder import ModelConfig
-from .device import DTYPES, Peers, check_kernels, choose_device, choose_precision, claimed, peak_memory
+from .device import DTYPES, Peers, check_kernels, choose_device, choose_precision, claimed
 from .fast import graphs_apply, is_all_ours, padded_sizes
 from .files import locked
 from .injection import Adapter, choose_targets, injected, linear_shapes, shape_of
@@ -291,7 +291,7 @@ def set_up(
             check_same_run(resumed, identity, config.allow_changed_songs)
         say(f"Device: {device}, in {precision} ({reason})")
         # The previews' prompts are encoded here, while the device is still empty.
-        tools = import_tool("listeners", "the report").Tools(config, device) if has_tools() else None
+        tools = import_tool("listeners", "the report").Tools(config, device, targets) if has_tools() else None
 
         # The plan. Conditions are padded with graphs or without, so that it changes no rounding.
         if device.type == "cuda" and config.fast_kernels and is_all_ours(decoder):
@@ -319,11 +319,10 @@ def set_up(
         facts = describe_run(config, data, model, adapter, identity, derived)
         check_peers(peers, facts)
         if resumed:
-            accept_resume(resumed, facts)
+            facts = accept_resume(resumed, facts)
         progress = Progress(**resumed.record["progress"]) if resumed else Progress()
         # A caller's listener may look at the run's files, so they are written before it hears of them.
         in_background = all(isinstance(listener, Signals) for listener in listeners)
-        console = Console(dataclasses.asdict(config), partial(peak_memory, device))
         of_tools = tools.listeners(partial(evaluating, model, adapter), in_background) if tools else []
-        events = Events([console, *of_tools, *listeners], stop, in_background)
+        events = Events([Console(dataclasses.asdict(config)), *of_tools, *listeners], stop, in_background)
         yield Run(config, data, model, adapter, runner, peers, facts, resumed, progress, RunFolder(config), events)

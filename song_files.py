@@ -47,9 +47,6 @@ class Song:
     title: str  # of its audio file, if the tensors record it
     frames: int
     rows: int
-    condition_width: int
-    masked_frames: int
-    masked_rows: int
     checksum: int
     audio_checksum: int  # of the latents alone
     caption: str
@@ -236,9 +233,6 @@ def check_song(path: Path, condition_width: int | None) -> Song:
         title=one_line(metadata.get("filename") or path.name),
         frames=len(live.latents),
         rows=len(live.condition),
-        condition_width=live.condition.shape[1],
-        masked_frames=stored["attention_mask"].numel() - len(live.latents),
-        masked_rows=stored["encoder_attention_mask"].numel() - len(live.condition),
         checksum=live.checksum(),
         audio_checksum=zlib.crc32(live.latents.numpy().data),
         caption=one_line(caption_of(metadata)),
@@ -280,11 +274,6 @@ def doubts_about(songs: list[Song], model: ModelConfig | None) -> list[str]:
     return doubts
 
 
-def twins_among(songs: list[Song]) -> list[Song]:
-    copies = Counter(song.audio_checksum for song in songs)
-    return [song for song in songs if copies[song.audio_checksum] > 1]
-
-
 def trainable_songs(paths: list[Path], model: ModelConfig | None, skip_invalid: bool) -> list[Song]:
     songs, problems = check_songs(paths, model.condition_width if model else None)
     if problems:
@@ -296,7 +285,8 @@ def trainable_songs(paths: list[Path], model: ModelConfig | None, skip_invalid: 
         warn(f"{report}\nThey are skipped.")
     for doubt in doubts_about(songs, model):
         warn(doubt)
-    if twins := twins_among(songs):
+    copies = Counter(song.audio_checksum for song in songs)
+    if twins := [song for song in songs if copies[song.audio_checksum] > 1]:
         warn(f"{listing(song.title for song in twins)} hold the same audio more than once; keep one of each")
     return songs
 

@@ -5,7 +5,7 @@ import dataclasses
 import signal
 import threading
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -182,9 +182,9 @@ class TrainingState:
             weight.copy_(average[name])
         for key, value in (saved.tensors | saved.record["optimizer_counters"]).items():
             if key.startswith("optimizer/"):
-                _, name, field = key.split("/")
+                _, name, part = key.split("/")
                 on_device = value.to(adapter.gradient.device) if isinstance(value, Tensor) else value
-                self.optimizer.state[adapter.parameters[name]][field] = on_device
+                self.optimizer.state[adapter.parameters[name]][part] = on_device
         saved.tensors.clear()
         if saved.record["scaler"]:
             self.scaler.load_state_dict(saved.record["scaler"])
@@ -205,6 +205,7 @@ class RunFacts:
     derived: dict[str, Any]  # the settings that the run worked out by itself
     about: dict[str, Any]  # what its adapters record
     start: dict[str, Any]  # the `start` event
+    song_changes: list[dict[str, Any]] = field(default_factory=list)  # the steps and songs of --allow-changed-songs
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
@@ -253,8 +254,8 @@ def check_same_run(resumed: Checkpoint, now: dict[str, Any], allow_changed_songs
         )
 
 
-def accept_resume(resumed: Checkpoint, facts: RunFacts) -> None:
-    """The checks that need the loaded model, and a note of all that differs."""
+def accept_resume(resumed: Checkpoint, facts: RunFacts) -> RunFacts:
+    """The checks that need the loaded model, and a note of all that differs. The result records changed songs."""
     old_model = resumed.record["identity"]["base_model"]
     if old_model["fingerprint"] != facts.identity["base_model"]["fingerprint"]:
         raise refuse_resume(resumed, [f"the base model was {old_model['name']} and now has other weights"])
@@ -268,8 +269,11 @@ def accept_resume(resumed: Checkpoint, facts: RunFacts) -> None:
         say(f"The schedule changes from {planned_steps} to {facts.total_steps} updates; the rate follows the new one")
     for change in differences(resumed.settings, facts.settings):
         say(f"Note: {change}")
+    song_changes = resumed.record.get("changed_songs", [])
     if changed := changed_songs(resumed, facts.identity):
         say(f"Note: going on with other values in {listing(changed)}")
+        song_changes = [*song_changes, {"step": resumed.step, "songs": changed}]
+    return dataclasses.replace(facts, song_changes=song_changes)
 
 
 # Listening to a run, and watching it

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from acestep_lora import InputError, load_adapter, load_decoder, train
-from acestep_lora.checkpoint import AdapterWeights, has_loaded_adapter, read_adapter, rebuildable, write_adapter
+from acestep_lora.checkpoint import AdapterWeights, LoadedFactors, read_adapter, rebuildable, write_adapter
 from helpers import (
     decoder_inputs,
     distance,
@@ -213,9 +213,9 @@ def test_loaded_factors_follow_the_decoder_and_stay_out_of_its_state(model, tmp_
     folder = write_random_adapter(tmp_path / "adapter", kind)
     decoder = load_decoder(model)
     keys = list(decoder.state_dict())
-    assert not has_loaded_adapter(decoder)
+    assert not any(isinstance(module, LoadedFactors) for module in decoder.modules())
     load_adapter(decoder, folder)
-    assert has_loaded_adapter(decoder) and list(decoder.state_dict()) == keys
+    assert any(isinstance(module, LoadedFactors) for module in decoder.modules()) and list(decoder.state_dict()) == keys
 
     # The model's weights are stored in bf16, so only rounded factors could change this result.
     there_and_back = copy.deepcopy(decoder)

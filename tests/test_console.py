@@ -84,4 +84,4 @@ def test_a_world_size_without_a_rank_is_one_process(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     assert launch() == Launch()
     monkeypatch.setenv("RANK", "3")
-    assert (launch().rank, launch().processes, launch().machines) == (3, 4, 4)
+    assert launch() == Launch(rank=3, processes=4)

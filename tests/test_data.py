@@ -17,9 +17,10 @@ import torch
 from acestep_lora import InputError, RunError, base_model, train
 from acestep_lora.acestep_lora import windows
 from acestep_lora.data import Times
-from acestep_lora.files import is_being_read
 from acestep_lora.run_setup import choose_held_out
 from acestep_lora.song_files import UNFINISHED_PREPARE, check_songs, live_tensors, song_paths
+from acestep_lora.tools.songs.facts import stored_sizes
+from acestep_lora.tools.songs.tensor_folder import is_being_read
 from helpers import (
     SCRIPT,
     checkpoint_steps,
@@ -185,7 +186,7 @@ def test_any_caption_on_a_cp1252_console(flags, songs, tmp_path):
 
 def test_the_reference_tensors_are_good(reference):
     songs, problems = check_songs(song_paths(reference / "tensors"), 64)
-    assert len(songs) == 6 and not problems and all(song.rows + song.masked_rows == 769 for song in songs)
+    assert len(songs) == 6 and not problems and all(song.rows < stored_sizes(song).rows == 769 for song in songs)
 
 
 def test_discrete_times_are_uniform_over_turbos_eight():

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from acestep_lora import InputError, files
+from acestep_lora.tools.songs.tensor_folder import is_being_read
 from helpers import (
     Command,
     checkpoint_steps,
@@ -48,10 +49,10 @@ def test_a_running_folder_is_locked_and_a_killed_one_is_not(cli, flags, songs, t
     command = Command([*words, "--epochs", 100000, "--keep-last", 2], tmp_path / "log")
     command.wait_for("Saved")
     refused = cli(*words)
-    assert refused.status == 2 and "another run is using" in refused.err and files.is_being_read(songs)
+    assert refused.status == 2 and "another run is using" in refused.err and is_being_read(songs)
     command.process.kill()
     command.status()
-    assert not files.is_being_read(songs)
+    assert not is_being_read(songs)
     steps = max(checkpoint_steps(tmp_path / "run")) + 2
     assert cli(*words, "--max-steps", steps).status == 0
     assert [line["step"] for line in metrics(tmp_path / "run")] == list(range(1, steps + 1))

@@ -92,7 +92,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(configure, fit, tmp_path, monkey
 
     def fill_disk(event):
         if (event["event"], event["step"]) == ("save", 2):
-            patch.setattr(run_folder, "write_tensors", write_half)
+            patch.setattr(files, "write_tensors", write_half)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space.*step_000002"):
         train(configure(save_every_steps=1, keep_last=1), listeners=[fill_disk])
@@ -217,7 +217,7 @@ def test_a_second_signal_exits_at_once(flags, tmp_path):
 
 def test_without_listeners_training_goes_on_during_a_write(configure, fit, tmp_path, monkeypatch):
     later_step_is_done = threading.Event()
-    write_tensors = run_folder.write_tensors
+    write_tensors = files.write_tensors
     log = run_folder.RunFolder.log
 
     def slow_write(*arguments):
@@ -230,7 +230,7 @@ def test_without_listeners_training_goes_on_during_a_write(configure, fit, tmp_p
             later_step_is_done.set()
 
     with monkeypatch.context() as patch:
-        patch.setattr(run_folder, "write_tensors", slow_write)
+        patch.setattr(files, "write_tensors", slow_write)
         patch.setattr(run_folder.RunFolder, "log", note_step)
         fit(save_every=1)
     stopped = train(configure("stopped", save_every=1), listeners=[stop_after(3)])

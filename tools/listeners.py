@@ -6,15 +6,30 @@ from pathlib import Path
 
 import torch
 
+from ..cli import require_extra
 from ..console import Event, InputError, Listener, launch, say, warn
+from ..injection import shape_of
 from ..options import TrainConfig
+from .adapters.playing import loader_warnings
+from .peak_memory import PeakMemory
 from .report.history import History
 from .report.page import write_report
-from .report.verdict import advice, training_loss_rose, verdict
+from .report.verdict import advice, planning, training_loss_rose, verdict
 from .sound.previews import Evaluating, Previews
 
 REPORT_SECONDS = 30
 REPORT_TIME_SHARE = 0.02  # the writing thread competes with the loop for the interpreter
+
+
+def conclude(history: History) -> None:
+    trigger = history.info.get("trigger")
+    say(f'Put the trigger word "{trigger}" in the caption.' if trigger else "Use a caption like those of your songs.")
+    has_verdict = history.validations or training_loss_rose(history)
+    if not (has_verdict and planning(history) in advice(history)):
+        say(planning(history))
+    say("In the official app, also turn the INT8 option off, or it refuses every adapter.")
+    if has_verdict:
+        say(f"{verdict(history)} {advice(history)}")
 
 
 class LiveReport:
@@ -35,9 +50,8 @@ class LiveReport:
             return
         if event["event"] == "end":
             history = self.write(event["outcome"])
-            is_complete = event["outcome"] in ("finished", "stopped_early")
-            if is_complete and (history.validations or training_loss_rose(history)):
-                say(f"{verdict(history)} {advice(history)}")
+            if event["outcome"] in ("finished", "stopped_early"):
+                conclude(history)
             return
         has_preview = event["event"] == "epoch" and self.sample_every and event["epoch"] % self.sample_every == 0
         if has_preview or (event["event"], event["step"]) == ("step", 1):
@@ -101,15 +115,25 @@ def harmless(listener: Listener, what: str) -> Listener:
     return listen
 
 
+def check_extras(config: TrainConfig) -> None:
+    if config.tensorboard:
+        require_extra("tensorboard", ["tensorboard"], "--tensorboard")
+    if config.sample_every or config.sample_prompts:
+        require_extra("audio", ["diffusers", "av"], "making previews")
+
+
 class Tools:
     """Made before the model loads, so that previews can check their input and use the empty device."""
 
-    def __init__(self, config: TrainConfig, device: torch.device) -> None:
+    def __init__(self, config: TrainConfig, device: torch.device, targets: list[str]) -> None:
+        for text in loader_warnings(shape_of(config), targets):
+            warn(text)
         self.config = config
+        self.device = device
         self.previews = Previews(config, device) if config.sample_every and launch().rank == 0 else None
 
     def listeners(self, evaluating: Evaluating, in_background: bool) -> list[Listener]:
-        listeners = []
+        listeners = [harmless(PeakMemory(self.device), "measuring the memory")]
         if previews := self.previews:
             listeners.append(harmless(lambda event: previews.listen(event, evaluating), "a preview"))
         if self.config.tensorboard:

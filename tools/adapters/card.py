@@ -10,9 +10,10 @@ from huggingface_hub import ModelCardData
 
 from ...base_model import MAIN_REPOSITORY, VARIANTS
 from ...checkpoint import LOKR_FILE, LORA_FILE, AdapterWeights
-from ...console import InputError, planner_advice
+from ...console import InputError
 from ...files import read_text
 from .facts import base_size, hint_ratio_of, recorded, recorded_settings, targets_of
+from .playing import planner_advice
 
 CARD_FILE = "README.md"
 KINDS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}

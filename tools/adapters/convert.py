@@ -7,12 +7,13 @@ from typing import Any
 from ...checkpoint import ADAPTER_FILES, AdapterWeights, rebuildable, write_adapter
 from ...console import InputError, inline, listing, say, warn
 from ...files import whole, write_text
-from ...foreign_adapters import PEFT_PICKLE, loader_warnings
+from ...foreign_adapters import PEFT_PICKLE
 from ..arguments import add_model_flags, command_parser, user_path
 from .card import CARD_FILE, card_of, may_be_replaced
 from .choice import read_chosen
 from .comfyui import comfyui_lengths, write_for_comfyui
 from .facts import base_model_for, in_first_layer, published_shapes
+from .playing import loader_warnings
 
 
 def read_for_ace_step(path: Path) -> AdapterWeights:

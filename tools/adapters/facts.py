@@ -12,12 +12,13 @@ from torch import nn
 
 from ...base_model import Source, find_model
 from ...checkpoint import AdapterWeights, find_adapter, kronecker_factors, layer_number, match_modules, read_adapter
-from ...console import InputError, inline, planner_advice, say, warn
+from ...console import InputError, inline, say, warn
 from ...decoder import Decoder
 from ...files import read_json
 from ...foreign_adapters import changed_shape, open_adapter_file
 from ...run_folder import CONFIG_FILE
 from ..synthetic import REAL_2B, REAL_XL, config_of
+from .playing import planner_advice
 from .verdicts import Verdicts
 
 

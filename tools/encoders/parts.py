@@ -11,7 +11,7 @@ from ...base_model import MAIN_REPOSITORY, SILENCE_FILE, Source, find_model, ins
 from ...cli import require_extra
 from ...console import InputError, say
 from ...decoder import LATENT_CHANNELS
-from ...song_files import load_pickle
+from ...files import load_pickle
 
 VAE_FOLDER = "vae"
 TEXT_ENCODER_FOLDER = "Qwen3-Embedding-0.6B"

@@ -4,7 +4,7 @@ import math
 from statistics import fmean, variance
 from typing import NamedTuple
 
-from ...console import planner_advice
+from ..adapters.playing import planner_advice
 from .history import Draw, History, Save, Validation, error_along_time, evened_out
 
 HELD_OUT_ERRORS = 2  # a held-out difference counts when it is so many standard errors

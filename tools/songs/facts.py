@@ -2,10 +2,11 @@
 
 from pathlib import Path
 from statistics import mode
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...console import InputError, inline
 from ...decoder import FRAMES_PER_SECOND
+from ...files import load_pickle
 from ...song_files import UNFINISHED_PREPARE, Song, check_songs, doubts_about, listed_songs, one_line, tensor_files_in
 from .overview import SHOWN_FIELDS, Learned, aligned, flags, table
 from .prompts import SongText, read_values
@@ -34,15 +35,28 @@ def learned_from(song: Song) -> Learned:
     return Learned(song.title, song.frames / FRAMES_PER_SECOND, text, sources, latents_fingerprint(song.path))
 
 
-def song_facts(song: Song, learned: Learned) -> dict[str, Any]:
+class StoredSizes(NamedTuple):
+    """With the padding, which training drops."""
+
+    frames: int
+    rows: int
+    width: int
+
+
+def stored_sizes(song: Song) -> StoredSizes:
+    stored = load_pickle(song.path)
+    return StoredSizes(stored["attention_mask"].numel(), *stored["encoder_hidden_states"].shape[-2:])
+
+
+def song_facts(song: Song, learned: Learned, sizes: StoredSizes) -> dict[str, Any]:
     return {
         "name": song.name,
         "title": song.title,
         "seconds": learned.seconds,
         "frames": song.frames,
-        "padded_frames": song.masked_frames,
+        "padded_frames": sizes.frames - song.frames,
         "condition_rows": song.rows,
-        "padded_rows": song.masked_rows,
+        "padded_rows": sizes.rows - song.rows,
         "caption": song.caption,
         "lyric_lines": learned.lyric_lines,
         "first_words": learned.first_words,
@@ -61,11 +75,12 @@ class TensorFacts:
         paths, doubts = listed_songs(folder)
         self.songs, self.problems = check_songs(paths, None)
         self.learned = [learned_from(song) for song in self.songs]
-        self.width = mode(song.condition_width for song in self.songs) if self.songs else None
+        self.sizes = {song: stored_sizes(song) for song in self.songs}
+        self.width = mode(sizes.width for sizes in self.sizes.values()) if self.songs else None
         self.problems += [
-            f"{inline(song.name)}: its condition is {song.condition_width} wide, the others' {self.width}"
+            f"{inline(song.name)}: its condition is {self.sizes[song].width} wide, the others' {self.width}"
             for song in self.songs
-            if song.condition_width != self.width
+            if self.sizes[song].width != self.width
         ]
         if is_unfinished:
             self.problems.append(UNFINISHED)
@@ -78,7 +93,10 @@ class TensorFacts:
             "minutes": sum(song.frames for song in self.songs) / FRAMES_PER_SECOND / 60,
             "condition_width": self.width,
             "made_by": sorted({song.family or "not recorded" for song in self.songs}),
-            "songs": [song_facts(song, learned) for song, learned in zip(self.songs, self.learned, strict=True)],
+            "songs": [
+                song_facts(song, learned, self.sizes[song])
+                for song, learned in zip(self.songs, self.learned, strict=True)
+            ],
             "warnings": self.warnings,
             "problems": self.problems,
             "note": EDITING_NOTE,
@@ -89,9 +107,9 @@ class TensorFacts:
             {
                 "file": song.name,
                 "frames": song.frames,
-                "padded frames": song.masked_frames,
+                "padded frames": self.sizes[song].frames - song.frames,
                 "condition rows": song.rows,
-                "padded rows": song.masked_rows,
+                "padded rows": self.sizes[song].rows - song.rows,
             }
             for song in self.songs
         ]

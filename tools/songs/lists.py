@@ -1,6 +1,7 @@
 """Files that describe many songs: spreadsheets, `metadata.jsonl`, and the official app's dataset JSON."""
 
 import csv
+import filecmp
 import io
 import os
 import re
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...console import InputError, inline, listing, warn
-from ...files import same_content
 from ...song_files import plain_name
 from .record import FIELD_OF, FILE_HEADINGS, Entry, Fields, Notes, Origin, folded, heading, is_same, known_fields
 from .typed_text import read_json_lines, read_typed, read_typed_json
@@ -220,7 +220,7 @@ class DatasetFile:
             reference = reference_in(sample.items(), ("audiopath", "filename", *FILE_HEADINGS))
             place = os.path.realpath(self.path.parent / reference.replace("\\", "/"))
             found = [by_place[place]] if place in by_place else index.find(reference)
-            if os.path.isfile(place) and not any(same_content(Path(place), entry.path) for entry in found):
+            if os.path.isfile(place) and not any(filecmp.cmp(place, entry.path, shallow=False) for entry in found):
                 found = [Entry(Path(place), plain_name("/".join(Path(place).parts[-2:])))]
                 describe(found[0])
 

@@ -2,18 +2,21 @@
 
 import contextlib
 import copy
+import filecmp
 import hashlib
 import json
 import os
 import re
+import tempfile
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import filelock
 import torch
 from torch import Tensor
 
 from ...console import InputError, inline, listing, say
-from ...files import TensorFile, is_being_read, load_pickle, remove, same_content, whole, write_json, write_tensors
+from ...files import TensorFile, load_pickle, reader_prefix, remove, whole, write_json, write_tensors
 from ...song_files import (
     MANIFEST_FILE,
     UNFINISHED_PREPARE,
@@ -28,6 +31,17 @@ from ...song_files import (
 from .record import Entry
 
 FORMAT_VERSION = 1
+
+
+def is_being_read(folder: Path) -> bool:
+    for mark in Path(tempfile.gettempdir()).glob(reader_prefix(folder) + "*"):
+        try:
+            # Another user's mark cannot be opened, and may be left from a kill.
+            with contextlib.suppress(PermissionError), filelock.FileLock(mark, timeout=0):
+                continue
+        except filelock.Timeout:
+            return True
+    return False
 
 
 def digest(*values: object) -> str:
@@ -131,7 +145,7 @@ class TensorFolder:
         """How the file of this name was made, if there is one. It must not be another song's."""
         made = self.ours.get(name, {})
         other = Path(str(made.get("file", song)))
-        if name in self.foreign or (other.is_file() and not same_content(other, song)):
+        if name in self.foreign or (other.is_file() and not filecmp.cmp(other, song, shallow=False)):
             raise InputError(f"{self.path / name} came from elsewhere and is kept; choose another --tensor-dir")
         return made
 

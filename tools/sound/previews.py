@@ -13,8 +13,9 @@ from ...base_model import BaseModel, Source, find_model
 from ...console import Event, inline, say
 from ...decoder import FRAMES_PER_SECOND
 from ...device import CPU, is_out_of_memory
+from ...files import load_pickle
 from ...options import TrainConfig
-from ...song_files import live_tensors, load_pickle, plain_name, tensor_files_in
+from ...song_files import live_tensors, plain_name, tensor_files_in
 from ..encoders.conditioning import Conditioner
 from ..encoders.parts import VAE_FOLDER, find_part
 from ..encoders.vae import decode, load_half
