@@ -50,7 +50,7 @@ from .device import seeded
 from .injection import Adapter
 from .memory import errors_explained, rehearse
 from .options import TrainConfig
-from .run_folder import Saver, hinted_figures, step_line, validation_line
+from .run_folder import Saver, step_line, validation_line
 from .run_setup import Run, set_up
 from .training_state import EpochEnd, TrainingState, Watchdog, ctrl_c_held_back
 
@@ -322,7 +322,8 @@ def validate(run: Run, score_base: Callable[[bool], list[SongLoss]], saver: Save
         return
     line = validation_line(losses, base_losses)
     if hinted_losses:
-        line |= hinted_figures(hinted_losses, hinted_base_losses)
+        hinted_line = validation_line(hinted_losses, hinted_base_losses)
+        line |= {f"hinted_{name}": hinted_line[name] for name in ("val_loss", "base_val_loss", "gain_error")}
     run.folder.log(progress.step, line)
     run.events.emit("validation", progress.step, **line)
     if progress.is_best(line["val_loss"]):

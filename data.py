@@ -216,10 +216,8 @@ class Dataset:
         start = int(random_stream(seed, stream, epoch, turn).integers(song.frames - frames + 1))
         examples = []
         for draw in range(1, draws + 1):
-            hinted = song.has_hints and random_stream(seed, Stream.HINTS, epoch, turn, draw).random() < (
-                hint_ratio or 0
-            )
-            latents, context, condition = read(hinted)
+            wants_hints = random_stream(seed, Stream.HINTS, epoch, turn, draw).random() < (hint_ratio or 0)
+            latents, context, condition = read(wants_hints and song.has_hints)
             rng = random_stream(seed, stream, epoch, turn, draw)
             noise = rng.standard_normal((frames, LATENT_CHANNELS), dtype=np.float32)
             is_dropped = rng.random() < (self.config.cfg_ratio or 0) and stream is Stream.TRAIN

@@ -267,19 +267,18 @@ def best_attention(device: torch.device, dtype: torch.dtype, head_dim: int) -> I
     if major < 8 or dtype == torch.float32 or not HAS_FUSED_KERNELS:
         yield BlockedAttend, "portable attention"
         return
-    allowed = {
+    switched_on = {
         SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled(),
-        SDPBackend.CUDNN_ATTENTION: False,
         SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled(),
         SDPBackend.MATH: cuda.math_sdp_enabled(),
     }
+    order = [backend for backend, is_on in switched_on.items() if is_on]
     if cuda.cudnn_sdp_enabled() and not torch.version.hip:
+        # By itself, torch prefers cuDNN from Hopper on, and before that never reaches it, even where flash is missing.
+        place = 1 if major < 9 and SDPBackend.FLASH_ATTENTION in order else 0
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            allowed[SDPBackend.CUDNN_ATTENTION] = passes_trial("cuDNN's", BlockedAttend, device, dtype, head_dim)
-    # By itself, torch prefers cuDNN from Hopper on, and before that never reaches it, even where flash is missing.
-    order = [backend for backend in allowed if allowed[backend]]
-    if major >= 9:
-        order.sort(key=lambda backend: backend != SDPBackend.CUDNN_ATTENTION)
+            if passes_trial("cuDNN's", BlockedAttend, device, dtype, head_dim):
+                order.insert(place, SDPBackend.CUDNN_ATTENTION)
     with_cudnn = " with cuDNN" if SDPBackend.CUDNN_ATTENTION in order else ""
     with sdpa_kernel(order, set_priority=True):
         if cuda.is_flash_attention_available() and passes_trial("flash", FlashAttend, device, dtype, head_dim):

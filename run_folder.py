@@ -85,11 +85,6 @@ def validation_line(losses: list[SongLoss], base_losses: list[SongLoss]) -> dict
     }
 
 
-def hinted_figures(losses: list[SongLoss], base_losses: list[SongLoss]) -> dict[str, float]:
-    line = validation_line(losses, base_losses)
-    return {f"hinted_{name}": line[name] for name in ("val_loss", "base_val_loss", "gain_error")}
-
-
 def read_history(run: Path) -> list[dict[str, Any]]:
     """The lines of metrics.jsonl, without one that a kill cut short."""
     if not (run / METRICS_FILE).exists():
