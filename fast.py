@@ -349,7 +349,7 @@ def groups_of_one_shape(data: Dataset) -> list[list[Song]]:
 
 def padded_sizes(data: Dataset) -> dict[Song, int]:
     """Where such passes do differ, their conditions are padded to one of three sizes."""
-    padded = {}
+    padded: dict[Song, int] = {}
     for songs in groups_of_one_shape(data):
         counts = set().union(*(row_counts(song, data) for song in songs))
         largest = 64 * math.ceil(max(counts) / 64)  # so that a quarter is still a multiple of 16, as kernels like

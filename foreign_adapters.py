@@ -284,6 +284,11 @@ def peft_setting(config: dict[str, Any], setting: str, pattern_setting: str, wri
         raise ValueError(f"its config gives {value!r} for {setting}, which is not a number") from error
 
 
+def peft_lora_scale(config: dict[str, Any], written_name: str, rank: int) -> float:
+    alpha = peft_setting(config, "lora_alpha", "alpha_pattern", written_name)
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
 def scale_lora(name: str, stored: StoredModule, config: dict[str, Any]) -> None:
     factors = stored.factors
     rank = len(factors["lora_A"])
@@ -292,8 +297,7 @@ def scale_lora(name: str, stored: StoredModule, config: dict[str, Any]) -> None:
     if stored.alpha is not None:
         stored.scale = stored.alpha / rank
     elif config:
-        alpha = peft_setting(config, "lora_alpha", "alpha_pattern", stored.written_name)
-        stored.scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        stored.scale = peft_lora_scale(config, stored.written_name, rank)
     if config.get("use_dora") and "dora_scale" not in factors:
         raise ValueError(f"its config says use_dora, but {inline(name)} has no lora_magnitude_vector")
 
