@@ -44,7 +44,8 @@ def test_installed_outside_the_checkout(checkout, songs, tmp_path, origin):
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"acestep_lora", "bin"}
     metadata = next(site.glob("*.dist-info/METADATA")).read_text(encoding="utf-8")
     needs = {name.replace("_", "-") for name in re.findall(r"(?m)^Requires-Dist: ([\w-]+)[^;\n]*$", metadata)}
-    assert needs == {"torch", "safetensors", "peft", "lycoris-lora", "numpy", "tqdm", "huggingface-hub", "filelock"}
+    come_with_peft = {"huggingface-hub", "filelock", "psutil"}
+    assert needs == {"torch", "safetensors", "peft", "lycoris-lora", "numpy", "tqdm"} | come_with_peft
 
     (site / "acestep_lora/tools/__init__.py").write_text("print('the installed copy')")
     command = next(site.glob("bin/acestep-lora*"))
