@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import ctypes
 import datetime
-import functools
 import platform
 import re
 import shutil
@@ -171,29 +170,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError | OSError) and re.search(phrases, str(error), re.IGNORECASE) is not None
 
 
-@functools.cache
-def glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-
-
 def return_freed_pages() -> None:
     """Holes in glibc's heap stay resident otherwise: a gigabyte after loading, and another after a long song."""
-    if libc := glibc():
-        libc.malloc_trim(0)
-
-
-@contextlib.contextmanager
-def freed_pages_kept() -> Iterator[None]:
-    """By default glibc returns them after each pass on a CPU. docs/performance.md has the cost of refetching them."""
-    trim_threshold, mmap_threshold = -1, -3  # the numbers of mallopt's parameters
-    if libc := glibc():
-        libc.mallopt(mmap_threshold, 2**25)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-    try:
-        yield
-    finally:
-        if libc:
-            libc.mallopt(trim_threshold, 2**26)  # with these two values, glibc's own tuning ends too
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 # Leaving the caller's process as it was

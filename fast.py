@@ -207,7 +207,7 @@ def attend_grouped(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tens
 
 
 def attend_by_products(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-    """[B, heads, T, d]. Over few keys, a CPU's native bf16 products take a third of its fused kernel's time."""
+    """[B, heads, T, d]. Over few keys, a CPU's native bf16 products are faster than its fused kernel."""
     queries = q.flatten(0, 1)
     keys = k.flatten(0, 1).mT
     scale = q.shape[-1] ** -0.5

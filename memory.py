@@ -26,7 +26,6 @@ from .device import (
     Result,
     compiling_for_all_lengths,
     free_memory,
-    freed_pages_kept,
     has_own_memory,
     is_compiler_error,
     is_out_of_memory,
@@ -394,8 +393,6 @@ def transformed(model: BaseModel, runner: Runner, fast_kernels: bool = True, com
     """Applies every fast and lean path to the plain decoder, in this order, from the inside out."""
     with contextlib.ExitStack() as undo:
         undo.callback(runner.graphs.by_shape.clear)
-        if model.device.type == "cpu":
-            undo.enter_context(freed_pages_kept())
         if isinstance(model.decoder, Decoder):
             for module in model.decoder.modules():
                 undo.callback(setattr, module, "__class__", type(module))

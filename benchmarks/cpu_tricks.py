@@ -1,46 +1,49 @@
-"""What each path that helps only a CPU is worth: the time of an update without it, over the time with it."""
+"""What attention by plain products is worth on a CPU: the time of an update without it, over the time with it.
+
+The two sides take turns within one run, because a machine's speed drifts by more than this path gains.
+"""
 
 import contextlib
 import io
 import statistics
-from unittest.mock import patch
 
-from acestep_lora import TrainConfig, train
+from acestep_lora import TrainConfig, fast, train
+from acestep_lora.console import Event
 from acestep_lora.device import cpu_has_native_bf16
 
-from .common import benchmark_parser, random_model, unequal_songs
-
-
-def update_seconds(config: TrainConfig) -> float:
-    events: list[dict] = []
-    with contextlib.redirect_stdout(io.StringIO()):
-        train(config, listeners=[events.append])
-    return statistics.median(event["seconds"] for event in events if event["event"] == "step" and event["step"] > 1)
+from .common import benchmark_parser, one_song, random_model
 
 
 def main() -> None:
     parser = benchmark_parser(__doc__)
     parser.add_argument("--seconds", type=int, default=30)
-    parser.add_argument("--updates", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=40)
     options = parser.parse_args()
+    if not cpu_has_native_bf16():
+        parser.error("this path is used only on a CPU with native bf16")
     config = TrainConfig(
-        tensor_dir=str(unequal_songs(options.work_dir, options.seconds)),
+        tensor_dir=str(one_song(options.work_dir, options.seconds)),
         model=str(random_model(options.work_dir, "2b", 4)),
         output_dir=str(options.work_dir / "run"),
         overwrite=True,
         device="cpu",
-        max_steps=options.updates + 1,
+        max_steps=2 + 2 * options.rounds,
+        save_every=10**6,
     )
-    # This one goes first, because glibc does not tune itself again once its thresholds have been set.
-    with patch("acestep_lora.memory.freed_pages_kept", contextlib.nullcontext):
-        without_kept_pages = update_seconds(config)
-    with_all = update_seconds(config)
-    print(f"keeping glibc's freed pages: {without_kept_pages / with_all:.2f}x")
-    if not cpu_has_native_bf16():
-        print("attention by plain products: not used, since this CPU has no native bf16")
-        return
-    with patch("acestep_lora.fast.FEW_KEYS", 0):
-        print(f"attention by plain products: {update_seconds(config) / with_all:.2f}x")
+    few_keys = fast.FEW_KEYS
+    seconds = []
+
+    def take_turns(event: Event) -> None:
+        if event["event"] == "step":
+            seconds.append(event["seconds"])
+            fast.FEW_KEYS = 0 if event["step"] % 2 else few_keys
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        train(config, listeners=[take_turns])
+    # The first round warms up.
+    ratios = [without / with_it for with_it, without in zip(seconds[2::2], seconds[3::2], strict=True)]
+    low, median, high = statistics.quantiles(ratios, n=4)
+    print(f"attention by plain products: {median:.2f}x; the middle half of the rounds: {low:.2f}x to {high:.2f}x")
 
 
 if __name__ == "__main__":
