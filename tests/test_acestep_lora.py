@@ -1,11 +1,13 @@
 """The training procedure."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+import acestep_lora
 from acestep_lora import InputError, RunError, TrainConfig, load_adapter, load_decoder, run_folder, train
 from acestep_lora.acestep_lora import accumulate, flow_loss, make_scaler, make_schedule, min_snr_weight, noised, windows
 from acestep_lora.checkpoint import read_adapter
@@ -32,10 +34,12 @@ from helpers import (
 
 
 @pytest.mark.parametrize("extra", [{}, {"chunk_duration": 0.8, "cfg_ratio": 0.5, "timestep_mode": "continuous"}])
-def test_batch_1_by_4_equals_2_by_2_and_4_by_1(fit, extra):
+def test_batch_1_by_4_equals_2_by_2_and_4_by_1(fit, monkeypatch, extra):
+    # Under a dropped condition some gradients are pure rounding, which Adam's default eps would turn into whole steps.
+    monkeypatch.setattr(acestep_lora, "AdamW", partial(torch.optim.AdamW, eps=1e-4))
     runs = [fit(str(size), batch_size=size, gradient_accumulation=4 // size, dropout=0, **extra) for size in (1, 2, 4)]
     first, *others = (adapter_vector(run.adapter_path) for run in runs)
-    assert all(distance(other, first) < 1e-4 for other in others)
+    assert all(distance(other, first) < 1e-5 for other in others)
 
 
 def test_each_epoch_has_every_song_once_in_a_new_order(fit, tmp_path):
