@@ -61,6 +61,7 @@ one<00:03.000><c> more</c>"""
         ),
         ("[00:00.00]one\n[00:00.00]two\n[00:00.00]three", "one\ntwo\nthree"),
         ("[00:01.00][Verse]\n[00:01.00]one\n[00:05.00][Chorus]\n[00:05.00]two", "[Verse]\none\n[Chorus]\ntwo"),
+        ("[Artist: Eve]\n[00:01.00][00:04.00]one\n[00:04.00][00:08.00]two", "one\ntwo"),
         ("<p>I&#39;m <b>one</b><br>\ntwo<BR />three</p>", "I'm one\ntwo\nthree"),
     ],
 )
@@ -78,6 +79,7 @@ def test_stamps_and_markup_go_without_a_remark(stamped, sung):
         "9:05 train\n  is  late\n\n\n[Al: softly]\nla",
         "[Verse 1: Anna]\nShe said: go home\nR&B; rock & roll <3\n<a cappella>\n[Chorus]\n(ooh) A B\n#1 in my heart",
         "Music by the river\nHome - at last",
+        "[Guitar Solo]\n鼓起勇气 向前走\n[Female vocals: soft]\nWords fail me",
         "그대 손을 잡고\nBaby hold on\n밤이 깊어가\n우리 둘만 tonight",
     ],
 )
@@ -92,6 +94,8 @@ def test_other_lyrics_stay_as_they_are(text):
     [
         ("(0:15) one\n(0:40) two\n(0:10) three", "one\ntwo\nthree"),
         ("[00:15] one\n[00:40] two\n[00:10] three", "one\ntwo\nthree"),
+        ("[0:15.0] one\n[0:40.0] two\n[0:10.0] three", "one\ntwo\nthree"),
+        ("[00:05.00]one\n[00:40.00]two\n\n[00:03.00]three", "one\ntwo\n\nthree"),
         ("0:15 one\n0:40 two\n0:10 three", "one\ntwo\nthree"),
         ("[00:05.00]one\n[00:40.00]two\n[Side B]\n[00:03.00]three", "one\ntwo\n[Side B]\nthree"),
         ("[00:05.00]one\n[00:40.00]two\n[00:00.00][Side B]\n[00:03.00]three", "one\ntwo\n[Side B]\nthree"),
@@ -175,6 +179,14 @@ def test_what_the_form_shows_to_be_unsung_is_left_out_and_quoted(text, sung, nam
         "[Am]one [F]two",
         "Guitar solo (0:20)",
         "<tt>one</tt>",
+        "作曲／田中",
+        "Musik von Eve Holm",
+        "(c) 2021 Tin Cup",
+        "Chorus (x2)",
+        "Припев",
+        "[English Translation]",
+        "A song of tin.[Verse 1]",
+        "four\\nfive",
     ],
 )
 def test_what_only_a_guess_could_tell_is_kept_and_quoted(line):
@@ -196,6 +208,12 @@ def test_what_only_a_guess_could_tell_is_kept_and_quoted(line):
         ("[00:01.00]Words by Heart\n[00:05.00]two", 2, "not sung: 'Words by Heart'"),
         ("one / 一\ntwo / 二\nthree / 三\nfour / 四", 4, "translation: 'one / 一'"),
         ("[00:01.00]one\n[00:05.00]Music: all I need\n[00:09.00]two", 3, "'Music: all I need'"),
+        ("[00:01.00]Music: all I need\n[00:05.00]two", 2, "'Music: all I need'"),
+        ("[00:01.00]作词：甲\n[00:05.00]小明：下雨了\n[00:09.00]天黑了", 2, "not sung: '小明：下雨了'"),
+        ("uno / one\ndos / two\ntres / three\ncinco / five", 4, "translation: 'uno / one'"),
+        ("[0.0s -> 4.2s] one\n[4.2s -> 8.0s] two", 2, "may be times: '[0.0s -> 4.2s] one'"),
+        ("[ar:Eve]\n[00:01.00]Tin Cup\n[00:02.00]Eve\n[00:09.00]one", 3, "not sung: 'Tin Cup', 'Eve'."),
+        ("one\nYou might also like\nTin Cup\nEve\n[Chorus]\ntwo", 6, "'Tin Cup', 'Eve'."),
         ("[00:01.00]Lyrics: Eve\n[00:05.00]Anna: one\n[00:09.00]Anna: two", 2, "not sung: 'Anna: one'"),
     ],
 )  # fmt: skip
@@ -204,6 +222,13 @@ def test_lines_that_may_be_sung_are_not_dropped(text, lines, named):
     assert len(lyrics.text.splitlines()) == lines
     assert lyrics.remarks[-1].startswith("kept")
     assert named in lyrics.remarks[-1]
+
+
+def test_every_credit_that_is_left_out_is_quoted():
+    credits = [f"Vocals {number}: Eve" for number in range(30)]
+    lyrics = read_lyrics("".join(f"[00:{second:02}.00]{line}\n" for second, line in enumerate([*credits, "one"])))
+    assert lyrics.text == "one"
+    assert all(repr(credit) in lyrics.remarks[0] for credit in credits)
 
 
 def test_times_repeat_a_line_but_not_without_limit():
@@ -222,9 +247,8 @@ TRICKY_LINES = [
 
 
 def made_up_lyrics(rng, tricky_lines):
-    """At most six lines, which is as many as a warning quotes."""
-    lines = [" ".join(rng.choices(WORDS, k=rng.randint(1, 5))) + " now" for _ in range(rng.randint(2, 4))]
-    for line in rng.sample(tricky_lines, rng.randint(0, 2)):
+    lines = [" ".join(rng.choices(WORDS, k=rng.randint(1, 5))) + " now" for _ in range(rng.randint(2, 12))]
+    for line in rng.sample(tricky_lines, rng.randint(0, 9)):
         lines.insert(rng.randint(0, len(lines)), line)
     return lines
 

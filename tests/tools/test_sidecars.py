@@ -362,12 +362,25 @@ def test_the_work_for_a_csv_grows_with_its_rows_and_not_their_square(read, monke
         ({"a.txt": "go, run, hide", "a.json": {"caption": "fog"}}, SongText("fog", "go, run, hide"), "as the lyrics"),
         ({"a.txt": "a, b, c", "a.json": {"caption": "fog", "lyrics": "la"}}, SongText("fog", "la"), "is left out"),
         ({"a.caption.txt": "fog", "a.json": {"description": "Out now!"}}, SongText("fog"), "of *.json is left out"),
+        ({"a.json": {"prompt": "one\ntwo\nthree"}}, SongText("one\ntwo\nthree"), "is its caption: 'one', 'two'"),
+        ({"a.txt": "Description: tall\none"}, SongText(lyrics="Description: tall\none"), "is read as lyrics"),
         ({"l.csv": "file,lyrics\na,words/a.txt"}, SongText(lyrics="words/a.txt"), "not sung: 'words/a.txt'"),
     ],
 )
 def test_a_guess_is_named(read, capsys, files, expected, named):
     assert read({"a.wav": ""} | files)["a.wav"] == expected
     assert named in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("value", ['""', "[]", "#N/A", '"no"', "false  # nobody sings"])
+def test_lyrics_that_say_nothing_are_not_sung(read, value):
+    assert read({"a.wav": "", "a.txt": f"caption: fog\nlyrics: {value}"}) == {"a.wav": SongText("fog")}
+
+
+def test_a_name_may_start_with_a_dot(read, capsys):
+    songs = read({".38 Tins/a.wav": "", ".cache/b.wav": "", "...And On.lrc": "one", ".DS_Store": ""})
+    assert list(songs) == [".38 Tins/a.wav"]
+    assert "nothing reads ...And On.lrc. " in capsys.readouterr().err
 
 
 def test_lyrics_of_true_are_not_understood():

@@ -46,7 +46,7 @@ def test_id3(tmp_path, capsys):
     ("name", "tags", "key"),
     [
         ("a.flac", {"LYRICS": "[00:02.00]two\n[00:01.00]one", "BPM": "92", "INITIALKEY": "8A"}, "A minor"),
-        ("a.opus", {"UNSYNCEDLYRICS": "one\ntwo", "bpm": "92.00", "InitialKey": "Am"}, "A minor"),
+        ("a.opus", {"UNSYNCEDLYRICS": "eng||one\ntwo", "bpm": "92.00", "InitialKey": "Am"}, "A minor"),
         ("a.m4a", {"lyrics": "one\rtwo", "tmpo": "92"}, ""),
     ],
 )
@@ -95,6 +95,31 @@ def test_synchronised_lyrics_by_line_or_by_syllable(tmp_path, capsys, codec, pie
     assert entry.fields["lyrics"] == "één\ntwee"
     assert entry.timed_lyrics == [(0.255, "één"), (65, "twee")]
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("texts", "sung"),
+    [
+        (["go on", "go home\n", "come back", "stay here"], "go on\ngo home\ncome back\nstay here"),
+        (["巷口的灯", "还亮着吗", "\n", "猫在数雨"], "巷口的灯\n还亮着吗\n\n猫在数雨"),
+        (["the ", "ket", "tle ", "sings"], "the kettle sings"),
+    ],
+)
+def test_most_entries_tell_synchronised_lines_from_syllables(tmp_path, texts, sung):
+    pieces = [(text, 1000 * number) for number, text in enumerate(texts, 1)]
+    write_id3(tmp_path / "a.mp3", [(b"SYLT", synced_frame(pieces))])
+    assert described(tmp_path).lyrics == sung
+
+
+def test_lyrics_and_cues_in_tags_that_are_not_read_are_named(tmp_path, capsys):
+    write_tagged(tmp_path / "a.flac", {"CUESHEET": "TRACK 01 AUDIO"})
+    for name, key in (("sung.mp3", b"Lyrics"), ("levelled.mp3", b"MP3GAIN_MINMAX")):
+        with write_tagged(tmp_path / name, {}).open("ab") as file:
+            file.write(b"\3\0\0\0\0\0\0\0" + key + b"\0one" + b"APETAGEX" + bytes(24))
+    read_song_folder(tmp_path)
+    err = capsys.readouterr().err
+    assert "a.flac: its tag CUESHEET is not read" in err
+    assert "sung.mp3: the lyrics in its APE or Lyrics3 tag are not read" in err and "levelled" not in err
 
 
 def test_synchronised_lyrics_in_an_unsynchronised_tag_of_a_wav(tmp_path):

@@ -61,6 +61,13 @@ class KeyedValue:
         return "\n" in self.value.strip()
 
     @property
+    def may_run_on(self) -> bool:
+        """A `description` often stands above lyrics, so only indented lines continue it."""
+        if self.field == "prompt":
+            return all(line[:1] in ("", " ", "\t") for line in self.lines[1:]) or not self.lines[0].strip()
+        return self.field in STYLE_FIELDS
+
+    @property
     def has_verses(self) -> bool:
         return re.search(r"\n\s*[\n\[]", self.value.strip()) is not None
 
@@ -118,7 +125,7 @@ def is_keyed(text: str) -> bool:
         return True
     if split.unkeyed or (split.values and not split.fields) or any(keyed.heads_a_section for keyed in split.values):
         return False
-    return not any(keyed.has_verses or (keyed.runs_on and keyed.field not in STYLE_FIELDS) for keyed in split.values)
+    return not any(keyed.has_verses or (keyed.runs_on and not keyed.may_run_on) for keyed in split.values)
 
 
 def end_of_lyrics(lines: list[str], given: set[str]) -> int:

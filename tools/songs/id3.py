@@ -9,6 +9,7 @@ from typing import BinaryIO, Literal
 CODECS = ("latin-1", "utf-16", "utf-16-be", "utf-8")
 MILLISECONDS = 2  # the other unit is MPEG frames
 SUNG_CONTENT = (0, 1, 2)  # other, lyrics, transcription; the rest are chords, events and the like
+SEVERAL_WORDS = re.compile(r"\s|[ぁ-鿿]{4}")  # Chinese and Japanese have no spaces
 
 
 def seven_bit_number(content: bytes) -> int:
@@ -81,6 +82,13 @@ def timed_texts(frame: bytes) -> list[tuple[int, str]]:
     return texts
 
 
+def are_syllables(texts: list[str]) -> bool:
+    """Karaoke files time each syllable, with the spaces and line breaks around it. Others time whole lines."""
+    worded = [text.strip() for text in texts if text.strip()]
+    whole_lines = [words for words in worded if SEVERAL_WORDS.search(words)]
+    return 2 * len(whole_lines) < len(worded) and any(text != text.strip() for text in texts[1:-1])
+
+
 def lyrics_in(frame: bytes) -> str:
     """As LRC, or empty if the frame holds something else. A damaged frame raises a ValueError."""
     if len(frame) < 6 or frame[0] >= len(CODECS):
@@ -88,8 +96,7 @@ def lyrics_in(frame: bytes) -> str:
     if frame[5] not in SUNG_CONTENT:
         return ""
     texts = timed_texts(frame)
-    # Karaoke files time each syllable, and mark the lines with line breaks. Others time whole lines.
-    marks_lines = any(text != text.strip("\r\n") for _, text in texts[1:-1])
+    marks_lines = are_syllables([text for _, text in texts])
     lines: list[str] = []
     is_new_line = True
     for milliseconds, text in texts:

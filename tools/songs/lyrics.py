@@ -13,11 +13,14 @@ from .unsung import (
     split_credits,
     split_site_text,
     split_translation,
+    suggested_songs,
+    with_unknown_stamps,
     without_markup,
 )
 
 TRANSCRIBER_HEADER = re.compile(r"# *Languages? *\n([^#]*)# *Lyrics?\b", re.IGNORECASE)
 LANGUAGE_KEYS = ("la", "lang", "language")
+MOST_QUOTED = 50  # lines in one warning
 
 
 @dataclass
@@ -28,8 +31,13 @@ class Lyrics:
     remarks: list[str] = field(default_factory=list)  # on the lines that are left out or doubted
 
 
-def quoted(lines: Iterable[str]) -> str:
-    return listing(repr(line.strip()[:60]) for line in dict.fromkeys(lines))
+def quoted(lines: Iterable[str], most: int = MOST_QUOTED) -> str:
+    return listing((repr(line.strip()[:60]) for line in dict.fromkeys(lines)), most)
+
+
+def examples(lines: Iterable[str]) -> str:
+    """Of a pattern that runs through the whole song."""
+    return quoted(lines, most=6)
 
 
 def without_gaps(lines: list[Line]) -> list[Line]:
@@ -41,13 +49,14 @@ def without_gaps(lines: list[Line]) -> list[Line]:
     return kept[:-1] if kept and not kept[-1].words else kept
 
 
-def read_lyrics(text: str, is_lrc_file: bool = False) -> Lyrics:
+def read_lyrics(text: str, is_lrc_file: bool = False, is_tag: bool = False) -> Lyrics:
     lyrics = Lyrics()
     if header := TRANSCRIBER_HEADER.match(text):
         lyrics.language = header[1].strip()
         text = text[header.end() :]
-    text, site_text = split_site_text(without_markup(text).strip())
-    sheet = read_sheet(text, is_lrc_file)
+    page = without_markup(text).strip()
+    text, site_text = split_site_text(page)
+    sheet = read_sheet(text, is_lrc_file, is_tag)
     lines = sheet.lines
     credits: list[str] = []
     translation: list[str] = []
@@ -67,17 +76,21 @@ def read_lyrics(text: str, is_lrc_file: bool = False) -> Lyrics:
         (sheet.headers[key].strip() for key in LANGUAGE_KEYS if key in sheet.headers), lyrics.language
     )
     lyrics.timed = timed_lines(lines)
+    restarts = going_back(lines) if sheet.is_lrc else []
+    doubted_translation = possible_translation(lines, sheet.is_lrc)
+    doubted = doubtful_lines(lines, sheet.headers) + suggested_songs(page)
     remarks = {
-        "left out, as a lyrics site's own text: {}": site_text,
-        "left out, as credits or a notice: {}": credits,
-        "left out, as a translation, since each has the time of the line before: {}": translation,
-        "kept in the order typed, though the times start again at {}": going_back(lines) if sheet.is_lrc else [],
-        "kept, but perhaps a translation: {}. Delete what is not sung": possible_translation(lines, sheet.is_lrc),
+        "left out, as a lyrics site's own text: {}": quoted(site_text),
+        "left out, as credits or a notice: {}": quoted(credits),
+        "left out, as a translation, since each has the time of the line before: {}": examples(translation),
+        "kept in the order typed, though the times start again at {}": examples(restarts),
+        "kept, but perhaps a translation: {}. Delete what is not sung": examples(doubted_translation),
+        "kept with what may be times: {}. Write times as [01:23.45]": examples(with_unknown_stamps(lines)),
         "kept, but perhaps not sung: {}. Delete such lines, and write a section or a singer as [Chorus] or [Anna]": (
-            doubtful_lines(lines)
+            quoted(doubted)
         ),
     }
-    lyrics.remarks = [remark.format(quoted(found)) for remark, found in remarks.items() if found]
+    lyrics.remarks = [remark.format(found) for remark, found in remarks.items() if found]
     return lyrics
 
 

@@ -14,7 +14,7 @@ from .languages import language_warning, read_language
 
 INSTRUMENTAL = "[Instrumental]"
 TAG_POSITIONS = ("prepend", "append", "replace")
-NOTHING = ("", "n/a", "na", "none", "null", "nan", "unknown", "-")
+NOTHING = ("", "n/a", "#n/a", "na", "none", "null", "nan", "unknown", "-")
 # With the words that spreadsheets write in other languages.
 YES = ("true", "yes", "y", "1", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar", "истина")
 NO = ("false", "no", "n", "0", "falsch", "faux", "falso", "onwaar", "ложь")
@@ -140,7 +140,10 @@ def read_value(name: str, given: object) -> Any:
     plain = " ".join(unicodedata.normalize("NFKC", text).split())
     if plain.lower() in NOTHING:
         return None
-    if name == "lyrics" and plain.lower().strip("[]() ♪♫*") in NO_LYRICS:
+    if name == "lyrics" and not any(map(str.isalnum, plain)):
+        return None
+    uncommented = plain if "\n" in text else plain.partition(" #")[0]
+    if name == "lyrics" and uncommented.lower().strip("[]() ♪♫*\"'") in NO_LYRICS:
         return INSTRUMENTAL
     if name == "lyrics" and plain.lower() in YES:
         raise ValueError("write the words that are sung")

@@ -16,6 +16,8 @@ from .unsung import without_markup
 
 Fields = dict[str, str]
 DRAFT = "draft"
+TAGS = "tags"
+SYNCED_TAG = "SYLT tag"
 CAPTION_OR_LYRICS = "caption or lyrics"  # a field that is settled once all else about the song is known
 LRC_SUFFIXES = (".lrc", ".elrc")
 STYLE_FIELDS = ("caption", "prompt", "genre")
@@ -147,7 +149,7 @@ class Entry:
     def take_lyrics(self, given: str, source: str) -> Fields:
         """Keeps their times and remarks. Returns the words as they are sung, and the language of their header."""
         try:
-            lyrics = read_lyrics(given, is_lrc_file=source.lower().endswith(LRC_SUFFIXES))
+            lyrics = read_lyrics(given, source.lower().endswith(LRC_SUFFIXES), is_tag=source in (TAGS, SYNCED_TAG))
         except InputError as error:
             self.problem = f"in {source}, {error}"
             return {}

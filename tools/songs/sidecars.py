@@ -16,15 +16,27 @@ from ...run_folder import INFO_FILE
 from ...song_files import AUDIO_SUFFIXES, plain_name
 from .forms import read_keyed, read_plain, read_song_txt
 from .lists import DatasetFile, apply_tables, is_table
+from .lyrics import quoted
 from .lyrics_folders import is_lyrics_folder, lyrics_by_song
-from .record import CAPTION_OR_LYRICS, DRAFT, LRC_SUFFIXES, Entry, Fields, Notes, Origin, folded, known_fields
+from .record import (
+    CAPTION_OR_LYRICS,
+    DRAFT,
+    LRC_SUFFIXES,
+    SYNCED_TAG,
+    TAGS,
+    Entry,
+    Fields,
+    Notes,
+    Origin,
+    folded,
+    known_fields,
+)
 from .tags import read_synced_lyrics, read_tags
 from .typed_text import read_typed, read_typed_json
 from .unread import name_unread
 
 DRAFT_SUFFIX = ".draft.txt"
-TAGS = "tags"
-SYNCED_TAG = "SYLT tag"
+HIDDEN_FOLDER = re.compile(r"\.\w\S*|__MACOSX")  # a program's, where `.38 Special` is a band's
 SUBTITLES = (".vtt", ".srt", ".elrc")
 # Each with the field that it holds, or None where the content tells.
 SIDECARS = {
@@ -50,7 +62,7 @@ def visible_files(folder: Path) -> list[Path]:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(name for name in folders if not re.match(r"\.\w|__MACOSX", name))
+        folders[:] = sorted(name for name in folders if not HIDDEN_FOLDER.fullmatch(name))
         files += [Path(parent, name) for name in sorted(names) if not name.startswith("._")]
     return files
 
@@ -159,8 +171,13 @@ def settle_caption(entry: Entry, notes: Notes) -> None:
     if "prompt" not in entry.fields:
         return
     source = entry.sources["prompt"]
-    if entry.fields.setdefault("caption", entry.fields["prompt"]) != entry.fields["prompt"]:
-        notes.add(entry.name, f"it has a caption, so the `prompt` or `description` of {source} is left out")
+    text = entry.fields["prompt"]
+    lines = [line for line in text.split("\n") if line]
+    what = f"the `prompt` or `description` of {source}"
+    if entry.fields.setdefault("caption", text) != text:
+        notes.add(entry.name, f"it has a caption, so {what} is left out: {quoted(lines)}")
+    elif len(lines) > 2:
+        notes.add(entry.name, f"{what} is its caption: {quoted(lines)}. If that is no style, give it a `caption`")
     entry.sources.setdefault("caption", source)
     entry.drop("prompt")
 

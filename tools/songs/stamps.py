@@ -17,7 +17,10 @@ WORD_STAMP = re.compile(rf"[<\[]{TIME}[>\]]")
 STAMPED_MARK = re.compile(rf"^(\[[^\W\d][^\]\n]*\]) *[\[(]?{SPAN}[\])]?$", re.MULTILINE)
 CUE_TIMES = re.compile(rf"({TIME}) *(?:--> *{TIME}(?: +\w+:\S+)*|,{TIME})")
 VTT_REMARK = re.compile(r"(?:WEBVTT|NOTE|STYLE|REGION)\b")
-LRC_KEYS = "ar|al|ti|au|by|re|ve|id|la|lang|language|lr|length|offset|tool|encoding|hash|sign|qq|total|kana|#"
+LRC_KEYS = (
+    "ar|artist|al|album|ti|title|au|author|by|re|ve|version|id|la|lang|language|lr|length|offset|tool|encoding"
+    "|hash|sign|qq|total|kana|#"
+)
 LRC_HEADER = re.compile(rf"\[({LRC_KEYS}):.*\]", re.IGNORECASE)
 LRC_STAMP = re.compile(r"\[\d+:\d\d[.,]\d+\]")
 ONLY_IN_LRC = re.compile(rf"\[{TIME}\]\s*\[{TIME}\]|\[\d+:\d\d:[6-9]\d\]")  # two times, or hundredths after a colon
@@ -146,16 +149,32 @@ def in_the_order_sung(rows: list[StampedRow], most_letters: int) -> list[Line]:
     return ordered + waiting
 
 
-def read_stamped(rows: list[str], stamp: re.Pattern[str], is_lrc: bool) -> list[Line]:
+def gives_starts_and_ends(rows: list[StampedRow]) -> bool:
+    """Whether every line has two times, and the second comes before the next line."""
+    pairs = [times for times, line in rows if times and line.is_sung]
+    in_turn = [time for times in pairs for time in times]
+    return len(pairs) > 1 and all(len(times) == 2 for times in pairs) and in_turn == sorted(in_turn)
+
+
+def has_times_twice(rows: list[StampedRow]) -> bool:
+    """Whether most times come again, as where a translation follows in a block of its own."""
+    starts = [times[0] for times, _ in rows if times]
+    return len(set(starts)) <= 2 * len(starts) / 3
+
+
+def read_stamped(rows: list[str], stamp: re.Pattern[str], is_lrc: bool, may_be_typed: bool) -> list[Line]:
     stamped = [split_stamps(row, stamp, is_lrc) for row in rows]
+    if gives_starts_and_ends(stamped):
+        return [row.line for row in stamped]
     repeats_lines = any(len(row.times) > 1 for row in stamped)
-    if is_lrc and (repeats_lines or not starts_again(stamped)):
+    is_from_a_player = not may_be_typed or has_times_twice(stamped)
+    if is_lrc and (repeats_lines or (is_from_a_player and not starts_again(stamped))):
         return in_the_order_sung(stamped, most_letters=MOST_GROWTH * sum(len(row) + 1 for row in rows))
     return [row.line for row in stamped]
 
 
-def read_sheet(text: str, is_lrc_file: bool) -> Sheet:
-    """Only LRC is sorted. Lyrics without times stay as they are."""
+def read_sheet(text: str, is_lrc_file: bool, is_tag: bool) -> Sheet:
+    """Only LRC is sorted, and the look of its times does not prove it. Lyrics without times stay as they are."""
     text = STAMPED_MARK.sub(r"\1", text)
     rows = [row.strip() for row in text.split("\n")]
     if any(CUE_TIMES.fullmatch(row) for row in rows):
@@ -172,11 +191,12 @@ def read_sheet(text: str, is_lrc_file: bool) -> Sheet:
         times_as_players_do = all(LRC_STAMP.match(row) for row in stamped) or any(map(ONLY_IN_LRC.match, stamped))
         is_lrc = is_lrc_file or has_header or times_as_players_do
         body = [row for row in rows if not LRC_HEADER.fullmatch(row)]
-        return Sheet(read_stamped(body, STAMP, is_lrc), bool(stamped), is_lrc, headers)
+        may_be_typed = not (is_lrc_file or has_header or is_tag)
+        return Sheet(read_stamped(body, STAMP, is_lrc, may_be_typed), bool(stamped), is_lrc, headers)
 
     worded = [row for row in rows if row and not row.startswith("[")]
     if len(worded) > 1 and all(BARE_STAMP.match(row) for row in worded):  # one line may be "3:00 in the morning"
-        return Sheet(read_stamped(rows, BARE_STAMP, is_lrc=False), is_timed=True)
+        return Sheet(read_stamped(rows, BARE_STAMP, is_lrc=False, may_be_typed=True), is_timed=True)
     return Sheet([Line(row) for row in text.split("\n")])
 
 

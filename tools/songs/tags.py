@@ -18,6 +18,9 @@ TAG_NAMES = {
     "language": ["language", "tlan"],
 }
 FIELD_OF_TAG = {tag: name for name, tags in TAG_NAMES.items() for tag in tags}
+LANGUAGE_PREFIX = re.compile(r"\A[a-zA-Z]{3}\|\|")  # some taggers write eng|| before the lyrics
+END_TAG_BYTES = 2**16
+LYRICS_IN_END_TAG = re.compile(rb"\0(?i:(?:unsynced ?)?lyrics)\0[^\0]|LYRICSBEGIN")  # APEv2's item, and Lyrics3
 
 
 def stored_tags(path: Path) -> dict[str, str]:
@@ -54,9 +57,20 @@ def tag_values(path: Path, tag: str, field: str, joined: str) -> list[str]:
         return [", ".join(genre.strip() for genre in joined.split(";"))]
     if field != "lyrics":
         return [joined]
-    values = comment_values(path, tag, joined)
+    values = [LANGUAGE_PREFIX.sub("", value) for value in comment_values(path, tag, joined)]
     has_a_line_each = not any(re.search("[\r\n]", value.strip()) for value in values)
     return ["\n".join(values)] if has_a_line_each else values
+
+
+def has_lyrics_at_its_end(path: Path) -> bool:
+    """FFmpeg passes over the tags that follow an MP3's audio."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - END_TAG_BYTES))
+            end = file.read()
+    except OSError:  # it is reported when the audio is read
+        return False
+    return re.search(b"APETAGEX|LYRICS200|LYRICSEND", end) is not None and LYRICS_IN_END_TAG.search(end) is not None
 
 
 def read_tags(path: Path, origin: Origin) -> Fields:
@@ -67,6 +81,8 @@ def read_tags(path: Path, origin: Origin) -> Fields:
         if not field:
             if "lyrics" in tag.lower() and "\n" in joined.strip():
                 origin.note(f"its tag {tag} is not read; if those are its lyrics, put them in a .lyrics.txt file")
+            elif tag.lower() == "cuesheet":
+                origin.note(f"its tag {tag} is not read; to cut it into tracks, export that as a .cue file")
             continue
         if "\ufffd" in joined:
             origin.note(f"its tag {tag} is not Unicode and is left out; save it again with a tag editor")
@@ -77,6 +93,8 @@ def read_tags(path: Path, origin: Origin) -> Fields:
                     which = f"a later {tag}" if number else tag
                     origin.note(f"its tags give two values for {name}; that of {which} is left out")
                 fields.setdefault(name, text)
+    if "lyrics" not in fields and has_lyrics_at_its_end(path):
+        origin.note("the lyrics in its APE or Lyrics3 tag are not read; put them in a .lyrics.txt file")
     return fields
 
 

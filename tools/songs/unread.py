@@ -6,9 +6,9 @@ from pathlib import Path
 from ...console import listing, warn
 from ...song_files import MANIFEST_FILE
 
-ARTWORK = ".jpg .jpeg .png .gif .bmp .webp .tif .tiff .heic .avif .ico"
+ARTWORK = ".jpg .jpeg .jfif .png .gif .bmp .webp .tif .tiff .heic .avif .ico"
 PLAYLISTS = ".m3u .m3u8 .pls .xspf .wpl .fpl .url"
-RIPPERS_RECORDS = ".log .nfo .sfv .md5 .ffp .st5 .accurip"
+RIPPERS_RECORDS = ".log .nfo .sfv .md5 .sha1 .sha256 .ffp .st5 .accurip"
 CACHES = ".ini .db .asd .reapeaks .pkf .sfk"
 TENSORS = ".pt .safetensors"
 HARMLESS = " ".join([ARTWORK, PLAYLISTS, RIPPERS_RECORDS, CACHES, TENSORS]).split()
@@ -29,7 +29,8 @@ def name_unread(files: list[Path], folder: Path) -> None:
     names_by_remedy = defaultdict(list)
     for path in files:
         suffix = path.suffix.lower()
-        if suffix not in HARMLESS and not path.name.startswith(".") and path.name != MANIFEST_FILE:
+        is_hidden = path.name.startswith(".") and not path.name.startswith("..")  # a title may start with dots
+        if suffix not in HARMLESS and not is_hidden and path.name != MANIFEST_FILE:
             names_by_remedy[REMEDY_FOR.get(suffix, USUAL_REMEDY)].append(path.relative_to(folder).as_posix())
     for remedy, names in names_by_remedy.items():
         warn(f"nothing reads {listing(names, MOST_NAMES)}. {remedy}")

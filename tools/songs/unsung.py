@@ -24,15 +24,17 @@ HTML_ENTITY = re.compile(r"&(?:[a-zA-Z]{2,8}|#\d{1,7}|#x[\da-fA-F]{1,6});")
 SITE_HEADING = re.compile(
     r"\A(?:(?:\d+ Contributors?\n?|Translations).{0,999}? Lyrics(?:(?s:.{0,999}?)Read More\b)?|.{1,200}? Lyrics(?=\[))"
 )
-SITE_COUNTER = re.compile(r"(?<! )(?:\d{1,4}(?:\.\dK)?\n?)?Embed(?:Share URLCopyEmbedCopy)?\Z")
-SITE_ADVERT = re.compile(r"See .{1,80}? LiveGet tickets as low as \$\d+|You might also like")
+COUNT = r"\d{1,4}(?:\.\dK)?"
+SITE_COUNTER = re.compile(rf"(?<! )(?:(?<=\n){COUNT}\n|{COUNT})?Embed(?:Share URLCopyEmbedCopy)?\Z")
+SITE_ADVERT = re.compile(r"See .{1,80}? Live\n?Get tickets as low as \$\d+|You might also like")
+SITE_SUGGESTIONS = re.compile(r"^You might also like\n((?:[^\[\n].{0,99}\n){2,6})\[", re.MULTILINE)
 
 LABEL = re.compile(r"[(（【]?([^:：\[\]]{1,40})[:：](?!\d)(.*)")
 ROLE = re.compile(
     r"\b(?:lyric(?:s|ist)?|words|music|(?:song)?writ(?:ers?|ten)|compos\w+|arrang\w+|produc\w+|mix(?:ed|ing|er)?"
     r"|master\w*|record(?:ed|ing)|engineers?|publish\w+|perform\w+|translat\w+|artist|album|title|source|vocals?"
     r"|guitars?|bass|drums|piano|strings|op|sp|isrc|text|texte|musik|komponist|paroles|musique|auteur|letra|música"
-    r"|autor|testo|musica|слова|музыка|автор|текст)\b"
+    r"|compuest[ao]|autor|testo|musica|слова|музыка|автор|текст)\b"
     r"|[词詞曲]|[演原主翻]唱|歌手|制作|製作|混音|[录錄]音|母[带帶]|[监監][制製]|出品|[发發]行|和[声聲]|吉他|[贝貝]斯|鼓|弦[乐樂]|[统統][筹籌]"
     r"|작사|작곡|편곡",
     re.IGNORECASE,
@@ -49,11 +51,22 @@ WORD_FOR_LYRICS = re.compile(
     re.IGNORECASE,
 )
 CHORD = r"[A-G][#b]?(?:m|maj|min|dim|aug|sus|add)?\d{0,2}(?:/[A-G][#b]?)?"
+SECTION_WORD = (
+    r"intro|verse|chorus|refrain|bridge|hook|interlude|instrumental|solo|outro|strophe|couplet|verso|estribillo|coro"
+    r"|ritornello|припев|куплет|[前间間尾]奏|[主副]歌|サビ|후렴|translation|romani[sz](?:ed|ation)"
+)
+BEFORE_A_SECTION_WORD = r"(?:repeat|pre|post|final|guitar|piano|english)[ -]"
+AFTER_A_SECTION_WORD = r" ?\(?x?\dx?\)?| (?:one|two|three|four|i{1,3}|iv|break)"
+STARTS_WITH_A_TIME = re.compile(r"\W?\d+[.:]\d")
+ENDS_IN_A_SECOND_PART = re.compile(r"\S (?:/|//|\|) \S|[)）】]$")
 FOREIGN_TO_A_SONG = re.compile(
-    r"[©℗]|(?i:\bcopyright\b|all rights reserved|https?:|www\.|\w\.(?:com|net|org|txt|lrc)\b)"  # notices, addresses
+    r"[©℗]|著作[权權]|(?i:\(c\) ?\d{4}|\bcopyright\b|all rights reserved)"
+    r"|(?i:https?:|www\.|\w\.(?:com|net|org|txt|lrc)\b)"
+    r"|^\"{3}|^\[['\"]|\\n|_x000D_"  # a program's quotes and escapes
     r"|(?i:\bbpm\W{1,3}\d|\d ?bpm\b|you might also like|\d contributors?\b)"
     r"|</\w|<[!?]|^\{|^#+ |^```|^\*\*|^\[\d+,\d+\]|^\[[a-z]+:\S|^\w+ ?= ?\S|\[/\w|^【"  # markup, settings
-    r"|(?i:^[(<*]*(?:intro|verse|(?:repeat |pre-)?chorus|refrain|bridge|instrumental|outro)(?: ?x?\d)?[)>*]*$)"
+    rf"|(?i:^[(（<*]*(?:{BEFORE_A_SECTION_WORD})?(?:{SECTION_WORD})(?:{AFTER_A_SECTION_WORD})?[)）>*]*$)"
+    r"|(?i:^\[(?:\w+ )?(?:translation|romani[sz]\w+)\]|[^\s\]]\[(?:intro|verse|chorus))"  # marks that give text away
     rf"|[\[(<]{TIME}[\])>]|-->"
     rf"|^{CHORD}(?:[ |]+{CHORD})+$|\[{CHORD}\]\w"
 )
@@ -73,6 +86,11 @@ def split_site_text(text: str) -> tuple[str, list[str]]:
         left_out += part.findall(text)
         text = part.sub("", text)
     return text.strip(), left_out
+
+
+def suggested_songs(text: str) -> list[str]:
+    """The site lists titles and artists below its advert, but the song itself may go on there too."""
+    return [line for lines in SITE_SUGGESTIONS.findall(text) for line in lines.splitlines()]
 
 
 def label_and_value(words: str) -> tuple[str, str]:
@@ -103,19 +121,34 @@ def is_credit(words: str) -> bool:
     return names_a_role(words) or CREDITED_BY.match(words) is not None
 
 
+def credits_a_name(words: str) -> bool:
+    """As `Music: Anna Berg` does, and `Music: my only friend` does not."""
+    _, value = label_and_value(words)
+    small_words = sum(word.islower() for word in value.split())
+    return names_a_role(words) and (small_words < 2 or 2 * small_words <= len(value.split()))
+
+
+def runs_from_role_to_name(words: str) -> bool:
+    """A credit needs no colon in any language, as in `Text und Musik von Jan Meier`."""
+    first, *others = re.split(r"[\s/／]+", words)
+    role = ROLE.search(first)
+    is_a_role = role is not None and len(first) <= len(role[0]) + 2  # as 作词 and 混音师 are
+    return is_a_role and bool(others) and is_person(others[-1]) and Line(words).is_sung
+
+
 def credits_at_start(lines: list[Line]) -> int:
     """How many lines go by until the last credit that comes before any singing.
 
-    A role that is not known has a label that stands once, while a singer's label comes again.
+    A role that is not known goes only if a known one follows. Its label stands once, while a singer's comes again.
     """
     labels = Counter(label_and_value(line.words)[0] for line in lines)
     count = 0
     for number, line in enumerate(lines, 1):
-        label, value = label_and_value(line.words)
+        label, _ = label_and_value(line.words)
         may_be_a_role = bool(label) and labels[label] == 1
         may_be_the_title = not count and ARTIST.match(line.words)
-        is_known = names_a_role(line.words) or line.words.startswith('{"')  # NetEase writes its credits as JSON
-        goes_on = count and (CREDITED_BY.match(line.words) or (may_be_a_role and is_person(value)))
+        is_known = credits_a_name(line.words) or line.words.startswith('{"')  # NetEase writes its credits as JSON
+        goes_on = count and CREDITED_BY.match(line.words)
         if is_known or goes_on:
             count = number
         elif line.is_sung and not may_be_a_role and not may_be_the_title:
@@ -189,7 +222,7 @@ def without_their_own_time(lines: list[Line]) -> list[str]:
 
 
 def possible_translation(lines: list[Line], is_lrc: bool) -> list[str]:
-    """Lines that lack a time of their own, or that change script line by line or within every line."""
+    """Lines that lack a time of their own, or that change script line by line, or that all have two parts."""
     if is_lrc and (untimed := without_their_own_time(lines)):
         return untimed
     sung = [line.words for line in lines if line.is_sung and any(map(str.isalpha, line.words))]
@@ -198,7 +231,9 @@ def possible_translation(lines: list[Line], is_lrc: bool) -> list[str]:
     scripts = [scripts_of(words) for words in sung]
     if sum(above[0] != below[0] for above, below in itertools.pairwise(scripts)) >= 0.9 * (len(sung) - 1):
         return sung[1::2]
-    return sung if sum(first != last for first, last in scripts) >= 0.9 * len(sung) else []
+    mixed = sum(first != last for first, last in scripts)
+    divided = sum(1 for words in sung if ENDS_IN_A_SECOND_PART.search(words))
+    return sung if max(mixed, divided) >= 0.9 * len(sung) else []
 
 
 def is_heading_or_credit(words: str) -> bool:
@@ -209,16 +244,28 @@ def is_heading_or_credit(words: str) -> bool:
     return bool(WORD_FOR_LYRICS.search(words)) or (is_person(name) and Line(words).is_sung)
 
 
-def doubtful_lines(lines: list[Line]) -> list[str]:
+def with_unknown_stamps(lines: list[Line]) -> list[str]:
+    """One line may be `3:00 in the morning`, but most lines are not."""
+    sung = [line.words for line in lines if line.is_sung]
+    stamped = [words for words in sung if STARTS_WITH_A_TIME.match(words)]
+    return stamped if len(stamped) > 1 and 2 * len(stamped) > len(sung) else []
+
+
+def doubtful_lines(lines: list[Line], headers: dict[str, str]) -> list[str]:
     """Those that look like a credit, a heading, a singer's name, a setting or markup."""
     worded = [line.words.strip() for line in lines if line.words.strip()]
     if len(worded) == 1 and Line(worded[0]).is_sung and NO_WORDS_NOTICE.search(worded[0]):
         return worded
     ends = {*worded[:2], *worded[-2:]}
+    artist = headers.get("ar", "").strip()
     found = []
+    for count, words in enumerate(worded[:2], 1):
+        if artist and artist in words:
+            found = worded[:count]  # with the title above it
     for words in dict.fromkeys(worded):
         label, _ = label_and_value(words)
-        looks_unsung = is_credit(words) or is_name(label) or FOREIGN_TO_A_SONG.search(words)
+        looks_like_a_credit = is_credit(words) or runs_from_role_to_name(words)
+        looks_unsung = looks_like_a_credit or is_name(label) or FOREIGN_TO_A_SONG.search(words)
         if looks_unsung or (words in ends and is_heading_or_credit(words)):
             found.append(words)
     return found
