@@ -26,7 +26,7 @@ from .files import locked
 from .injection import Adapter, choose_targets, injected, linear_shapes, shape_of
 from .options import DEFAULT_LR, DERIVED, RECIPE, TrainConfig, with_absolute_paths
 from .run_folder import RunFolder
-from .song_files import Song, song_files_in_use, trainable_songs
+from .song_files import Song, fingerprints, song_files_in_use, trainable_songs
 from .training_state import Checkpoint, Events, Progress, RunFacts, accept_resume, check_same_run
 
 # Validating a song is eight forward passes, about the work of four training passes, and gets a tenth of the time.
@@ -69,7 +69,9 @@ def choose_held_out(songs: list[Song], config: TrainConfig, before: dict[str, An
     once_held_out = set(before["held_out"])
     unlearned = [group for group in by_origin.values() if not fingerprints_of(group) & learned]
     held_out = [song for group in unlearned if fingerprints_of(group) & once_held_out for song in group]
-    new_groups = [group for group in unlearned if not fingerprints_of(group) & once_held_out]
+    unseen = [group for group in unlearned if not fingerprints_of(group) & once_held_out]
+    # A track is not new if its recording was learned whole, or cut elsewhere.
+    new_groups = [group for group in unseen if not fingerprints([group[0].recording_id]) & learned]
     wanted = max(1, len(held_out) + round(sum(map(len, new_groups)) * config.val_split))
     new_groups.sort(key=lambda group: len(group) > 1)  # single songs first, which come nearest to the share
     while len(held_out) < wanted and len(new_groups) > 1:  # at least one new song is trained on
@@ -172,12 +174,22 @@ def targets_of(
 # What the run records of itself
 
 
+def learned_after(data: Dataset, before: dict[str, Any]) -> dict[str, Any]:
+    trained = list(data.repeats)
+    songs = fingerprints_of(trained).union(before["songs"], fingerprints([song.recording_id for song in trained]))
+    held_out = fingerprints_of(data.held_out).union(before["held_out"]) - songs
+    without_id = fingerprints_of([song for song in trained if not song.song_id]).union(before.get("without_id", []))
+    # Another tool's song is known by its latents alone, so one that is gone may be back as `prepare` encodes it.
+    newly_prepared = fingerprints_of([song for song in data.held_out if song.song_id]) - set(before["held_out"])
+    may_be_back = newly_prepared and without_id - fingerprints_of(data.songs)
+    complete = before["complete"] and not may_be_back and fingerprints_of(data.held_out).isdisjoint(before["songs"])
+    return dict(songs=sorted(songs), held_out=sorted(held_out), without_id=sorted(without_id), complete=complete)
+
+
 def identity_of(config: TrainConfig, data: Dataset, targets: list[str], before: dict[str, Any]) -> dict[str, Any]:
     """The base model joins once it is loaded."""
     songs = {song.name: song for song in data.songs}
     songs |= {f"--preserve-dir's {song.name}": song for song in data.preserved}
-    learned = fingerprints_of(list(data.repeats)).union(before["songs"])
-    held_out = fingerprints_of(data.held_out).union(before["held_out"]) - learned
     return {
         "shape": shape_of(config),
         "targets": targets,
@@ -187,7 +199,7 @@ def identity_of(config: TrainConfig, data: Dataset, targets: list[str], before: 
         "hints": {name: song.hinted_checksum for name, song in songs.items() if config.hint_ratio},
         "held_out": [song.name for song in data.held_out],
         "repeats": {song.name: count for song, count in data.repeats.items() if count > 1},
-        "learned": {"songs": sorted(learned), "held_out": sorted(held_out), "complete": before["complete"]},
+        "learned": learned_after(data, before),
     }
 
 
@@ -203,7 +215,8 @@ def describe_run(
     if len(triggers) == 1:
         about["trigger"] = triggers[0]
     elif triggers:
-        warn(f"the songs have several trigger words ({listing(triggers)}); all are learned, and none is recorded")
+        about["triggers"] = triggers
+        warn(f"the songs have several trigger words ({listing(triggers)}); all are learned, each with its songs")
     songs = [
         {"name": song.name, "title": song.title, "frames": song.frames, "caption": song.caption}
         | {"held_out": song not in data.repeats}

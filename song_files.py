@@ -55,6 +55,7 @@ class Song:
     family: str | None
     leaks_target: bool
     song_id: str  # `prepare` takes it from the audio, and the pieces of one song share it
+    recording_id: str  # of a cue sheet's track: the song_id that its recording has when it is not cut into tracks
     hinted_rows: int  # 0 without hints
     hinted_checksum: int
 
@@ -64,8 +65,11 @@ class Song:
 
     def fingerprints(self) -> set[str]:
         """By these an adapter knows the song again under any name. They give away nothing of it."""
-        facts = filter(None, [str(self.audio_checksum), self.song_id])
-        return {hashlib.sha256(fact.encode()).hexdigest()[:16] for fact in facts}
+        return fingerprints([str(self.audio_checksum), self.song_id])
+
+
+def fingerprints(facts: list[str]) -> set[str]:
+    return {hashlib.sha256(fact.encode()).hexdigest()[:16] for fact in facts if fact}
 
 
 # Finding the songs
@@ -241,6 +245,7 @@ def check_song(path: Path, condition_width: int | None) -> Song:
         family=str(metadata["model_family"]) if "model_family" in metadata else None,
         leaks_target=context_is_target or metadata.get("preprocess_mode") == "lokr",
         song_id=one_line(metadata.get("song_id")),
+        recording_id=one_line(metadata.get("recording_id")),
         hinted_rows=len(hinted.condition) if hinted else 0,
         hinted_checksum=hinted.checksum() if hinted else 0,
     )

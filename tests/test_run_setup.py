@@ -70,6 +70,51 @@ def test_what_someone_elses_adapter_learned_stays_unknown_down_the_line(configur
     assert held_out(tmp_path / "grandchild") == held_out(tmp_path / "run")
 
 
+@pytest.mark.parametrize("learned_as", ["song_id", "recording_id"])
+def test_a_learned_recording_is_not_new_when_it_is_cut_another_way(fit, songs, tmp_path, learned_as):
+    for number, path in enumerate(songs.glob("*.pt")):
+        edit_song(path, metadata={"song_id": f"track {number}"} | {learned_as: "live set"})
+    first = fit("first", max_steps=1).adapter_path
+    for number, path in enumerate(songs.glob("*.pt")):
+        ids = {"song_id": f"cut {number}", "recording_id": "live set"}
+        edit_song(path, target_latents=lambda old: old + 0.5, metadata=ids)
+    add_songs(songs, 2, seed=1)
+    fit(init_from=first, val_split=0.9, max_steps=1)
+    assert [name[:3] for name in held_out(tmp_path / "run")] == ["new"]
+
+
+def test_a_held_out_track_stays_held_out_though_its_recording_is_partly_learned(fit, songs, tmp_path):
+    for number, path in enumerate(songs.glob("*.pt")):
+        edit_song(path, metadata={"song_id": f"track {number}", "recording_id": "live set"})
+    fit(init_from=fit("first", max_steps=1, val_split=0.2).adapter_path, max_steps=1, val_split=0.2)
+    assert held_out(tmp_path / "run") == held_out(tmp_path / "first") != set()
+    assert start_of(tmp_path / "run")["split_is_trusted"]
+
+
+@pytest.mark.parametrize("old_ones_stay", [True, False])
+def test_another_tools_songs_may_come_back_from_prepare(fit, songs, tmp_path, old_ones_stay):
+    first = fit("first", max_steps=1).adapter_path
+    add_songs(songs, 3, seed=1)
+    for path in list(songs.glob("*.pt")):
+        if path.name.startswith("new"):
+            edit_song(path, metadata={"song_id": path.name})
+        elif not old_ones_stay:
+            path.unlink()
+    fit(init_from=first, val_split=0.3, max_steps=1)
+    assert start_of(tmp_path / "run")["split_is_trusted"] == old_ones_stay
+
+
+def test_a_learned_song_under_a_held_out_name_spoils_a_resumed_verdict(fit, songs, tmp_path):
+    fit(val_split=0.2, max_steps=1)
+    (name,) = held_out(tmp_path / "run")
+    learned = next(path for path in songs.glob("*.pt") if path.name != name)
+    (songs / name).rename(tmp_path / "aside")
+    learned.rename(songs / name)
+    (tmp_path / "aside").rename(learned)
+    fit(val_split=0.2, max_steps=2, resume_from="latest", allow_changed_songs=True)
+    assert not start_of(tmp_path / "run")["split_is_trusted"]
+
+
 def test_the_pieces_of_a_song_are_never_on_both_sides(dataset, tmp_path):
     pieces = write_songs(tmp_path / "pieces", [9] * 9, 64)
     for number, path in enumerate(sorted(pieces.glob("*.pt"))):
@@ -86,7 +131,8 @@ def test_the_pieces_of_a_song_are_never_on_both_sides(dataset, tmp_path):
 def test_two_trigger_words_are_said(fit, songs, capsys):
     for number, path in enumerate(sorted(songs.glob("*.pt"))):
         edit_song(path, metadata={"custom_tag": "aa" if number else "bb"})
-    assert "trigger" not in read_adapter(fit(max_steps=1).adapter_path).about
+    about = read_adapter(fit(max_steps=1).adapter_path).about
+    assert "trigger" not in about and about["triggers"] == ["aa", "bb"]
     assert "several trigger words (aa, bb)" in capsys.readouterr().err
 
 

@@ -127,8 +127,14 @@ def test_a_dora_finds_its_recorded_model_or_asks_for_it(mix, model, tmp_path):
     status, _, err = mix(folder)
     assert status == 2 and "--model" in err and not (tmp_path / "mix").exists()
     assert "was trained on mine" in mix(folder, "--model", model).err
+    assert read_adapter(tmp_path / "mix").about["base_model"]["name"] == model.name
     folder = write_random_adapter(tmp_path / "b", "dora", about={"base_model": {"name": model.name}})
     assert mix(folder, "--checkpoint-dir", model.parent, into="found").status == 0
+
+
+def test_a_mix_names_each_word_of_an_adapter_that_has_several(mix, tmp_path):
+    folder = write_random_adapter(tmp_path / "a", "lora", about={"triggers": ["aa", "bb"]})
+    assert 'Put "aa, bb" in the caption' in mix(folder).out
 
 
 def test_adapters_of_two_sizes_are_refused_though_they_share_no_target(lora, mix, xl_model, tmp_path):
@@ -154,10 +160,12 @@ def test_adapters_of_one_size_go_by_the_model_that_they_record(lora, mix, tmp_pa
 
 def test_the_mix_records_its_triggers_and_songs_and_no_paths(lora, mix, cli, tmp_path):
     first = lora("a", trigger="zq", learned={"songs": ["1", "2"], "held_out": ["3", "4"], "complete": True})
-    second = lora("b", trigger="kvx", learned={"songs": ["2", "3"], "held_out": ["5"], "complete": True})
+    second = lora(
+        "b", trigger="kvx", learned={"songs": ["2", "3"], "held_out": ["5"], "without_id": ["3"], "complete": True}
+    )
     assert 'Put "zq, kvx" in the caption' in mix(first, second).out
     about = read_adapter(tmp_path / "mix").about
-    assert about["learned"] == {"songs": ["1", "2", "3"], "held_out": ["4", "5"], "complete": True}
+    assert about["learned"] == {"songs": ["1", "2", "3"], "held_out": ["4", "5"], "without_id": ["3"], "complete": True}
     assert tmp_path.name not in json.dumps(about)
 
     mix(tmp_path / "mix", second, lora("theirs"), into="again")

@@ -141,6 +141,14 @@ def test_a_cue_sheet_cuts_without_a_flag_and_keeps_what_precedes_its_first_track
     assert result.err == ""
 
 
+def test_a_track_records_the_id_of_its_uncut_recording(prepared, recording, tmp_path):
+    prepared()
+    whole = of_each(tmp_path, "song_id")
+    write_texts(tmp_path / "audio", {"set.cue": SHEET})
+    prepared()
+    assert of_each(tmp_path, "recording_id") == 2 * whole
+
+
 def test_a_cue_sheet_alone_does_not_cost_a_song_its_untimed_lyrics(prepared, recording, tmp_path):
     write_texts(tmp_path / "audio", {"set.cue": SHEET, "set.lyrics.txt": "one\ntwo"})
     assert "set.wav is not cut at the tracks of set.cue" in prepared().err

@@ -36,6 +36,34 @@ def test_new_songs_get_the_folders_trigger_word(prepared, tmp_path, version, pos
     assert "(1 unchanged)" in out
 
 
+def as_the_official_app_wrote(folder):
+    (path,) = folder.glob("*.pt")
+    edit_song(path, metadata={"caption": "calm, zz", "filename": "a.wav"})
+    path.rename(folder / "theirs.pt")
+    write_texts(folder, {"manifest.json": {"metadata": {"custom_tag": "zz"}, "samples": ["theirs.pt"]}})
+
+
+def test_an_official_folder_keeps_its_word_and_a_song_that_it_has_already_is_named(prepared, tmp_path):
+    prepared()
+    as_the_official_app_wrote(tmp_path / "tensors")
+    assert "another tool made theirs.pt" in prepared().err
+    add_song(tmp_path)
+    prepared()
+    assert captions(tmp_path / "tensors")["b.wav"] == "loud, zz"
+    assert '"custom_tag": "zz"' in (tmp_path / "tensors/manifest.json").read_text()
+
+
+def test_an_album_that_moved_away_is_not_dropped_without_a_warning(prepared, tmp_path):
+    prepared()
+    write_songs(tmp_path / "second", "x.wav", "y.wav")
+    (tmp_path / "second/x.wav").unlink()
+    assert "no longer trained on" not in prepared(source="second").err
+    (tmp_path / "audio").rename(tmp_path / "moved")
+    assert "no longer trained on" in prepared(source="second").err
+    prepared(source="moved")
+    assert set(captions(tmp_path / "tensors")) == {"a.wav", "y.wav"}
+
+
 def test_a_dry_run_and_show_use_the_folders_trigger_word(prepared):
     prepared("--trigger", "zz")
     assert "zz, calm" in prepared("--dry-run").out

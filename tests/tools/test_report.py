@@ -75,6 +75,19 @@ def test_a_run_with_hints_is_reported_in_both_modes(fit, cli, songs, tmp_path):
         assert "planning may be on or off" in json.loads(cli("inspect", path, "--json").out)["planner"]
 
 
+def test_harm_in_one_mode_reaches_inspect_and_the_card(fit, cli, songs, tmp_path):
+    run = tmp_path / "run"
+    write_songs(songs, SONG_FRAMES, 64, hints=True)
+    fit(val_split=0.2, max_steps=2)
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    lines[-1]["hinted_val_loss"] = 2 * lines[-1]["hinted_base_val_loss"]
+    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    for path in (run / "best", run / "checkpoints/step_000002"):
+        assert "with planning off" in json.loads(cli("inspect", path, "--json").out)["planner"]
+    cli("convert", run, tmp_path / "shared")
+    assert "harmful with hints, so play it with planning off" in (tmp_path / "shared/README.md").read_text()
+
+
 def test_what_the_report_says_of_a_run_that_goes_on_from_an_adapter(fit, tmp_path):
     settings = {"val_split": 0.2, "max_steps": 1}
     fit("foreign", init_from=write_random_adapter(tmp_path / "theirs", "lora"), **settings)

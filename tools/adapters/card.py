@@ -12,8 +12,7 @@ from ...base_model import MAIN_REPOSITORY, VARIANTS
 from ...checkpoint import LOKR_FILE, LORA_FILE, AdapterWeights
 from ...console import InputError
 from ...files import read_text
-from .facts import base_size, hint_ratio_of, recorded, recorded_settings, targets_of
-from .playing import planner_advice
+from .facts import base_size, recorded, recorded_settings, targets_of, trigger_of
 
 CARD_FILE = "README.md"
 KINDS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}
@@ -72,7 +71,7 @@ def base_line(adapter: AdapterWeights) -> str:
     return f"{code(name)}, from [{repository}](https://huggingface.co/{repository})" if repository else code(name)
 
 
-def how_to_play(adapter: AdapterWeights, trigger: str) -> list[str]:
+def how_to_play(adapter: AdapterWeights, trigger: str, planning: str) -> list[str]:
     official = (
         "put the files into a folder with a name of its own and no dot in it, turn the INT8 option off, "
         "and load that folder."
@@ -91,7 +90,7 @@ def how_to_play(adapter: AdapterWeights, trigger: str) -> list[str]:
         diffusers = "it applies nothing from an adapter without `q_proj` or `k_proj`, such as this one."
     caption = f"Put {code(trigger)} in the caption." if trigger else "Describe the style in the caption."
     return [
-        f"{caption} {planner_advice(hint_ratio_of(adapter))}",
+        f"{caption} {planning}",
         "",
         f"- **The official app:** {official}",
         f"- **ComfyUI:** {comfyui}",
@@ -115,8 +114,8 @@ def seal(text: str) -> str:
     return f"<!-- acestep-lora card 1: {hashlib.sha256(text.encode()).hexdigest()[:16]} -->\n"
 
 
-def card_of(adapter: AdapterWeights) -> str:
-    trigger = plain(adapter.about.get("trigger") or "")
+def card_of(adapter: AdapterWeights, planning: str) -> str:
+    trigger = plain(trigger_of(adapter))
     lines = [
         front_matter(adapter, trigger),
         "",
@@ -127,7 +126,7 @@ def card_of(adapter: AdapterWeights) -> str:
         "",
         "## How to play it",
         "",
-        *how_to_play(adapter, trigger),
+        *how_to_play(adapter, trigger, planning),
         "",
         "## Settings",
         "",

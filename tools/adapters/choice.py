@@ -8,7 +8,7 @@ from ...base_model import Source
 from ...checkpoint import AdapterWeights, find_adapter, read_adapter
 from ...console import InputError, inline, listing, say, warn
 from ..arguments import number, user_path
-from ..report.history import History, save_in
+from ..report.history import history_in, save_in
 from ..report.verdict import advice, save_to_load
 from .facts import base_model_for, recorded
 
@@ -18,14 +18,6 @@ class ChosenAdapter:
     path: Path
     strength: float
     weights: AdapterWeights
-
-
-def history_in(folder: Path) -> History | None:
-    """None for other trainers' runs. A damaged history of ours is no reason to refuse the adapter either."""
-    try:
-        return History.read(folder)
-    except InputError:
-        return None
 
 
 def with_step(run: Path, name: str) -> str:

@@ -12,7 +12,7 @@ from ..arguments import add_model_flags, command_parser, user_path
 from .card import CARD_FILE, card_of, may_be_replaced
 from .choice import read_chosen
 from .comfyui import comfyui_lengths, write_for_comfyui
-from .facts import base_model_for, in_first_layer, published_shapes
+from .facts import base_model_for, in_first_layer, planning_for, published_shapes
 from .playing import loader_warnings
 
 
@@ -48,7 +48,7 @@ def convert_to_folder(options: argparse.Namespace) -> None:
     with whole(folder) as draft:
         write_adapter(draft, adapter)
         if writes_card:
-            write_text(draft / CARD_FILE, card_of(adapter))
+            write_text(draft / CARD_FILE, card_of(adapter, planning_for(options.adapter, adapter)))
     warn_of_loaders(folder, adapter.shape, list(adapter.modules))
     if folder.suffix.lower() == ".safetensors":
         warn(f"{inline(folder.name)} is now a folder; for one file of that name, remove it and add --for comfyui")

@@ -17,6 +17,8 @@ from ...decoder import Decoder
 from ...files import read_json
 from ...foreign_adapters import changed_shape, open_adapter_file
 from ...run_folder import CONFIG_FILE
+from ..report.history import history_in
+from ..report.verdict import measured_planning
 from ..synthetic import REAL_2B, REAL_XL, config_of
 from .playing import planner_advice
 from .verdicts import Verdicts
@@ -121,10 +123,16 @@ def hint_ratio_of(adapter: AdapterWeights) -> float:
     return ratio if isinstance(ratio, int | float) else 0
 
 
+def trigger_of(adapter: AdapterWeights) -> str:
+    """With commas between the words, if its songs or its parts have several."""
+    several = adapter.about.get("triggers")
+    return ", ".join(map(str, several)) if isinstance(several, list) else str(adapter.about.get("trigger") or "")
+
+
 def learned_by(adapter: AdapterWeights) -> dict[str, Any]:
     """The fingerprints of its songs. Other trainers and earlier releases record none."""
     record = adapter.about.get("learned")
-    unknown = {"songs": [], "held_out": [], "complete": False}
+    unknown = {"songs": [], "held_out": [], "without_id": [], "complete": False}
     return unknown | record if isinstance(record, dict) else unknown
 
 
@@ -141,6 +149,19 @@ def check_fingerprint(adapter: AdapterWeights, source: Source, fingerprint: str)
         warn(f"the adapter was trained on {recorded(adapter, 'name') or 'a model'} with other weights than {source}")
 
 
+def planning_for(path: Path, adapter: AdapterWeights) -> str:
+    """For a save inside its run's folder, what the run measured goes before how the adapter was trained."""
+    step = adapter.about.get("step")
+    validation = None
+    for folder in find_adapter(path).absolute().parents[1:3]:  # of best/ or final/, or of a checkpoint
+        history = history_in(folder)
+        if history and isinstance(step, int):
+            validation = history.validation_nearest(step)
+            break
+    measured = measured_planning(validation, "On held-out songs it") if validation else ""
+    return measured or planner_advice(hint_ratio_of(adapter))
+
+
 def describe_adapter(path: Path) -> dict[str, Any]:
     file = find_adapter(path)
     adapter = read_adapter(file)
@@ -149,7 +170,7 @@ def describe_adapter(path: Path) -> dict[str, Any]:
         facts["scale"] = adapter.shape["alpha"] / adapter.shape["rank"]
     return facts | {
         "weight_decomposition": adapter.is_decomposed,
-        "trigger": adapter.about.get("trigger"),
+        "trigger": trigger_of(adapter) or None,
         "base_size": base_size(adapter),
         "modules": len(adapter.modules),
         "targets": targets_of(adapter),
@@ -157,6 +178,6 @@ def describe_adapter(path: Path) -> dict[str, Any]:
         "rms_change": root_mean_change(adapter, list(adapter.modules)),
         "rms_change_by_layer": change_by_layer(adapter),
         "training": training_facts(adapter),
-        "planner": planner_advice(hint_ratio_of(adapter)),
+        "planner": planning_for(path, adapter),
         "loaders": Verdicts(open_adapter_file(file), adapter).by_loader(),
     }

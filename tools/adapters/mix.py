@@ -147,6 +147,9 @@ def write_mix(chosen: list[ChosenAdapter], options: argparse.Namespace, folder: 
     shapes = {name: changed_shape(factors) for one in chosen for name, factors in one.weights.modules.items()}
     rank = max(sum(one.rank_in(module) for one in ingredients) for module in shapes)
     mix = AdapterWeights({"adapter_type": "lora", "rank": rank, "alpha": rank}, {}, about_the_mix(chosen))
+    if base and any(one.weights.is_decomposed for one in chosen) and recorded(mix, "name") != base.source.name:
+        # The change was computed on this model, so the mix is right on no other.
+        mix.about["base_model"] = {"name": base.source.name, "family": base.source.config.family}
     with whole(folder) as draft:
         write_lora(draft, mix, shapes, mixed_modules(ingredients, list(shapes), rank, base))
     tell_result(ingredients, mix, folder)

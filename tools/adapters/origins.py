@@ -8,7 +8,7 @@ from ...console import InputError, inline
 from ...foreign_adapters import changed_shape
 from ..synthetic import REAL_XL
 from .choice import ChosenAdapter
-from .facts import hint_ratio_of, in_first_layer, learned_by, published_shapes, recorded
+from .facts import hint_ratio_of, in_first_layer, learned_by, published_shapes, recorded, trigger_of
 
 
 def model_sizes(adapter: AdapterWeights) -> dict[str, object]:
@@ -49,8 +49,14 @@ def learned_together(adapters: list[AdapterWeights]) -> dict[str, Any]:
     records = [learned_by(adapter) for adapter in adapters]
     songs = {song for record in records for song in record["songs"]}
     held_out = {song for record in records for song in record["held_out"]} - songs
+    without_id = {song for record in records for song in record["without_id"]}
     complete = all(record["complete"] for record in records)
-    return {"songs": sorted(songs), "held_out": sorted(held_out), "complete": complete}
+    return {
+        "songs": sorted(songs),
+        "held_out": sorted(held_out),
+        "without_id": sorted(without_id),
+        "complete": complete,
+    }
 
 
 def about_the_mix(chosen: list[ChosenAdapter]) -> dict[str, Any]:
@@ -67,7 +73,7 @@ def about_the_mix(chosen: list[ChosenAdapter]) -> dict[str, Any]:
         if recorded(adapter, "name") or recorded(adapter, "fingerprint"):
             about.setdefault("base_model", adapter.about["base_model"])
     # The trigger of an earlier mix is itself a list.
-    words = [word.strip() for adapter in adapters for word in str(adapter.about.get("trigger") or "").split(",")]
+    words = [word.strip() for adapter in adapters for word in trigger_of(adapter).split(",")]
     if trigger := ", ".join(dict.fromkeys(filter(None, words))):
         about["trigger"] = trigger
     return about

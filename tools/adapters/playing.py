@@ -9,7 +9,7 @@ def planner_advice(hint_ratio: float) -> str:
     if hint_ratio == 0:
         return f"Turn planning off: {switches}."
     if hint_ratio == 1:
-        return f"It learned only with hints, so leave planning on: {switches}."
+        return f"Its last run used hints wherever it could, so leave planning on: {switches}."
     return f"It learned with and without hints, so planning may be on or off: {switches}."
 
 

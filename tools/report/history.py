@@ -221,3 +221,11 @@ def without_song(draws: list[Draw]) -> list[Draw]:
 def evened_out(draws: list[Draw]) -> list[Draw]:
     """The training loss as the verdict judges it and the report plots it."""
     return without_song(without_time(draws)) if draws else []
+
+
+def history_in(folder: Path) -> History | None:
+    """None for other trainers' runs. A damaged history of ours is no reason to refuse the adapter either."""
+    try:
+        return History.read(folder)
+    except InputError:
+        return None

@@ -214,13 +214,13 @@ def advice_on(folder: str, validation: Validation, is_trusted: bool) -> str:
     return f"No saved adapter clearly beats the base model on {songs}; the one to try is {folder}."
 
 
-def measured_planning(validation: Validation) -> str:
+def measured_planning(validation: Validation, save: str = "That save") -> str:
     """Empty unless the adapter does harm in just one of the two modes."""
     if not validation.hinted or harms(validation) == harms(validation.hinted):
         return ""
     if harms(validation):
-        return "That save does no harm with hints, so play it with planning on."
-    return "That save is harmful with hints, so play it with planning off."
+        return f"{save} does no harm with hints, so play it with planning on."
+    return f"{save} is harmful with hints, so play it with planning off."
 
 
 def planning(history: History) -> str:

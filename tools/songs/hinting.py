@@ -52,7 +52,7 @@ def stored_job(path: Path) -> Job:
         if missing := [name for name in ("caption", "lyrics") if not isinstance(metadata.get(name), str)]:
             raise InputError(
                 f"it stores no {' or '.join(missing)}, which the instruction for hints is encoded with; "
-                "run `prepare` with --hints on the song's audio"
+                "run `prepare` with --hints on the song's audio, into a new --tensor-dir"
             )
         text, doubts = song_text(metadata)
         for doubt in doubts:

@@ -29,6 +29,7 @@ class Job:
     given_caption: str = ""  # by --caption, now or earlier
     piece: Piece | None = None
     song_id: str = ""
+    recording_id: str = ""  # of a cue sheet's track
     frames: int = 0  # an estimate, until its latents are there
     recording_key: str = ""  # the audio key of its whole audio file
     audio_key: str = ""  # changes with all that decides the latents

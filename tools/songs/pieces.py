@@ -15,7 +15,7 @@ from ...console import InputError, inline, say, warn
 from ...decoder import FRAMES_PER_SECOND
 from .audio import NOT_FINITE, SAMPLES_A_FRAME, AudioReader, check_length, survey
 from .cues import Sheet, Track
-from .cuts import hear, quiet_cuts
+from .cuts import hear, quiet_cuts, song_id_of
 from .jobs import Job, Piece, left_out_if_bad
 from .overview import aligned
 from .prompts import INSTRUMENTAL
@@ -149,6 +149,8 @@ def pieces_of(job: Job, sheet: Sheet | None, options: argparse.Namespace) -> lis
     stretches = stretches_of(job, sheet, options)
     if len(stretches) == 1:
         return [job]
+    if sheet:
+        job.recording_id = song_id_of(job.entry.path)
     pieces = [piece_job(job, number, stretch) for number, stretch in enumerate(stretches, 1)]
     tell_cuts(job, sheet, pieces, stretches)
     tell_of_lost_lyrics(job, stretches, options)

@@ -64,7 +64,9 @@ class Preparation:
                 self.folder.add_song_id(job.name, job.song_id)
 
     def finish(self, jobs: list[Job]) -> None:
-        self.folder.finish({job.name: job.recording_key for job in healthy(jobs)}, self.options.source, self.about)
+        current = {job.name: job.recording_key for job in healthy(jobs)}
+        audio_names = {plain_name(job.entry.path.name) for job in healthy(jobs)}
+        self.folder.finish(current, audio_names, self.options.source, self.about)
 
     # The keys are stored in every prepared file. Whatever is added to one must leave it as it was for other songs.
 
@@ -179,11 +181,13 @@ class Preparation:
             metadata |= {"filename": PurePosixPath(job.entry.name).name, "audio_path": plain_name(str(path))}
         else:
             stored = stored_metadata(path)
-            metadata |= {key: str(stored[key]) for key in ("filename", "audio_path") if key in stored}
+            metadata |= {key: str(stored[key]) for key in ("filename", "audio_path", "recording_id") if key in stored}
         if job.repeat:
             metadata["repeat"] = job.repeat
         if job.song_id:
             metadata["song_id"] = job.song_id
+        if job.recording_id:
+            metadata["recording_id"] = job.recording_id
         return {
             **metadata,
             **self.about,

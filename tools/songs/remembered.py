@@ -1,6 +1,6 @@
 """What a tensor folder remembers from earlier commands: its trigger word, and the captions that --caption gave.
 
-It is read from the songs' own files, so it holds for a folder of any release, and of any tool that stores the word.
+It is read from the songs' files and the manifest, so it holds for any release, and any tool that stores the word.
 """
 
 import contextlib
@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...console import InputError
-from ...song_files import plain_name
+from ...song_files import has_trigger, plain_name
 from .prompts import TAG_POSITIONS
 from .record import Entry
 from .stored import part_of, stored_metadata, without_appended
-from .tensor_folder import counted_files, file_name_for
+from .tensor_folder import counted_files, file_name_for, manifest_trigger
 
 
 class Earlier(NamedTuple):
@@ -33,8 +33,10 @@ def position_in(metadata: dict[str, Any], trigger: str) -> str | None:
     return "prepend" if without_appended(caption, trigger) == caption else "append"
 
 
-def earlier_from(metadata: dict[str, Any]) -> Earlier:
+def earlier_from(metadata: dict[str, Any], of_manifest: str) -> Earlier:
     trigger = str(metadata.get("custom_tag") or "").strip()
+    if of_manifest and "custom_tag" not in metadata and has_trigger(str(metadata.get("caption")), of_manifest):
+        trigger = of_manifest
     given_caption = str(part_of(metadata, "prepared").get("given_caption") or "")
     return Earlier(trigger, position_in(metadata, trigger) if trigger else None, given_caption)
 
@@ -54,7 +56,8 @@ class Remembered:
         for file in counted_files(folder) if folder else []:
             with contextlib.suppress(InputError):  # a damaged file is made again
                 stored[plain_name(file.name)] = stored_metadata(file)
-        songs = [earlier_from(metadata) for metadata in stored.values()]
+        of_manifest = manifest_trigger(folder).get("custom_tag", "").strip() if folder else ""
+        songs = [earlier_from(metadata, of_manifest) for metadata in stored.values()]
         self.by_name: dict[str, Earlier] = {}
         self.by_path: dict[str, Earlier] = {}
         for (name, metadata), song in zip(stored.items(), songs, strict=True):

@@ -15,8 +15,8 @@ import filelock
 import torch
 from torch import Tensor
 
-from ...console import InputError, inline, listing, say
-from ...files import TensorFile, load_pickle, reader_prefix, remove, whole, write_json, write_tensors
+from ...console import InputError, inline, listing, say, warn
+from ...files import TensorFile, load_pickle, read_json, reader_prefix, remove, whole, write_json, write_tensors
 from ...song_files import (
     MANIFEST_FILE,
     UNFINISHED_PREPARE,
@@ -67,6 +67,17 @@ def files_by_name(folder: Path) -> dict[str, Path]:
     return {plain_name(file.name): file for file in tensor_files_in(folder)}
 
 
+def manifest_trigger(folder: Path) -> dict[str, str]:
+    """The official app keeps `custom_tag` and `tag_position` in the manifest, and not in its songs' files."""
+    try:
+        about = read_json(folder / MANIFEST_FILE, "mend it").get("metadata")
+    except InputError:
+        return {}
+    if not isinstance(about, dict):
+        return {}
+    return {key: about[key] for key in ("custom_tag", "tag_position") if isinstance(about.get(key), str)}
+
+
 def counted_files(folder: Path) -> list[Path]:
     """Those that training would take. Where the manifest is damaged, all count."""
     try:
@@ -114,7 +125,7 @@ class TensorFolder:
         self.present = files_by_name(path)
         self.ours: dict[str, dict[str, Any]] = {}  # how each whole file of ours was made
         self.song_ids: dict[str, str] = {}
-        self.foreign = set()
+        self.foreign: dict[str, str] = {}  # each file of another tool, with the name of its audio
         for name, file in self.present.items():
             with contextlib.suppress(InputError):  # a damaged file is made again
                 stored = load_pickle(file)
@@ -124,7 +135,7 @@ class TensorFolder:
                     self.ours[name] = made
                     self.song_ids[name] = str(metadata_of(stored).get("song_id", ""))
                 else:
-                    self.foreign.add(name)
+                    self.foreign[name] = str(metadata_of(stored).get("filename")) if isinstance(stored, dict) else ""
         self.name_with_audio = {made.get("audio"): name for name, made in self.ours.items()}
 
     def file(self, name: str) -> Path:
@@ -180,16 +191,34 @@ class TensorFolder:
                 names &= set(manifest_names(self.path / MANIFEST_FILE))
         return names
 
-    def finish(self, current: dict[str, str], source: Path, about: dict[str, Any]) -> None:
+    def tell_of_unlisted(self, unlisted: list[str], source: Path) -> None:
+        say(f"The manifest leaves out {listing(unlisted)}, which no present song gives")
+        songs = [Path(str(self.ours[name].get("file"))) for name in unlisted if name in self.ours]
+        gone = {
+            song.parent for song in songs if not song.exists() and not song.resolve().is_relative_to(source.resolve())
+        }
+        if gone:
+            warn(
+                f"songs that were in {listing(map(str, sorted(gone)))} are no longer trained on; "
+                "if they have only moved, prepare their new folder into this --tensor-dir too"
+            )
+
+    def finish(self, current: dict[str, str], audio_names: set[str], source: Path, about: dict[str, Any]) -> None:
         """Lists the current songs, each with its recording's key, and whatever came from elsewhere. Deletes none."""
         elsewhere = self.from_elsewhere(current, source)
         names = sorted({*current, *elsewhere})
         if names:
+            about = manifest_trigger(self.path) | about
             write_json(self.path / MANIFEST_FILE, {"metadata": about, "samples": names, "num_samples": len(names)})
         elif self.present:
             say("No song could be prepared, so the folder keeps the songs that it had")
         if kept := sorted(elsewhere - set(current)):
             say(f"The manifest also lists {listing(kept)}, which came from elsewhere")
+        if twice := [name for name in kept if self.foreign.get(name) in audio_names]:
+            warn(
+                f"another tool made {listing(twice)} from audio with the names of these songs; if it is the same, "
+                "delete those files, or each song is learned twice and may be held out as well"
+            )
         if names and (unlisted := sorted(self.present.keys() - set(names))):
-            say(f"The manifest leaves out {listing(unlisted)}, which no present song gives")
+            self.tell_of_unlisted(unlisted, source)
         remove(self.staging.path)
