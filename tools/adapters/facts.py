@@ -17,10 +17,9 @@ from ...decoder import Decoder
 from ...files import read_json
 from ...foreign_adapters import changed_shape, open_adapter_file
 from ...run_folder import CONFIG_FILE
-from ..report.history import history_in
-from ..report.verdict import measured_planning
+from ..report.history import Validation, history_in
+from ..report.verdict import planning_from
 from ..synthetic import REAL_2B, REAL_XL, config_of
-from .playing import planner_advice
 from .verdicts import Verdicts
 
 
@@ -149,17 +148,19 @@ def check_fingerprint(adapter: AdapterWeights, source: Source, fingerprint: str)
         warn(f"the adapter was trained on {recorded(adapter, 'name') or 'a model'} with other weights than {source}")
 
 
-def planning_for(path: Path, adapter: AdapterWeights) -> str:
-    """For a save inside its run's folder, what the run measured goes before how the adapter was trained."""
+def validation_of(path: Path, adapter: AdapterWeights) -> Validation | None:
+    """The nearest one, for a save that is still inside its run's folder."""
     step = adapter.about.get("step")
-    validation = None
+    if not isinstance(step, int):
+        return None
     for folder in find_adapter(path).absolute().parents[1:3]:  # of best/ or final/, or of a checkpoint
-        history = history_in(folder)
-        if history and isinstance(step, int):
-            validation = history.validation_nearest(step)
-            break
-    measured = measured_planning(validation, "On held-out songs it") if validation else ""
-    return measured or planner_advice(hint_ratio_of(adapter))
+        if history := history_in(folder):
+            return history.validation_nearest(step)
+    return None
+
+
+def planning_for(path: Path, adapter: AdapterWeights) -> str:
+    return planning_from(validation_of(path, adapter), hint_ratio_of(adapter), "On held-out songs it")
 
 
 def describe_adapter(path: Path) -> dict[str, Any]:

@@ -223,9 +223,13 @@ def measured_planning(validation: Validation, save: str = "That save") -> str:
     return f"{save} is harmful with hints, so play it with planning off."
 
 
-def planning(history: History) -> str:
+def planning_from(validation: Validation | None, hint_ratio: float, save: str) -> str:
     """Whether to let the apps plan the song. What was measured goes before how the adapter was trained."""
+    measured = measured_planning(validation, save) if validation else ""
+    return measured or planner_advice(hint_ratio)
+
+
+def planning(history: History) -> str:
     save = save_to_load(history)
     validation = history.validation_nearest(save.step) if save else None
-    measured = measured_planning(validation) if validation else ""
-    return measured or planner_advice(history.hint_ratio)
+    return planning_from(validation, history.hint_ratio, "That save")

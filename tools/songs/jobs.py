@@ -18,6 +18,7 @@ class Piece(NamedTuple):
     start: int
     end: int
     whole_name: str  # of the tensor file that the uncut recording would have
+    is_of_a_track: bool  # of a cue sheet, so that its song_id is not its recording's
 
 
 @dataclass
@@ -29,7 +30,6 @@ class Job:
     given_caption: str = ""  # by --caption, now or earlier
     piece: Piece | None = None
     song_id: str = ""
-    recording_id: str = ""  # of a cue sheet's track
     frames: int = 0  # an estimate, until its latents are there
     recording_key: str = ""  # the audio key of its whole audio file
     audio_key: str = ""  # changes with all that decides the latents

@@ -15,7 +15,7 @@ from ...console import InputError, inline, say, warn
 from ...decoder import FRAMES_PER_SECOND
 from .audio import NOT_FINITE, SAMPLES_A_FRAME, AudioReader, check_length, survey
 from .cues import Sheet, Track
-from .cuts import hear, quiet_cuts, song_id_of
+from .cuts import hear, quiet_cuts
 from .jobs import Job, Piece, left_out_if_bad
 from .overview import aligned
 from .prompts import INSTRUMENTAL
@@ -89,7 +89,7 @@ def has_untimed_lyrics(job: Job) -> bool:
     return job.text.lyrics != INSTRUMENTAL and not job.entry.timed_lyrics
 
 
-def piece_job(whole: Job, number: int, stretch: Stretch) -> Job:
+def piece_job(whole: Job, number: int, stretch: Stretch, sheet: Sheet | None) -> Job:
     lyrics = INSTRUMENTAL if whole.text.lyrics == INSTRUMENTAL else lyrics_of(stretch, whole.entry.timed_lyrics)
     entry = dataclasses.replace(whole.entry, name=f"{whole.entry.name}#{number}", sources=dict(whole.entry.sources))
     if lyrics == INSTRUMENTAL:
@@ -99,7 +99,7 @@ def piece_job(whole: Job, number: int, stretch: Stretch) -> Job:
         entry=entry,
         name=piece_name(whole.name, number),
         text=dataclasses.replace(whole.text, lyrics=lyrics),
-        piece=Piece(stretch.start, stretch.end, whole.name),
+        piece=Piece(stretch.start, stretch.end, whole.name, is_of_a_track=sheet is not None),
         song_id=stretch.song_id,
         frames=stretch.end - stretch.start,
     )
@@ -149,9 +149,7 @@ def pieces_of(job: Job, sheet: Sheet | None, options: argparse.Namespace) -> lis
     stretches = stretches_of(job, sheet, options)
     if len(stretches) == 1:
         return [job]
-    if sheet:
-        job.recording_id = song_id_of(job.entry.path)
-    pieces = [piece_job(job, number, stretch) for number, stretch in enumerate(stretches, 1)]
+    pieces = [piece_job(job, number, stretch, sheet) for number, stretch in enumerate(stretches, 1)]
     tell_cuts(job, sheet, pieces, stretches)
     tell_of_lost_lyrics(job, stretches, options)
     return pieces

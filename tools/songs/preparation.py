@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -36,6 +37,7 @@ class Preparation:
         self.vae = vae
         self.folder = TensorFolder(options.tensor_dir)
         self.staging = self.folder.staging
+        self.recording_id = functools.cache(song_id_of)  # the tracks of a recording share one decoding
         self.recording_keys: dict[Path, str] = {}
         self.vae_stamp = stamp([vae.file(VAE_FILE)]) if vae else None
         self.text_stamp = conditioner.stamp()
@@ -186,8 +188,8 @@ class Preparation:
             metadata["repeat"] = job.repeat
         if job.song_id:
             metadata["song_id"] = job.song_id
-        if job.recording_id:
-            metadata["recording_id"] = job.recording_id
+        if job.piece and job.piece.is_of_a_track:
+            metadata["recording_id"] = self.recording_id(path)
         return {
             **metadata,
             **self.about,

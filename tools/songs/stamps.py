@@ -162,13 +162,16 @@ def has_times_twice(rows: list[StampedRow]) -> bool:
     return len(set(starts)) <= 2 * len(starts) / 3
 
 
-def read_stamped(rows: list[str], stamp: re.Pattern[str], is_lrc: bool, may_be_typed: bool) -> list[Line]:
-    stamped = [split_stamps(row, stamp, is_lrc) for row in rows]
-    if gives_starts_and_ends(stamped):
-        return [row.line for row in stamped]
-    repeats_lines = any(len(row.times) > 1 for row in stamped)
-    is_from_a_player = not may_be_typed or has_times_twice(stamped)
-    if is_lrc and (repeats_lines or (is_from_a_player and not starts_again(stamped))):
+def is_ordered_by_its_times(rows: list[StampedRow], is_from_a_player: bool) -> bool:
+    """Of text whose times look like LRC's."""
+    if any(len(row.times) > 1 for row in rows):
+        return not gives_starts_and_ends(rows)
+    return (is_from_a_player or has_times_twice(rows)) and not starts_again(rows)
+
+
+def read_stamped(rows: list[str], is_lrc: bool, is_from_a_player: bool) -> list[Line]:
+    stamped = [split_stamps(row, STAMP, is_lrc) for row in rows]
+    if is_lrc and is_ordered_by_its_times(stamped, is_from_a_player):
         return in_the_order_sung(stamped, most_letters=MOST_GROWTH * sum(len(row) + 1 for row in rows))
     return [row.line for row in stamped]
 
@@ -191,12 +194,12 @@ def read_sheet(text: str, is_lrc_file: bool, is_tag: bool) -> Sheet:
         times_as_players_do = all(LRC_STAMP.match(row) for row in stamped) or any(map(ONLY_IN_LRC.match, stamped))
         is_lrc = is_lrc_file or has_header or times_as_players_do
         body = [row for row in rows if not LRC_HEADER.fullmatch(row)]
-        may_be_typed = not (is_lrc_file or has_header or is_tag)
-        return Sheet(read_stamped(body, STAMP, is_lrc, may_be_typed), bool(stamped), is_lrc, headers)
+        is_from_a_player = is_lrc_file or has_header or is_tag
+        return Sheet(read_stamped(body, is_lrc, is_from_a_player), bool(stamped), is_lrc, headers)
 
     worded = [row for row in rows if row and not row.startswith("[")]
     if len(worded) > 1 and all(BARE_STAMP.match(row) for row in worded):  # one line may be "3:00 in the morning"
-        return Sheet(read_stamped(rows, BARE_STAMP, is_lrc=False, may_be_typed=True), is_timed=True)
+        return Sheet([split_stamps(row, BARE_STAMP, is_lrc=False).line for row in rows], is_timed=True)
     return Sheet([Line(row) for row in text.split("\n")])
 
 

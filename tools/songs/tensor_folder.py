@@ -67,6 +67,10 @@ def files_by_name(folder: Path) -> dict[str, Path]:
     return {plain_name(file.name): file for file in tensor_files_in(folder)}
 
 
+def lies_in(song: Path, folder: Path) -> bool:
+    return song.resolve().is_relative_to(folder.resolve())
+
+
 def manifest_trigger(folder: Path) -> dict[str, str]:
     """The official app keeps `custom_tag` and `tag_position` in the manifest, and not in its songs' files."""
     try:
@@ -129,13 +133,14 @@ class TensorFolder:
         for name, file in self.present.items():
             with contextlib.suppress(InputError):  # a damaged file is made again
                 stored = load_pickle(file)
-                made = metadata_of(stored).get("prepared") if isinstance(stored, dict) else None
+                metadata = metadata_of(stored) if isinstance(stored, dict) else {}
+                made = metadata.get("prepared")
                 if isinstance(made, dict):
                     live_tensors(stored)
                     self.ours[name] = made
-                    self.song_ids[name] = str(metadata_of(stored).get("song_id", ""))
+                    self.song_ids[name] = str(metadata.get("song_id", ""))
                 else:
-                    self.foreign[name] = str(metadata_of(stored).get("filename")) if isinstance(stored, dict) else ""
+                    self.foreign[name] = str(metadata.get("filename", ""))
         self.name_with_audio = {made.get("audio"): name for name, made in self.ours.items()}
 
     def file(self, name: str) -> Path:
@@ -183,7 +188,7 @@ class TensorFolder:
         names = set(self.foreign)
         for name, made in self.ours.items():
             song = Path(str(made.get("file")))
-            is_outside = song.exists() and not song.resolve().is_relative_to(source.resolve())
+            is_outside = song.exists() and not lies_in(song, source)
             if is_outside and made.get("recording", made.get("audio")) not in recordings:
                 names.add(name)
         if (self.path / MANIFEST_FILE).exists():
@@ -194,9 +199,7 @@ class TensorFolder:
     def tell_of_unlisted(self, unlisted: list[str], source: Path) -> None:
         say(f"The manifest leaves out {listing(unlisted)}, which no present song gives")
         songs = [Path(str(self.ours[name].get("file"))) for name in unlisted if name in self.ours]
-        gone = {
-            song.parent for song in songs if not song.exists() and not song.resolve().is_relative_to(source.resolve())
-        }
+        gone = {song.parent for song in songs if not song.exists() and not lies_in(song, source)}
         if gone:
             warn(
                 f"songs that were in {listing(map(str, sorted(gone)))} are no longer trained on; "
