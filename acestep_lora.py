@@ -2,13 +2,15 @@
 
 This file is the whole procedure, in reading order:
 
-1. the optimizer, the schedule (LinearLR, then cosine, in a SequentialLR) and the GradScaler;
-2. epochs, and the windows of songs that make one update each, with the remainder flushed;
-3. one pass: autocast, noising, the loss, backward;
-4. the update (unscale, clip, step), and one whole step of the run;
-5. validation;
-6. `fit`, the loop over these, which also saves (checkpoint.py writes the adapter's safetensors);
-7. `train`, which has run_setup.py check the input and load the model, and then calls `fit`.
+1. the objective: noising, autocast, the loss and backward;
+2. the optimizer, the schedule (LinearLR, then cosine, in a SequentialLR) and the GradScaler;
+3. one update: accumulation with the remainder flushed, unscaling, clipping and the step;
+4. validation against the base model;
+5. `fit`, the loop over these, which also saves;
+6. the engine, which says how passes are run, and the exchange between torchrun's processes;
+7. setting a run up;
+8. showing it;
+9. `train`, and the command line.
 """
 
 import os
@@ -18,55 +20,233 @@ if not __package__:
     # This block is no part of training. It lets the relative imports below work without an installed package,
     # so that our `data` and `checkpoint` never shadow a host repository's modules of those names.
     __path__ = [os.path.dirname(os.path.abspath(__file__))]
-    __package__ = __name__
-    if __spec__ is not None:
-        __package__ = __spec__.name
+    __package__ = __spec__.name if __spec__ else __name__
+    if __spec__:
         __spec__.submodule_search_locations = __path__
-        sys.modules.setdefault(__package__, sys.modules[__name__])
+    sys.modules.setdefault(__package__, sys.modules[__name__])
+    sys.modules[f"{__package__}.acestep_lora"] = sys.modules[__name__]
 
+import atexit
+import dataclasses
+import datetime
+import importlib
 import itertools
 import math
+import signal
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from functools import cache, partial
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from statistics import fmean, stdev
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import ConstantLR, CosineAnnealingLR, LinearLR, LRScheduler, SequentialLR
+from torch.utils.checkpoint import checkpoint
 
-from .base_model import BaseModel, load_decoder
-from .checkpoint import load_adapter
-from .cli import run_command
-from .console import InputError, Listener, RunError, say, warn
-from .data import Batch, Dataset, Example, SongLoss, Window, prefetched, to_batch
-from .device import seeded
-from .injection import Adapter
-from .memory import errors_explained, rehearse
-from .options import TrainConfig
-from .run_folder import Saver, step_line, validation_line
-from .run_setup import Run, set_up
-from .training_state import EpochEnd, TrainingState, Watchdog, ctrl_c_held_back
+from .checkpoint import (
+    AdapterWeights,
+    Checkpoint,
+    Progress,
+    RunFolder,
+    State,
+    advised_save,
+    changed_songs,
+    check_same_run,
+    differences,
+    find_adapter,
+    locked,
+    read_adapter,
+    run_around,
+    saved_step,
+)
+from .data import (
+    NOTHING_LEARNED,
+    Batch,
+    Dataset,
+    Example,
+    Learned,
+    Song,
+    SongLoss,
+    audio_groups,
+    choose_held_out,
+    learned_after,
+    read_songs,
+    to_batch,
+    usable_songs,
+)
+from .decoder import (
+    FRAMES_PER_SECOND,
+    BaseModel,
+    Decoder,
+    ModelConfig,
+    Source,
+    empty_decoder,
+    external_config,
+    find_model,
+    frozen,
+    load_model,
+    settings_for_external,
+    usual_shift,
+    wrap_external_decoder,
+)
+from .injection import Adapter, attach, choose_targets, injected, linear_shapes, match_modules
+from .settings import (
+    ATTENTION_TARGETS,
+    CONFIG_FILE,
+    DEFAULT_LR,
+    DERIVED,
+    DTYPES,
+    INFO_FILE,
+    RECIPE,
+    TRAINS_ALONE,
+    InputError,
+    Result,
+    RunError,
+    TrainConfig,
+    __version__,
+    check_kernels,
+    choose_device,
+    choose_precision,
+    filled_in,
+    flag,
+    launch,
+    listing,
+    parse_flags,
+    progress_bar,
+    read_json,
+    require_extra,
+    return_freed_pages,
+    say,
+    settings_of,
+    shape_of,
+    shell_lines,
+    warn,
+    with_absolute_paths,
+    write_line,
+)
 
-__all__ = ["InputError", "RunError", "TrainConfig", "TrainResult", "load_adapter", "load_decoder", "train"]
+__all__ = [
+    "InputError",
+    "RunError",
+    "TrainConfig",
+    "TrainResult",
+    "__version__",
+    "load_adapter",
+    "load_decoder",
+    "train",
+]
 
+MAX_SKIPS_IN_A_ROW = 5
+SAFETY_SECONDS = 9 * 60  # between saves, so that with the step in progress a kill loses about ten minutes at most
+
+Event = dict[str, Any]
+Listener = Callable[[Event], object]
 LossFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
 @dataclass(frozen=True)
 class TrainResult:
     steps: int
-    adapter_path: Path  # final/, or the checkpoint of a run that was asked to stop
+    adapter_path: Path | None  # the advised save, or a stopped run's checkpoint. None if every save does harm
     finished: bool
 
 
-# 1. The optimizer, the schedule and the scaler
+@dataclass
+class Run:
+    """All that the loop works with."""
+
+    config: TrainConfig  # with every setting decided
+    data: Dataset
+    model: BaseModel
+    adapter: Adapter
+    loss: LossFunction
+    state: State  # the optimizer, the scaler and the progress
+    scheduler: LRScheduler
+    engine: "Engine"
+    folder: RunFolder
+    record: dict[str, Any]  # what its checkpoints record of it
+    about: dict[str, Any]  # what its adapters record
+    listeners: list[Listener]
+    stop: threading.Event | None
+    base_losses: dict[bool, list[SongLoss]] = field(default_factory=dict)  # in validation, without hints and with
+    is_asked_to_stop: bool = False
+    skips_in_a_row: int = 0
+    saved_at: float = 0.0
+
+    def emit(self, event: str, **values: Any) -> None:
+        for listener in self.listeners:
+            answer = listener({"event": event, "step": self.state.progress.step, **values})
+            # Only a truth value counts, because a listener may end with a call that returns something else.
+            if (isinstance(answer, bool | np.bool_) or getattr(answer, "dtype", None) is torch.bool) and answer:
+                self.is_asked_to_stop = True
+
+    def log(self, line: dict[str, Any]) -> None:
+        if launch().rank == 0:
+            self.folder.log({"step": self.state.progress.step, **line})
+
+
+# 1. The objective
+
+
+def noised(clean: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+    """clean, noise: [B, T, 64]; t: [B], where 1 is pure noise."""
+    return torch.lerp(clean, noise, t[:, None, None])
+
+
+def flow_loss(prediction: Tensor, target: Tensor, t: Tensor) -> Tensor:
+    """prediction, target: [B, T, 64] in fp32; t: [B]. Each song's mean squared error: [B]."""
+    return (prediction - target).square().mean((1, 2))
+
+
+def min_snr_weight(t: Tensor, gamma: float) -> Tensor:
+    """min(snr, gamma) / snr, written so that it is 1 at t = 1, where the snr is 0."""
+    snr = ((1 - t) / t).square()
+    return (gamma / snr).clamp(max=1)
+
+
+def autocast(model: BaseModel) -> torch.autocast:
+    if model.dtype == torch.float32:
+        return torch.autocast(model.device.type, enabled=False)
+    # A CUDA graph cannot use autocast's cache of converted weights.
+    return torch.autocast(model.device.type, model.dtype, cache_enabled=False)
+
+
+def predict(model: BaseModel, batch: Batch) -> Tensor:
+    """The velocity from the clean latents towards the noise, as the model sees it: [B, T, 64] in fp32."""
+    with autocast(model):
+        noisy = noised(batch.clean, batch.noise, batch.t)
+        return model.velocity(noisy, batch.t, batch.context, batch.conditions)
+
+
+def training_pass(run: Run, batch: Batch) -> Tensor:
+    """Adds the batch's share of the update's mean loss to the gradient. Returns each song's loss: [B]."""
+    if batch.is_preserved:  # songs of --preserve-dir, whose target is the base model's own prediction
+        with torch.no_grad(), run.adapter.disabled():
+            target = predict(run.model, batch)
+        losses = flow_loss(predict(run.model, batch), target, batch.t)
+    else:
+        losses = run.loss(predict(run.model, batch), batch.noise - batch.clean, batch.t)
+        if losses.shape != batch.t.shape:
+            raise RunError(f"the loss function returned the shape {list(losses.shape)}; return one value for each song")
+        if run.config.loss_weighting == "min_snr":
+            losses = losses * min_snr_weight(batch.t, run.config.snr_gamma)
+    run.state.scaler.scale((losses * batch.share).sum()).backward()
+    return losses.detach()
+
+
+# 2. The optimizer, the schedule and the scaler
 
 
 def make_optimizer(weights: list[Tensor], config: TrainConfig) -> Optimizer:
@@ -75,6 +255,12 @@ def make_optimizer(weights: list[Tensor], config: TrainConfig) -> Optimizer:
         from bitsandbytes.optim import AdamW8bit
 
         return AdamW8bit(weights, lr=config.lr, weight_decay=config.weight_decay)
+    if config.optimizer_type == "prodigy":
+        from prodigyopt import Prodigy
+
+        # The warm-up would otherwise be mistaken for a step size that is too small.
+        options = {"safeguard_warmup": True, "use_bias_correction": True}
+        return Prodigy(weights, lr=config.lr, weight_decay=config.weight_decay, **options)
     # On MPS, the fused kernel does not take a GradScaler's arguments in every version of torch.
     fused = weights[0].device.type in ("cpu", "cuda", "xpu")
     return AdamW(weights, lr=config.lr, weight_decay=config.weight_decay, fused=fused)
@@ -108,120 +294,38 @@ def make_scaler(device: torch.device, config: TrainConfig) -> GradScaler:
     In bf16 and fp32 the scaler is disabled, and its calls pass straight through.
     """
     scaler = GradScaler(device.type, enabled=config.precision == "fp16")
-    # It sets itself up at its first use, which must also happen in a process whose first window holds no song.
+    # It sets itself up at its first use, which must also happen in a process whose first update holds no song.
     scaler.scale(torch.zeros((), device=device))
     return scaler
 
 
-# 2. Epochs and windows
+# 3. One update
 
 
-def windows(data: Dataset, first_epoch: int, position: int) -> Iterator[Window]:
-    """The songs of each update: batch size x accumulation x processes of them, epoch after epoch."""
+def updates(data: Dataset, first_epoch: int, position: int) -> Generator[list[Example], None, None]:
+    """The examples of each update: batch size x accumulation x processes songs, epoch after epoch."""
     for epoch in itertools.count(first_epoch):
-        turns = data.shuffled_turns(epoch)
-        while position + data.window_size <= len(turns):
-            yield data.load_window(turns[position : position + data.window_size], epoch, position)
-            position += data.window_size
-        # The remainder is flushed: the songs left over make a shorter window, with an update of their own.
-        remainder = turns[position:]
-        if remainder:
-            yield data.load_window(remainder, epoch, position)
+        items = data.shuffled_items(epoch)
+        # The remainder is flushed: an epoch's last songs are just a shorter slice, with an update of their own.
+        for start in range(position, len(items), data.songs_per_update):
+            yield data.training_examples(items[start : start + data.songs_per_update], epoch, start)
         position = 0
 
 
-# 3. One pass, and the passes of a window
+def accumulate(run: Run, examples: list[Example]) -> list[SongLoss]:
+    """Leaves the gradient of the update's mean loss in the adapter."""
+    run.adapter.gradient.zero_()
+    losses = run.engine.run(training_pass, run, examples)
+    if launch().world_size > 1:  # each process has computed its share of the update
+        dist.all_reduce(run.adapter.gradient)
+    return sorted(gathered(losses))
 
 
-def noised(clean: Tensor, noise: Tensor, t: Tensor) -> Tensor:
-    """clean, noise: [B, T, 64]; t: [B], where 1 is pure noise."""
-    return torch.lerp(clean, noise, t[:, None, None])
-
-
-def flow_loss(prediction: Tensor, target: Tensor, t: Tensor) -> Tensor:
-    """prediction, target: [B, T, 64] in fp32; t: [B]. Each song's mean squared error: [B]."""
-    return (prediction - target).square().mean((1, 2))
-
-
-def min_snr_weight(t: Tensor, gamma: float) -> Tensor:
-    """min(snr, gamma) / snr, written so that it is 1 at t = 1, where the snr is 0."""
-    snr = ((1 - t) / t).square()
-    return (gamma / snr).clamp(max=1)
-
-
-def autocast(model: BaseModel) -> torch.autocast:
-    if model.dtype == torch.float32:
-        return torch.autocast(model.device.type, enabled=False)
-    # A CUDA graph cannot use autocast's cache of converted weights.
-    return torch.autocast(model.device.type, model.dtype, cache_enabled=False)
-
-
-def predict(batch: Batch, model: BaseModel) -> Tensor:
-    """The velocity from the clean latents towards the noise, as the model sees it: [B, T, 64] in fp32."""
-    with autocast(model):
-        noisy = noised(batch.clean, batch.noise, batch.t)
-        return model.velocity(noisy, batch.t, batch.context, batch.conditions, batch.live_rows)
-
-
-def training_pass(
-    batch: Batch, model: BaseModel, scaler: GradScaler, loss: LossFunction, config: TrainConfig
-) -> Tensor:
-    """Adds the batch's share of the window's mean loss to the gradient. Returns each song's loss."""
-    losses = loss(predict(batch, model), batch.noise - batch.clean, batch.t)
-    if losses.shape != batch.t.shape:
-        raise RunError(f"the loss function returned the shape {list(losses.shape)}; return one value for each song")
-    if config.loss_weighting == "min_snr":
-        losses = losses * min_snr_weight(batch.t, config.snr_gamma)
-    part_of_window_loss = (losses * batch.share).sum()  # a share is 1 / the number of examples in the window
-    scaler.scale(part_of_window_loss).backward()
-    return losses.detach()
-
-
-def preservation_pass(batch: Batch, model: BaseModel, scaler: GradScaler, adapter: Adapter) -> Tensor:
-    """The same for songs of --preserve-dir, whose target is the base model's own prediction."""
-    with torch.no_grad(), adapter.disabled():
-        target = predict(batch, model)
-    losses = flow_loss(predict(batch, model), target, batch.t)
-    part_of_window_loss = (losses * batch.share).sum()  # these shares include --preserve-weight
-    scaler.scale(part_of_window_loss).backward()
-    return losses.detach()
-
-
-def accumulate(batches: list[list[Example]], run: Run, scaler: GradScaler, loss: LossFunction) -> list[SongLoss]:
-    """Leaves the gradient of the batches in the adapter. Without graphs, `graphs.run(f, *args)` is just `f(*args)`."""
-    model = run.model
-    graphs = run.runner.graphs
-    run.adapter.gradient.zero_()  # every weight's .grad is a view of this tensor
-    losses = []
-    for examples in batches:
-        batch = to_batch(examples, model.null_condition, model.device)
-        run.adapter.draw_dropout(examples[0].seed)
-        # A caller's loss or module may draw random numbers, which must come again on resuming.
-        with seeded(model.device, examples[0].seed):
-            if examples[0].is_preserved:
-                losses.append(graphs.run(preservation_pass, batch, model, scaler, run.adapter))
-            else:
-                losses.append(graphs.run(training_pass, batch, model, scaler, loss, run.config))
-    return read_losses(batches, losses)
-
-
-def read_losses(batches: list[list[Example]], losses: list[Tensor]) -> list[SongLoss]:
-    """Reading the losses waits for the device, so it is done once all passes are on their way."""
-    song_losses = []
-    for examples, batch_losses in zip(batches, losses, strict=True):
-        for example, loss in zip(examples, batch_losses.tolist(), strict=True):
-            song_losses.append(SongLoss(example.place, example.song, example.t, example.is_preserved, loss))
-    return song_losses
-
-
-# 4. The update
-
-
-def update(state: TrainingState, max_grad_norm: float, losses_are_finite: bool) -> float | None:
+def apply_gradient(run: Run, losses_are_finite: bool) -> float | None:
     """Returns the gradient's norm before clipping, or None if the update was skipped because it is not finite."""
-    scaler = state.scaler
-    weights = list(state.adapter.parameters.values())
-    scaler.unscale_(state.optimizer)
+    optimizer, scaler = run.state.optimizer, run.state.scaler
+    weights = list(run.adapter.weights.values())
+    scaler.unscale_(optimizer)
     if not losses_are_finite:
         # The scale stays, since the fault is in the forward pass. Halving it each time would end in zero gradients.
         scaler.update(new_scale=scaler.get_scale())
@@ -230,159 +334,807 @@ def update(state: TrainingState, max_grad_norm: float, losses_are_finite: bool) 
     if not grad_norm.isfinite():
         scaler.update()
         return None
-    if max_grad_norm:
-        nn.utils.clip_grads_with_norm_(weights, max_grad_norm, grad_norm)
-    scaler.step(state.optimizer)
+    if run.config.max_grad_norm:
+        nn.utils.clip_grads_with_norm_(weights, run.config.max_grad_norm, grad_norm)
+    scaler.step(optimizer)
     scaler.update()
-    state.scheduler.step()
+    run.scheduler.step()
     return float(grad_norm)
 
 
-def step(
-    upcoming: Iterator[Window], run: Run, state: TrainingState, watchdog: Watchdog, loss: LossFunction
-) -> EpochEnd | None:
-    """Accumulates the next window, updates the adapter, and records that."""
-    progress = run.progress
+def train_step(run: Run, upcoming: Iterator[list[Example]]) -> dict[str, Any] | None:
+    """Makes the next update and records it. Returns the values of the `epoch` event, if that ends an epoch."""
+    progress = run.state.progress
     started = time.perf_counter()
-    window = next(upcoming)
-    losses = run.runner.retry_if_out_of_memory(lambda: accumulate(window.batches, run, state.scaler, loss))
-
-    # Under torchrun, each process has computed only its share of the window.
-    losses = sorted(run.peers.gather(losses))
-    run.peers.sum_in_place(run.adapter.gradient)
+    losses = accumulate(run, next(upcoming))
     bad_songs = [one.song for one in losses if not math.isfinite(one.loss)]
+    songs = min(run.data.songs_per_update, len(run.data.epoch_items) - progress.position)
+    group = run.state.optimizer.param_groups[0]
+    lr = float(group["lr"] * group.get("d", 1))  # Prodigy's rate multiplies its own step size, d
 
-    lr = float(state.scheduler.get_last_lr()[0])
     line = None
-    with ctrl_c_held_back():  # so that what an interrupt saves is a whole step, with its line of history
-        with state.changing():
-            grad_norm = update(state, run.config.max_grad_norm, losses_are_finite=not bad_songs)
-            if grad_norm is not None:
-                line = step_line(progress.epoch + 1, losses, lr, grad_norm, seconds=time.perf_counter() - started)
-                run.adapter.update_average(progress.step + 1)
-            epoch_end = progress.advance(window.song_count, line["loss"] if line else None, len(run.data.turns))
+    with whole_update(run.state):
+        grad_norm = apply_gradient(run, losses_are_finite=not bad_songs)
+        if grad_norm is not None:
+            line = step_line(progress.epoch + 1, losses, lr, grad_norm, seconds=time.perf_counter() - started)
+            run.adapter.update_average(progress.step + 1)
+        epoch_end = progress.advance(songs, line["loss"] if line else None, len(run.data.epoch_items))
         if line:
-            run.folder.log(progress.step, line)
+            run.log(line)
 
     if line:
-        watchdog.updated(progress.step)
-        run.events.emit("step", progress.step, **line)
+        run.skips_in_a_row = 0
+        run.emit("step", **line)
     else:
-        watchdog.skipped(progress.step, [one.song for one in losses], bad_songs)
+        report_skip(run, bad_songs)
     return epoch_end
 
 
-# 5. Validation
+def step_line(epoch: int, losses: list[SongLoss], lr: float, grad_norm: float, seconds: float) -> dict[str, Any]:
+    learned = [one for one in losses if not one.is_preserved]
+    line: dict[str, Any] = {"epoch": epoch, "loss": mean_loss(learned), "lr": lr, "grad_norm": grad_norm}
+    line["draws"] = [[one.song, round(one.t, 4), round(one.loss, 5)] for one in learned]
+    if preserved := [one for one in losses if one.is_preserved]:
+        line["preserve_loss"] = mean_loss(preserved)
+    return line | {"seconds": seconds}
+
+
+def mean_loss(losses: Iterable[SongLoss]) -> float:
+    return fmean(one.loss for one in losses)
 
 
 @contextmanager
-def evaluating(model: BaseModel, adapter: Adapter, adapted: bool) -> Iterator[BaseModel]:
-    """Inside, the model is the base model, or has the adapter that would be saved now."""
-    weights = adapter.averaged() if adapted else adapter.disabled()
-    model.decoder.eval()
-    try:
-        with weights, torch.no_grad(), autocast(model), seeded(model.device, 0):
-            yield model
-    finally:
-        model.decoder.train()
+def whole_update(state: State) -> Iterator[None]:
+    """Holds Python's Ctrl-C back until the block ends, so that an interrupt saves a whole step with its history."""
+    presses = []
+    with ExitStack() as undo:
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if is_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # not a host's own
+            undo.callback(signal.signal, signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGINT, lambda number, frame: presses.append(number))
+        state.is_updating = True
+        yield
+        state.is_updating = False
+    if presses:
+        raise KeyboardInterrupt
 
 
-def validation_pass(batch: Batch, model: BaseModel) -> Tensor:
-    return flow_loss(predict(batch, model), batch.noise - batch.clean, batch.t)
-
-
-def validation_losses(batches: Iterable[list[Example]], run: Run, adapted: bool) -> list[SongLoss]:
-    losses = []
-    with evaluating(run.model, run.adapter, adapted) as model:
-        for examples in batches:
-            batch = to_batch(examples, model.null_condition, model.device)
-            # The base model is scored only once, which is not worth a graph.
-            scored = run.runner.graphs.run(validation_pass, batch, model) if adapted else validation_pass(batch, model)
-            losses += read_losses([examples], [scored])
-    return losses
-
-
-def score(run: Run, hinted: bool, adapted: bool) -> list[SongLoss]:
-    """The loss of every held-out song at eight noise levels, always with the same noise."""
-    batches = partial(run.data.validation_batches, hinted)
-    losses = run.runner.retry_if_out_of_memory(lambda: validation_losses(batches(), run, adapted))
-    return sorted(run.peers.gather(losses))
-
-
-def validate(run: Run, score_base: Callable[[bool], list[SongLoss]], saver: Saver, watchdog: Watchdog) -> None:
-    """Sets the adapter against the base model, without hints and with, and keeps the best adapter so far."""
-    progress = run.progress
-    base_losses = score_base(False)
-    losses = score(run, hinted=False, adapted=True)
-    hinted_base_losses = score_base(True)
-    hinted_losses = score(run, hinted=True, adapted=True)
-    if not all(math.isfinite(one.loss) for one in losses + base_losses + hinted_losses + hinted_base_losses):
-        progress.validated_step = progress.step
-        warn(f"the validation at step {progress.step} is not finite. {watchdog.advice()}")
+def report_skip(run: Run, bad_songs: list[str]) -> None:
+    """Tells of an update that was not made, and ends the run after a streak of them."""
+    scaler = run.state.scaler
+    skipped = f"skipped the update after step {run.state.progress.step}"
+    if scaler.is_enabled() and not bad_songs and scaler.get_scale() >= 1:
+        say(f"The GradScaler {skipped} and lowered its scale, which is normal now and then")
         return
-    line = validation_line(losses, base_losses)
-    if hinted_losses:
-        hinted_line = validation_line(hinted_losses, hinted_base_losses)
-        line |= {f"hinted_{name}": hinted_line[name] for name in ("val_loss", "base_val_loss", "gain_error")}
-    run.folder.log(progress.step, line)
-    run.events.emit("validation", progress.step, **line)
+    cause = (
+        f"the loss is not finite for {listing(dict.fromkeys(bad_songs))}" if bad_songs else "the gradient is not finite"
+    )
+    warn(f"{skipped}: {cause}")
+    run.skips_in_a_row += 1
+    if run.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+        raise RunError(
+            f"training diverged: {MAX_SKIPS_IN_A_ROW} updates in a row were not finite. {overflow_advice(run)}"
+        )
+
+
+def overflow_advice(run: Run) -> str:
+    wider = "--precision bf16 or fp32, since fp16 overflows easily, or " if run.config.precision == "fp16" else ""
+    return f"Try {wider}a lower --lr, from an earlier checkpoint if need be"
+
+
+# 4. Validation
+
+
+@contextmanager
+def evaluating(run: Run, adapted: bool) -> Iterator[BaseModel]:
+    """Inside, the model is the base model, or has the adapter that would be saved now."""
+    weights = run.adapter.averaged() if adapted else run.adapter.disabled()
+    run.model.decoder.eval()
+    try:
+        with weights, torch.no_grad(), autocast(run.model), seeded(run.model.device, 0):
+            yield run.model
+    finally:
+        run.model.decoder.train()
+
+
+def validation_pass(run: Run, batch: Batch) -> Tensor:
+    return flow_loss(predict(run.model, batch), batch.noise - batch.clean, batch.t)
+
+
+def validation_losses(run: Run, hinted: bool, adapted: bool) -> list[SongLoss]:
+    """Each validated song's loss at eight timesteps, always with the same noise."""
+    losses = []
+    with evaluating(run, adapted):
+        for examples in run.data.validation_examples(hinted):
+            losses += run.engine.run(validation_pass, run, examples)
+    return sorted(gathered(losses))
+
+
+def compared(losses: list[SongLoss], base_losses: list[SongLoss]) -> dict[str, Any]:
+    """Both lists hold the same songs, noise and timesteps, so their differences are paired."""
+
+    def by(column: str) -> list[list]:
+        rows = []
+        for value in dict.fromkeys(getattr(one, column) for one in losses):
+            ours = mean_loss(one for one in losses if getattr(one, column) == value)
+            base = mean_loss(one for one in base_losses if getattr(one, column) == value)
+            rows.append([value, ours, base])
+        return rows
+
+    gains = [base.loss - ours.loss for ours, base in zip(losses, base_losses, strict=True)]
+    return {
+        "val_loss": mean_loss(losses),
+        "base_val_loss": mean_loss(base_losses),
+        "by_time": by("t"),
+        "by_song": by("song"),
+        "gain_error": stdev(gains) / math.sqrt(len(gains)),
+    }
+
+
+def validate_if_due(run: Run) -> None:
+    """Sets the adapter against the base model, without hints and with, and keeps the best adapter so far."""
+    progress = run.state.progress
+    every = run.config.val_every
+    if not every or progress.validated_step == progress.step or (progress.step % every and not is_complete(run)):
+        return
+    base = run.base_losses or {hinted: validation_losses(run, hinted, adapted=False) for hinted in (False, True)}
+    run.base_losses = base
+    ours = {hinted: validation_losses(run, hinted, adapted=True) for hinted in (False, True)}
+    if not all(math.isfinite(one.loss) for losses in (*ours.values(), *base.values()) for one in losses):
+        progress.validated_step = progress.step
+        warn(f"the validation at step {progress.step} is not finite. {overflow_advice(run)}")
+        return
+    line = compared(ours[False], base[False]) | {"held_out": bool(run.data.held_out)}
+    if ours[True]:
+        with_hints = compared(ours[True], base[True])
+        line |= {f"hinted_{name}": with_hints[name] for name in ("val_loss", "base_val_loss", "gain_error")}
+    run.log(line)
+    run.emit("validation", **line)
     if progress.is_best(line["val_loss"]):
-        saver.save_adapter("best")
+        try:
+            save_adapter(run, "best")
+        except PermissionError as error:  # on Windows, while the user listens to it
+            warn(f"best/ could not be replaced at step {progress.step}: {error}")
     # It counts only now, so that a run that ends before this line validates again when it is resumed.
-    with ctrl_c_held_back():
+    with whole_update(run.state):
         progress.count_validation(line["val_loss"])
 
 
-# 6. The loop
+# 5. The loop
 
 
-def fit(run: Run, loss: LossFunction) -> TrainResult:
-    config = run.config
-    progress = run.progress
-    optimizer = make_optimizer(list(run.adapter.parameters.values()), config)
-    scheduler = make_schedule(optimizer, config, run.facts.total_steps, progress.step)
-    scaler = make_scaler(run.model.device, config)
-    state = TrainingState(run.adapter, optimizer, scheduler, scaler, progress)
-    if run.resumed:
-        state.restore(run.resumed)
-    watchdog = Watchdog(run.adapter.parameters, scaler, progress.step, run.facts.total_steps)
-    train_on = partial(accumulate, run=run, scaler=scaler, loss=flow_loss)
-    rehearse(run.runner, run.data, run.adapter, optimizer, train_on, partial(validation_losses, run=run, adapted=True))
+def is_complete(run: Run) -> bool:
+    config, progress = run.config, run.state.progress
+    if progress.validations_since_best >= (config.early_stop_patience or math.inf):
+        return True
+    return progress.step >= config.max_steps if config.max_steps else progress.epoch >= (config.epochs or 0)
+
+
+def fit(run: Run) -> TrainResult:
+    config, progress = run.config, run.state.progress
+    upcoming = run.engine.prefetched(updates(run.data, progress.epoch, progress.position))
+    with closing(upcoming), saved_on_error(run):
+        epochs_done = progress.epoch + progress.position / len(run.data.epoch_items)
+        run.emit("start", **start_event(run), epochs_done=epochs_done)
+        run.saved_at = time.monotonic()
+        if progress.step and not run.folder.last_checkpoint:  # resumed into a new folder, which must suffice to go on
+            save_checkpoint(run, is_lasting=False)
+        validate_if_due(run)  # a resumed run may have ended between a step and its validation
+
+        while not is_complete(run):
+            steps_before = progress.step
+            epoch_end = train_step(run, upcoming)
+            validate_if_due(run)
+            is_due_by_steps = (
+                progress.step > steps_before and progress.step % (config.save_every_steps or math.inf) == 0
+            )
+            is_due_by_epochs = epoch_end and progress.epoch % (config.save_every or math.inf) == 0
+            if progress.step and (is_due_by_steps or is_due_by_epochs):
+                save_checkpoint(run)
+            elif progress.step and time.monotonic() >= run.saved_at + SAFETY_SECONDS:
+                save_checkpoint(run, is_lasting=False)
+            if epoch_end:
+                run.emit("epoch", **epoch_end)
+            if any(gathered([run.is_asked_to_stop or (run.stop is not None and run.stop.is_set())])):
+                break
+
+        if is_complete(run) and not progress.step:
+            raise RunError(f"every update was skipped, so nothing was learned. {overflow_advice(run)}")
+        save_checkpoint(run)
+        if is_complete(run):
+            save_adapter(run, "final")
+    return TrainResult(progress.step, on_rank_zero(partial(conclude, run)), is_complete(run))
+
+
+def exported(run: Run, weights: dict[str, Tensor]) -> AdapterWeights:
+    return run.adapter.export(weights, run.about | {"step": run.state.progress.step})
+
+
+def save_adapter(run: Run, name: str) -> None:
+    """best/ or final/, with the averaged weights if the run keeps an average."""
+    if launch().rank == 0:
+        path = run.folder.save_adapter(name, exported(run, run.adapter.average or run.adapter.weights))
+        run.emit("save", kind=name, path=str(path))
+
+
+def save_checkpoint(run: Run, is_lasting: bool = True, prunes: bool = True) -> None:
+    """One that is not lasting is kept only until the next."""
+    if launch().rank != 0:
+        return
+    return_freed_pages()  # or the copies come on top of what the passes left, and set a CPU's peak
+    weights = {"": run.adapter.weights, "ema": run.adapter.average}
+    adapters = ((subfolder, exported(run, one)) for subfolder, one in weights.items() if one)
+    is_new = run.folder.save_checkpoint(run.state, run.record, adapters, is_lasting)
+    run.saved_at = time.monotonic()
+    if prunes:
+        run.folder.prune()
+    if is_new:
+        run.emit("save", kind="checkpoint", path=str(run.folder.last_checkpoint))
+
+
+def conclude(run: Run) -> Path | None:
+    """Announces the end, and returns the adapter to load."""
+    if not is_complete(run):
+        announce_end(run, "stopped", run.folder.last_checkpoint)
+        return run.folder.last_checkpoint
+    has_stopped_early = run.state.progress.validations_since_best >= (run.config.early_stop_patience or math.inf)
+    path = None
+    problem = None
+    try:
+        path = advised_save(run.folder.path, run.folder.validations)
+    except InputError as error:
+        problem = str(error)
+    announce_end(run, "stopped_early" if has_stopped_early else "finished", path, problem)
+    return path
+
+
+def announce_end(run: Run, outcome: str, path: Path | None, problem: str | None = None) -> None:
+    best_step = saved_step(run.folder.path / "best")
+    skipped = run.state.progress.skipped
+    run.emit("end", outcome=outcome, path=path and str(path), problem=problem, skipped=skipped, best_step=best_step)
+
+
+@contextmanager
+def saved_on_error(run: Run) -> Iterator[None]:
+    """However the block fails, the last whole step is saved if that is possible."""
+    try:
+        yield
+    except BaseException as error:
+        if launch().rank != 0:
+            raise
+        is_failure = isinstance(error, Exception)  # and no interrupt
+        try:
+            if run.state.progress.step and not run.state.is_updating:
+                save_checkpoint(run, prunes=not is_failure)  # after a failure these weights may be the worse ones
+        except (Exception, KeyboardInterrupt) as later_error:
+            warn(f"while saving step {run.state.progress.step}: {later_error!r}")
+        last = run.folder.last_checkpoint
+        with suppress(Exception, KeyboardInterrupt):
+            announce_end(run, *(("failed", None, str(error)) if is_failure else ("stopped", last)))
+        kept = f"The last checkpoint is {last}." if last else "Nothing was saved."
+        if isinstance(error, OSError):
+            advice = "" if isinstance(error, PermissionError) else "; check the disk's free space, then resume"
+            raise RunError(f"{error}{advice}. {kept}") from error
+        error.add_note(kept)
+        raise
+
+
+# 6. How passes are run
+
+
+class Engine:
+    """Plain PyTorch, a song a pass. The subclass in speed/ is faster and leaner, and learns the same."""
+
+    @contextmanager
+    def use_device(self, device: torch.device) -> Iterator[None]:
+        with ExitStack() as undo:
+            if device.type in ("cuda", "xpu"):
+                undo.enter_context(torch.get_device_module(device).device(device))
+            yield
+
+    def plan(
+        self, config: TrainConfig, decoder: nn.Module, targets: list[str], data: Dataset, loss: LossFunction
+    ) -> None:
+        """Is called before the weights load, so a decoder that is not the caller's is still empty."""
+        wishes = {"quantize": config.quantize != "none"}
+        wishes |= {name: bool(getattr(config, name)) for name in ("offload_layers", "cuda_graphs", "compile")}
+        if wanted := [flag(name) for name, is_wanted in wishes.items() if is_wanted]:
+            raise InputError(f"{listing(wanted)} needs the project's speed/ folder; copy it beside {__file__}")
+
+    def load(self, source: Source, config: TrainConfig) -> BaseModel:
+        return load_model(source, torch.device(config.device), DTYPES[config.precision])
+
+    @contextmanager
+    def prepared(self, run: Run) -> Iterator[None]:
+        """Gradient checkpointing: each layer is computed again in the backward pass, in place of keeping its values."""
+        decoder = run.model.decoder
+        is_wanted = isinstance(decoder, Decoder) and run.config.gradient_checkpointing is not False
+        with ExitStack() as undo:
+            for layer in decoder.layers if is_wanted else []:  # type: ignore[union-attr]
+                undo.enter_context(forward_replaced(layer, partial(checkpoint, layer.forward, use_reentrant=False)))
+            yield
+
+    def prefetched(self, upcoming: Generator[list[Example], None, None]) -> Generator[list[Example], None, None]:
+        return upcoming
+
+    def run(self, one_pass: Callable[[Run, Batch], Tensor], run: Run, examples: list[Example]) -> list[SongLoss]:
+        losses = []
+        for example in examples:
+            with seeded(run.model.device, example.seed):  # so that dropout comes again on resuming
+                loss = one_pass(run, to_batch(example, run.model.null_condition, run.model.device))
+            losses.append(example.scored(float(loss)))
+        return losses
+
+
+@contextmanager
+def forward_replaced(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    hosts_own = vars(layer).get("forward")
+    layer.forward = forward
+    try:
+        yield
+    finally:
+        del layer.forward
+        if hosts_own:
+            layer.forward = hosts_own
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Inside, torch's random numbers follow from the seed. Afterwards the caller's streams go on where they were."""
+    with ExitStack() as undo:
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.default_generator.manual_seed(seed)
+        if device.type in ("cuda", "xpu", "mps"):
+            module = torch.get_device_module(device)
+            undo.callback(module.set_rng_state, module.get_rng_state(device), device)
+            module.manual_seed(seed)
+        yield
+
+
+def join_processes(device: torch.device) -> None:
+    if launch().world_size == 1 or dist.is_initialized():
+        return
+    backend = "xccl" if device.type == "xpu" else "gloo"
+    if device.type == "cuda" and dist.is_nccl_available():
+        backend = "nccl"
+    # The timeout is long because the others wait while the first process downloads or makes previews.
+    dist.init_process_group(backend, timeout=datetime.timedelta(hours=2))
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def gathered(items: list[Result]) -> list[Result]:
+    """The items of all processes."""
+    if launch().world_size == 1:
+        return items
+    lists: list[Any] = [None] * launch().world_size
+    dist.all_gather_object(lists, items)
+    return [item for one_list in lists for item in one_list]
+
+
+def on_rank_zero(action: Callable[[], Result]) -> Result:
+    """Runs on the first process and gives all its result or its InputError, so they need no shared disk."""
+    if launch().world_size == 1:
+        return action()
+    outcome: list[Any] = [None]
+    if launch().rank == 0:
+        try:
+            outcome[0] = action()
+        except InputError as error:
+            outcome[0] = error
+    dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], InputError):
+        raise outcome[0]
+    return outcome[0]
+
+
+# 7. Setting a run up
+
+
+def extensions() -> SimpleNamespace:
+    """What `train` works with. Where speed/ and tools/ lie beside this file, their hooks replace these."""
+    hooks = {
+        "Engine": Engine,
+        "use_fast_kernels": lambda decoder: None,
+        "find_model": find_model,
+        "read_adapter": read_adapter,
+        "read_initial_adapter": read_adapter,
+        "listeners_for": no_listeners,
+        "run_line": run_training,
+    }
+    for folder in ("speed", "tools"):
+        if Path(__file__).with_name(folder).joinpath("trainer_hooks.py").is_file():
+            hooks |= importlib.import_module(f".{folder}.trainer_hooks", __package__).HOOKS
+    return SimpleNamespace(**hooks)
+
+
+def no_listeners(config: TrainConfig, evaluating: Callable) -> list[Listener]:
+    if wanted := [flag(name) for name in ("tensorboard", "sample_every", "sample_prompts") if getattr(config, name)]:
+        raise InputError(f"{listing(wanted)} needs the project's tools/ folder; copy it beside {__file__}")
+    return []
+
+
+def recorded_model(config: TrainConfig, songs: list[Song], earlier: dict[str, Any], run: Path | None) -> Source:
+    """Without --model: that of the checkpoint or of the first adapter, else that of the tensors, else turbo."""
+    name = earlier.get("base_model", {}).get("name")
+    name = name and Path(name).name
+    if name and run and (run / CONFIG_FILE).is_file():  # an adapter holds no paths, but its run's folder does
+        used = Path(str(read_json(run / CONFIG_FILE).get("model")))
+        name = str(used) if used.is_absolute() and used.exists() else name
+    of_songs = sorted({song.model for song in songs if song.model})
+    if not name and len(of_songs) > 1:
+        raise InputError(f"the songs were prepared for several models ({listing(of_songs)}); choose one with --model")
+    name = name or (of_songs[0] if of_songs else "turbo")
+    try:
+        return extensions().find_model(name, config.checkpoint_dir)
+    except InputError as error:
+        raise InputError(f"{error}. The songs or the adapter were made for {name}; give its path as --model") from error
+
+
+def learned_before(config: TrainConfig, earlier: dict[str, Any], run: Path | None) -> Learned:
+    """Checkpoints and the adapters of earlier releases record it. For other adapters it is in their run's folder."""
+    learned = earlier.get("learned") or (run and read_json(run / INFO_FILE).get("learned"))
+    return NOTHING_LEARNED | (learned or {"complete": not config.init_from})
+
+
+def inherited(config: TrainConfig, initial: AdapterWeights | None, resumed: Checkpoint | None) -> TrainConfig:
+    """The adapter of --init-from gives its shape, and a resumed run keeps what it began with unless it is told."""
+    if not resumed:
+        return dataclasses.replace(config, **initial.shape) if initial else config
+    names = DERIVED if config.epochs else [*DERIVED, "max_steps"]
+    config = filled_in(config, **{name: resumed.record["settings"].get(name) for name in names})
+    return dataclasses.replace(config, **resumed.record["identity"]["shape"]) if config.init_from else config
+
+
+def with_recipe(config: TrainConfig, model: ModelConfig, model_name: str | None, songs: list[Song]) -> TrainConfig:
+    config = filled_in(
+        config,
+        lr=1.0 if config.optimizer_type == "prodigy" else DEFAULT_LR[config.adapter_type],
+        target_mlp=not (config.target_modules or config.attention_type),
+        target_modules=ATTENTION_TARGETS,
+        attention_type="both",
+        timestep_mode="discrete" if model.is_turbo else "continuous",
+        shift=usual_shift(model_name),
+        cfg_ratio=0.0 if model.is_turbo else 0.15,
+        hint_ratio=0.5 if any(song.has_hints for song in songs) else 0.0,
+    )
+    if config.hint_ratio and (lacking := [song.title for song in songs if not song.has_hints]):
+        words = ["acestep-lora", "prepare", config.tensor_dir, "--tensor-dir", config.tensor_dir, "--hints"]
+        words += ["--model", config.model or "turbo"]
+        words += ["--checkpoint-dir", config.checkpoint_dir] if config.checkpoint_dir else []
+        remedy = f"To make them, run:\n{shell_lines(words)}"
+        if len(lacking) == len(songs):
+            raise InputError(f"--hint-ratio is {config.hint_ratio:g}, but no song has hints. {remedy}")
+        warn(f"{listing(lacking, 50)} lack hints, and are always used without. {remedy}")
+    return config
+
+
+def total_steps_of(config: TrainConfig, data: Dataset) -> int:
+    usual_epochs = min(max(round(2000 / data.updates_per_epoch), 10), 800)
+    return config.max_steps or (config.epochs or usual_epochs) * data.updates_per_epoch
+
+
+def validation_interval(config: TrainConfig, data: Dataset) -> int | None:
+    """The updates between validations at which they take a tenth of the run. None if that is too little for one."""
+    # Eight forward passes of a song are about the work of four training passes.
+    passes = 4 * sum(1 + song.has_hints for song in data.validated)
+    cost_in_updates = passes / (min(data.songs_per_update, len(data.epoch_items)) * config.noise_draws)
+    total_steps = total_steps_of(config, data)
+    affordable = math.floor(total_steps / 10 / cost_in_updates) - 1  # the base model is measured once too
+    if affordable > 0:
+        return config.val_every or math.ceil(total_steps / affordable)
+    is_asked_for = config.val_split or config.early_stop_patience
+    return config.val_every or (math.ceil(10 * cost_in_updates) if is_asked_for else None)
+
+
+def split_songs(
+    config: TrainConfig, songs: list[Song], dataset: Callable[[list[Song]], Dataset], before: Learned
+) -> Dataset:
+    """dataset: makes one with these songs held out."""
+    if config.val_split is not None:
+        data = dataset(choose_held_out(songs, config.val_split, config.seed, before) if config.val_split else [])
+        if config.val_split and not data.held_out:
+            warn("no song can be held out, since the adapter has learned them; add two or more new ones")
+        return data
+    distinct_songs = len(audio_groups(songs, config.seed))
+    if distinct_songs >= 10:
+        data = dataset(choose_held_out(songs, 0.1 * distinct_songs / len(songs), config.seed, before))
+        if validation_interval(config, data):
+            return data
+    return dataset([])
+
+
+def with_length(config: TrainConfig, data: Dataset) -> TrainConfig:
+    epochs = math.ceil(total_steps_of(config, data) / data.updates_per_epoch)
+    config = filled_in(config, val_every=validation_interval(config, data))
+    config = filled_in(config, epochs=epochs, save_every=max(10, math.ceil(epochs / 10)))
+    config = filled_in(config, val_split=0.1 if data.held_out else 0.0)
+    return filled_in(config, sample_every=config.save_every if config.sample_prompts else None)
+
+
+def targets_of(
+    decoder: nn.Module, config: TrainConfig, initial: AdapterWeights | None, resumed: Checkpoint | None
+) -> list[str]:
+    """Also gives the modules of the initial adapter the decoder's names."""
+    if initial:
+        names = match_modules(initial, linear_shapes(decoder), config.init_from)
+        initial.modules = {names[module]: factors for module, factors in initial.modules.items()}
+        return [name for name in linear_shapes(decoder) if name in initial.modules]
+    if resumed and config.init_from:
+        return resumed.record["identity"]["targets"]
+    return choose_targets(decoder, config)
+
+
+def identity_of(config: TrainConfig, data: Dataset, targets: list[str], before: Learned) -> dict[str, Any]:
+    """What a checkpoint must share with the run that resumes it. The base model joins once it is loaded."""
+    songs = {song.name: song for song in data.songs}
+    songs |= {f"--preserve-dir's {song.name}": song for song in data.preserved}
+    return {
+        "shape": shape_of(config),
+        "targets": targets,
+        "fixed": settings_of(config, ["seed", "val_split", "optimizer_type"]),
+        "window_size": data.songs_per_update,
+        "songs": {name: song.checksum for name, song in songs.items()},
+        "hints": {name: song.hinted_checksum for name, song in songs.items() if config.hint_ratio},
+        "held_out": [song.name for song in data.held_out],
+        "repeats": {song.name: count for song, count in data.repeats.items() if count > 1},
+        "learned": learned_after(list(data.repeats), data.held_out, before),
+    }
+
+
+def record_of(
+    config: TrainConfig, data: Dataset, identity: dict[str, Any], resumed: Checkpoint | None
+) -> dict[str, Any]:
+    """Also checks what needs the loaded model, and says what changes on resuming."""
+    settings = settings_of(config, RECIPE)
+    total_steps = total_steps_of(config, data)
+    # For one, `auto` may choose fp16 on one card and bf16 on another, whose gradients do not add up.
+    ours = identity | settings | {"base_model": identity["base_model"]["fingerprint"]}
+    everyones = gathered([ours])
+    if different := [name for name in ours if any(theirs.get(name) != ours[name] for theirs in everyones)]:
+        raise InputError(
+            f"the processes differ in {listing(different)}; give every machine the same, by flag if need be"
+        )
+    record = {"identity": identity, "settings": settings, "total_steps": total_steps, "changed_songs": []}
+    if not resumed:
+        return record
+
+    check_same_run(resumed, identity, config.allow_changed_songs)
+    if resumed.step > total_steps:
+        raise InputError(f"{resumed.path} is past this run's {total_steps} updates; raise --epochs or --max-steps")
+    say(f"Resuming from {resumed.path}, after step {resumed.step}")
+    if (planned_steps := resumed.record["total_steps"]) != total_steps:
+        say(f"The schedule changes from {planned_steps} to {total_steps} updates; the rate follows the new one")
+    for change in differences(resumed.record["settings"], settings):
+        say(f"Note: {change}")
+    song_changes = resumed.record["changed_songs"]
+    if changed := changed_songs(resumed.record["identity"], identity):
+        say(f"Note: going on with other values in {listing(changed)}")
+        song_changes = [*song_changes, {"step": resumed.step, "songs": changed}]
+    return record | {"changed_songs": song_changes}
+
+
+def about_adapters(data: Dataset, record: dict[str, Any]) -> dict[str, Any]:
+    """An adapter is shared, so it records no path, and nothing of the songs but their number and trigger words."""
+    about = {"base_model": record["identity"]["base_model"], "songs": len(data.repeats), "settings": record["settings"]}
+    triggers = sorted({song.trigger for song in data.songs if song.trigger})
+    if len(triggers) > 1:
+        return about | {"triggers": triggers}
+    return about | {"trigger": triggers[0]} if triggers else about
+
+
+def start_event(run: Run) -> dict[str, Any]:
+    data = run.data
+    songs = [
+        {"name": song.name, "title": song.title, "frames": song.frames, "caption": song.caption}
+        | {"held_out": song not in data.repeats}
+        for song in data.songs
+    ]
+    return {
+        "base_model": run.about["base_model"],
+        "total_steps": run.record["total_steps"],
+        "adapted_layers": len(run.adapter.layers),
+        "parameters": run.adapter.gradient.numel(),
+        "songs_an_update": min(data.songs_per_update, len(data.epoch_items)),
+        "updates_an_epoch": data.updates_per_epoch,
+        "trigger": run.about.get("trigger"),
+        "triggers": sorted({song.trigger for song in data.songs if song.trigger}),
+        "songs": songs,
+        "split_is_trusted": run.record["identity"]["learned"]["complete"],
+    }
+
+
+def set_up(
+    undo: ExitStack,
+    config: TrainConfig,
+    decoder: nn.Module | None,
+    null_condition: Tensor | None,
+    listeners: list[Listener],
+    loss: LossFunction,
+    stop: threading.Event | None,
+) -> Run:
+    """Whatever can be checked is checked before the weights load. `undo` releases the lock and restores the decoder."""
+    hooks = extensions()
+    engine = hooks.Engine()
+    left_open = [name for name in [*DERIVED, "precision"] if getattr(config, name) in (None, "auto")]
+
+    # The songs, the device and the other processes.
+    config = with_absolute_paths(config if decoder is None else settings_for_external(decoder, config))
+    if extra := {"adamw8bit": ("8bit", ["bitsandbytes"]), "prodigy": ("prodigy", ["prodigyopt"])}.get(
+        config.optimizer_type
+    ):
+        require_extra(*extra, f"--optimizer-type {config.optimizer_type}")
+    songs, problems = read_songs(config.tensor_dir)
+    device = choose_device(config.device)
+    undo.enter_context(engine.use_device(device))
+    join_processes(device)
+
+    # What the run starts from. A resumed one no longer needs the adapter of --init-from, which may be gone.
+    on_rank_zero(lambda: undo.enter_context(locked(Path(config.output_dir))))
+    resumed = on_rank_zero(RunFolder(config).starting_point)
+    initial = None
+    earlier: dict[str, Any] = resumed.record["identity"] if resumed else {}
+    earlier_run = resumed.path.parent.parent if resumed else None
+    if config.init_from and not resumed:
+        file = find_adapter(Path(config.init_from))
+        initial = hooks.read_initial_adapter(file)
+        earlier, earlier_run = initial.about, run_around(file)
+        say(f"Starting from {file}, in its shape and with its targets")
+    before = learned_before(config, earlier, earlier_run if initial else None)
+
+    # The model's sizes, which decide what songs fit, and all the settings that were left open.
+    source = None
+    if decoder is None:
+        source = hooks.find_model(config.model, config.checkpoint_dir) if config.model else None
+        source = source or recorded_model(config, songs, earlier, earlier_run)
+        config = dataclasses.replace(config, model=source.name if source.repository else str(source.path))
+        decoder = empty_decoder(source.config)
+    sizes = source.config if source else external_config(decoder)
+    precision, reason = choose_precision(config.precision, device)
+    songs = usable_songs(config.tensor_dir, songs, problems, sizes, config.skip_invalid)
+    preserved = []
+    if config.preserve_dir:
+        preserved = usable_songs(config.preserve_dir, *read_songs(config.preserve_dir), sizes, config.skip_invalid)
+    config = dataclasses.replace(inherited(config, initial, resumed), precision=precision)
+    config = with_recipe(config, sizes, source.name if source else None, songs)
+    check_kernels(device, config)
+    dataset = partial(Dataset, songs, preserved=preserved, model=sizes, config=config)
+    if resumed:
+        data = dataset([song for song in songs if song.name in earlier["held_out"]])
+    else:
+        data = split_songs(config, songs, dataset, before)
+    config = with_length(config, data)
+    targets = targets_of(decoder, config, initial, resumed)
+    identity = identity_of(config, data, targets, before)
+    if resumed:
+        check_same_run(resumed, identity, config.allow_changed_songs)
+    folder = RunFolder(config)  # it records the device as it was asked for
+    config = dataclasses.replace(config, device=str(device))
+    say(f"Device: {device}, in {precision} ({reason})")
+    if launch().rank == 0:  # previews encode their prompts now, while the device is still empty
+        listeners = [
+            Console(config),
+            *hooks.listeners_for(config, lambda adapted: evaluating(run, adapted)),
+            *listeners,
+        ]
+
+    # The frozen model, the adapter on it, and the optimizer.
+    engine.plan(config, decoder, targets, data, loss)
+    model = engine.load(source, config) if source else wrap_external_decoder(decoder, null_condition, config)
+    identity["base_model"] = {"name": model.name, "family": sizes.family, "fingerprint": model.fingerprint}
+    record = record_of(config, data, identity, resumed)
+    undo.enter_context(frozen(model.decoder, config.gradient_checkpointing))
+    adapter = undo.enter_context(injected(model.decoder, targets, config))
+    model.decoder.train()
+    if initial:
+        adapter.start_from(initial.modules)
+    progress = Progress(**resumed.record["progress"]) if resumed else Progress()
+    optimizer = make_optimizer(list(adapter.weights.values()), config)
+    scheduler = make_schedule(optimizer, config, record["total_steps"], progress.step)
+    state = State(adapter.weights, adapter.average, optimizer, make_scaler(device, config), progress)
+    if resumed:
+        state.load(resumed)
+    about = about_adapters(data, record)
+    listeners = listeners if launch().rank == 0 else []
+    run = Run(config, data, model, adapter, loss, state, scheduler, engine, folder, record, about, listeners, stop)
+    undo.enter_context(engine.prepared(run))
 
     # Until here, any failure has left an earlier run in the folder as it was.
-    best_still_counts = run.peers.on_rank_zero(lambda: run.folder.begin(run.resumed, run.facts))
+    derived = settings_of(config, [name for name in left_open if not name.startswith(("target_", "attention_"))])
+    info = start_event(run) | {
+        "derived": derived,
+        "changed_songs": record["changed_songs"],
+        "learned": identity["learned"],
+    }
+    best_still_counts = on_rank_zero(lambda: folder.begin(resumed, record, info))
     if progress.best_step and not best_still_counts:
         progress.forget_best()
         say("best/ starts again from the next validation")
-    saver = Saver(run.folder, state, run.facts, run.resumed, run.events)
-    score_base = cache(partial(score, run, adapted=False))
-    upcoming = prefetched(windows(run.data, progress.epoch, progress.position))
-
-    with closing(upcoming), saver.guarding(), errors_explained(config, run.model.device, RunError, "during training"):
-        epochs_done = progress.epoch + progress.position / len(run.data.turns)
-        run.events.emit("start", progress.step, **run.facts.start, epochs_done=epochs_done)
-        epoch_end = None
-        has_stepped = False
-        # The step comes last, because a resumed run may have been interrupted between a step and what follows it.
-        while True:
-            if progress.is_validation_due(config):
-                validate(run, score_base, saver, watchdog)
-            saver.save_if_due(epoch_end)
-            if epoch_end:
-                run.events.emit("epoch", progress.step, epoch=epoch_end.epoch, loss=epoch_end.mean_loss)
-            is_asked_to_stop = has_stepped and run.peers.any(run.events.should_stop())
-            if progress.is_complete(config) or is_asked_to_stop:
-                break
-            epoch_end = step(upcoming, run, state, watchdog, loss)
-            has_stepped = True
-
-        if progress.is_complete(config) and not progress.step:
-            raise RunError(f"every update was skipped, so nothing was learned. {watchdog.advice()}")
-        path = run.peers.on_rank_zero(saver.finish)
-    return TrainResult(progress.step, path, progress.is_complete(config))
+    return run
 
 
-# 7. The way in
+# 8. Showing a run
+
+
+class Console:
+    """The listener that shows a run: a bar on a terminal, and plain lines in a log."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        self.config = config
+        self.seconds = 0.0
+        self.steps = 0
+
+    def __call__(self, event: Event) -> None:
+        kind = event["event"]
+        if kind == "start":
+            self.total_steps = event["total_steps"]
+            self.introduce(event)
+            self.bar = progress_bar(None, "Training", total=self.total_steps, initial=event["step"], unit="step")
+        elif kind == "step":
+            self.show_step(event)
+        elif kind == "epoch" and self.bar.disable and event["loss"] is not None:
+            say(f"epoch {event['epoch']}: mean loss {event['loss']:.4f}")
+        elif kind == "validation":
+            name = "held-out loss" if event["held_out"] else "loss on learned songs"
+            losses = f"{event['val_loss']:.4f}, against the base model's {event['base_val_loss']:.4f}"
+            say(f"step {event['step']}: {name} {losses}")
+        elif kind == "save" and event["kind"] == "checkpoint":
+            say(f"Saved {event['path']}")
+        elif kind == "end":
+            self.bar.close()
+            self.conclude(event)
+
+    def introduce(self, start: Event) -> None:
+        config = self.config
+        kind = {"lora": f"rank-{config.rank} LoRA", "dora": f"rank-{config.rank} DoRA", "lokr": "LoKr"}
+        songs = [song for song in start["songs"] if not song["held_out"]]
+        minutes = sum(song["frames"] for song in songs) / FRAMES_PER_SECOND / 60
+        size = f"{start['parameters']:,} trainable parameters in {start['adapted_layers']} layers"
+        model = start["base_model"]["name"] or "the given decoder"
+        say(
+            f"Training a {kind.get(config.adapter_type, config.adapter_type)} ({size}) for {model} on {len(songs)} songs ({minutes:.1f} min)"
+        )
+        for song in songs[:5]:
+            say(f"  {song['title']}: {song['caption'] or '(no caption stored)'}")
+        if len(songs) > 5:
+            say(f"  and {len(songs) - 5} more")
+        epochs = round(start["total_steps"] / start["updates_an_epoch"], 1)
+        say(f"{start['total_steps']} updates of up to {start['songs_an_update']} songs, in {epochs:g} epochs")
+        hints = f", hints in {config.hint_ratio:.0%} of the passes" if config.hint_ratio else ""
+        say(f"Peak rate {config.lr:g}, {config.timestep_mode} times, condition dropout {config.cfg_ratio:g}{hints}")
+        if config.val_every:
+            held_out = [song["title"] for song in start["songs"] if song["held_out"]]
+            which = (
+                f"Held out: {listing(held_out)}; validating"
+                if held_out
+                else "No song is held out; measuring learned ones"
+            )
+            say(f"{which} every {config.val_every} updates and after the last")
+
+    def show_step(self, event: Event) -> None:
+        step = event["step"]
+        self.seconds += event["seconds"]
+        self.steps += 1
+        figures = f"loss {event['loss']:.4f}, lr {event['lr']:.2e}"
+        self.bar.set_postfix_str(f"epoch {event['epoch']}, {figures}", refresh=False)
+        self.bar.update()
+        if self.bar.disable and (step % self.config.log_every == 0 or step in (1, self.total_steps)):
+            pace = self.seconds / self.steps
+            left = self.bar.format_interval(pace * (self.total_steps - step))
+            say(f"step {step}/{self.total_steps}: {figures}, {pace:.2f} s/step, {left} left")
+
+    def conclude(self, end: Event) -> None:
+        if end["skipped"]:
+            say(f"{end['skipped']} updates were skipped because they were not finite")
+        if end["outcome"] == "stopped":
+            say(f"Stopped after step {end['step']}")
+        if end["outcome"] == "stopped_early":
+            say(f"Ended early: no new best in {self.config.early_stop_patience} validations")
+        if end["outcome"] in ("finished", "stopped_early"):
+            result = f"The adapter is {end['path']}" if end["path"] else f"There is no adapter to use: {end['problem']}"
+            say(f"Done after {end['step']} updates. {result}")
+
+
+# 9. The way in
 
 
 def train(
@@ -393,6 +1145,7 @@ def train(
     listeners: Iterable[Listener] = (),
     loss: LossFunction = flow_loss,
     stop: threading.Event | None = None,
+    alone: bool = False,
 ) -> TrainResult:
     """Trains an adapter, and raises InputError before the first step or RunError after it.
 
@@ -401,17 +1154,108 @@ def train(
     listeners: each is called with every event, a plain dict, and may return True to stop the run.
     loss: (prediction [B, T, 64], target [B, T, 64], t [B]) -> one loss a song [B].
     stop: once it is set, from any thread, the run finishes its step, saves and returns.
+    alone: under torchrun, this process trains by itself and joins no others.
     """
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        set_up(config, decoder, null_condition, list(listeners), stop, loss is not flow_loss, evaluating) as run,
-    ):
-        return fit(run, loss)
+    with ExitStack() as undo:
+        undo.callback(TRAINS_ALONE.reset, TRAINS_ALONE.set(alone))
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.enable_grad())
+        try:
+            run = set_up(undo, config, decoder, null_condition, list(listeners), loss, stop)
+        except OSError as error:
+            raise InputError(str(error)) from error
+        return fit(run)
 
 
-def main() -> int:
-    return run_command(sys.argv[1:], train)
+def load_decoder(
+    model: str | os.PathLike[str], device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
+) -> nn.Module:
+    """The frozen decoder of a variant or a model folder, and with tools/ also of a ComfyUI file."""
+    hooks = extensions()
+    decoder = load_model(hooks.find_model(os.fspath(model)), torch.device(device), dtype).decoder
+    hooks.use_fast_kernels(decoder)
+    return decoder
+
+
+def load_adapter(decoder: AnyModule, path: str | os.PathLike[str] | None, strength: float = 1.0) -> AnyModule:
+    """Applies a LoRA, DoRA or LoKr to the decoder, for inference, and returns the decoder."""
+    if path is None:
+        raise InputError("the run gave no adapter, since every save is worse than the base model; try a lower lr")
+    if not math.isfinite(strength):
+        raise InputError(f"the strength cannot be {strength}; give a number such as 1.0")
+    attach(decoder, extensions().read_adapter(path), strength, path)
+    return decoder.eval()
+
+
+class Signals:
+    """During training the first signal asks for a stop. Before it there is nothing to save, and it ends the command."""
+
+    def __init__(self) -> None:
+        self.stop = threading.Event()
+        self.is_training = False
+        self.status = 128 + signal.SIGTERM
+        self.asked_at = 0.0
+
+    def __call__(self, event: Event) -> None:
+        self.is_training = True
+
+    def handle(self, number: int, frame: object) -> None:
+        if self.stop.is_set():
+            # One request can arrive twice: from a closing terminal, or from a scheduler and then from torchrun.
+            is_echo = launch().world_size > 1 and time.monotonic() < self.asked_at + 2
+            if not is_echo and signal.Signals(number).name != "SIGHUP":
+                os._exit(128 + number)
+            return
+        self.status = 128 + number
+        self.asked_at = time.monotonic()
+        self.stop.set()
+        # Under torchrun only the first process hears events, and no process may leave the others waiting.
+        if launch().world_size == 1 and not self.is_training:
+            raise SystemExit(self.status)
+        with suppress(OSError):  # the signal may have interrupted a print(), which cannot be entered twice
+            os.write(2, b"\nFinishing this step and saving. A second signal exits at once.\n")
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for number in signal.Signals:
+                is_under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+                if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") and not is_under_nohup:
+                    undo.callback(signal.signal, number, signal.signal(number, self.handle))
+            yield
+
+
+def resume_advice(output_dir: str) -> str:
+    here = launch()
+    if here.world_size > here.local_world_size:
+        return "To resume, run the same command on each machine, with --resume-from latest"
+    words = [sys.executable]
+    if here.world_size > 1:
+        words += ["-m", "torch.distributed.run", "--nproc-per-node", str(here.world_size)]
+    config_file = Path(output_dir).expanduser().absolute() / CONFIG_FILE
+    words += [os.path.abspath(__file__), "--config", str(config_file), "--resume-from", "latest"]
+    return f"To resume, run:\n{shell_lines(words)}"
+
+
+def run_training(arguments: list[str], signals: Signals) -> int:
+    if arguments and not arguments[0].startswith("-"):
+        raise InputError(f"a command other than training needs the project's tools/ folder; copy it beside {__file__}")
+    config = parse_flags(arguments)
+    if train(config, listeners=[signals], stop=signals.stop).finished:
+        return 0
+    say(resume_advice(config.output_dir))
+    return signals.status
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Returns the exit status: 0 done, 1 a failed run, 2 wrong input, or 128 plus the signal that stopped the run."""
+    signals = Signals()
+    try:
+        with signals.installed():
+            return extensions().run_line(sys.argv[1:] if arguments is None else arguments, signals)
+    except (InputError, RunError, OSError) as error:
+        write_line("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]), sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
 
 
 if __name__ == "__main__":

@@ -1,27 +1,367 @@
-"""From songs to batches. Every draw follows from the seed and the position, so none needs saving."""
+"""From a tensor folder to examples: listing and checking the songs, the split, and every random draw.
 
-import contextlib
+Each draw follows from the seed and the position in the run, so none needs saving.
+"""
+
 import enum
 import functools
+import hashlib
 import math
-from collections import defaultdict
-from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import os
+import pickle
+import re
+import unicodedata
+import warnings
+import zipfile
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .console import InputError, launch
-from .decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, ModelConfig
-from .options import TrainConfig, checked_number
-from .song_files import MAX_REPEATS, Song, reread
+from .decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, Conditions, ModelConfig
+from .settings import (
+    MAX_REPEATS,
+    InputError,
+    RunError,
+    TrainConfig,
+    checked_number,
+    inline,
+    is_lfs_pointer,
+    launch,
+    listing,
+    patiently,
+    progress_bar,
+    read_json,
+    warn,
+)
 
-MAX_TURNS = 10_000_000  # songs an epoch, with their repeats
+MANIFEST_FILE = "manifest.json"
+UNFINISHED_PREPARE = ".unfinished"  # `prepare` keeps this folder among the tensors until it has finished
+MAX_FRAMES = 65_536
+MAX_CONDITION_ROWS = 8_192
+MAX_EPOCH_ITEMS = 10_000_000
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff")
+
+
+class SongTensors(NamedTuple):
+    """The live frames and rows only, in fp32."""
+
+    latents: Tensor  # [T, 64]
+    context: Tensor  # [T, 128]
+    condition: Tensor  # [rows, condition width]
+
+    def checksum(self) -> int:
+        return sum(zlib.crc32(tensor.numpy().data, place) for place, tensor in enumerate(self))
+
+
+@dataclass(frozen=True)
+class Song:
+    """What stays in memory of a checked song."""
+
+    path: Path
+    name: str  # of its tensor file
+    title: str  # of its audio file, if the tensors record it
+    frames: int
+    rows: int
+    condition_width: int
+    checksum: int
+    audio_checksum: int  # of the latents alone
+    caption: str
+    trigger: str
+    repeat: str  # as stored, because it is judged only when a flag asks for it
+    model: str  # whose encoder made the condition, if the tensors record it
+    family: str | None
+    leaks_target: bool
+    song_id: str  # `prepare` takes it from the audio, and the pieces of one song share it
+    song_group: str  # shared by the copies of one song in other formats
+    recording_id: str  # of a cue sheet's track: the song_id that its recording has when it is not cut into tracks
+    hinted_rows: int  # 0 without hints
+    hinted_checksum: int
+
+    @property
+    def has_hints(self) -> bool:
+        return self.hinted_rows > 0
+
+
+# Listing the songs
+
+
+def plain_name(name: str) -> str:
+    """macOS stores accents apart from their letters, and a name need not be valid Unicode on Linux."""
+    return unicodedata.normalize("NFC", name).encode("utf-8", "replace").decode()
+
+
+def listed_name(entry: str) -> str:
+    """A manifest's entries are often paths from another machine, so only the last part counts."""
+    return plain_name(re.split(r"[\\/]", entry.strip())[-1])
+
+
+def is_tensor_file(path: Path) -> bool:
+    name = path.name.lower()
+    is_litter = name.startswith("._") or name.endswith(".tmp.pt")
+    return path.suffix.lower() == ".pt" and not is_litter and not path.is_dir()
+
+
+def tensor_files_in(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if is_tensor_file(path)]
+
+
+def why_no_songs(folder: Path) -> str:
+    files = [Path(parent, name) for parent, _, names in os.walk(folder) for name in names]
+    inner_folders = sorted({str(file.parent) for file in files if is_tensor_file(file)})
+    if inner_folders:
+        return f"{folder} holds no tensor files, but there are some in {listing(inner_folders)}; name that folder"
+    audio_count = sum(file.suffix.lower() in AUDIO_SUFFIXES for file in files)
+    if audio_count:
+        return f"{folder} holds {audio_count} audio files and no tensors; make them with the `prepare` command first"
+    found = listing(sorted(os.listdir(folder))) or "it is empty"
+    return f"{folder} holds no .pt files ({found}); name the folder that `prepare` or the official app wrote"
+
+
+def manifest_names(manifest: Path) -> list[str]:
+    remedy = "mend it, or delete it to train on every .pt file"
+    entries = read_json(manifest, remedy).get("samples")
+    if isinstance(entries, list):
+        # ComfyUI-FL lists objects in place of the names.
+        names: list[Any] = [entry.get("filename") if isinstance(entry, dict) else entry for entry in entries]
+        if all(isinstance(name, str) for name in names):
+            return [listed_name(name) for name in names]
+    raise InputError(f'{manifest} needs a list of file names under "samples"; {remedy}')
+
+
+def listed_songs(folder: Path) -> tuple[list[Path], list[str]]:
+    """The files that count, and a line for each thing in the folder that may not be as its owner thinks."""
+    try:
+        present = {plain_name(path.name): path for path in tensor_files_in(folder)}
+    except OSError as error:
+        raise InputError(f"{folder} cannot be read as a folder ({error.strerror}); check the path") from error
+    if not present:
+        raise InputError(why_no_songs(folder))
+    doubts = []
+    if (folder / "fisher_map.json").exists():
+        doubts.append(f"{folder / 'fisher_map.json'} is not used: every layer gets the same rank, from --rank")
+    manifest = folder / MANIFEST_FILE
+    if not manifest.exists():
+        return [present[name] for name in sorted(present)], doubts
+
+    in_any_case = {name.casefold(): name for name in sorted(present)}
+    listed = [name if name in present else in_any_case.get(name.casefold(), name) for name in manifest_names(manifest)]
+    chosen = sorted(present.keys() & listed)
+    if not chosen:
+        raise InputError(
+            f"{manifest} names none of the files beside it ({listing(sorted(present))}); "
+            "mend it, or delete it to train on every .pt file"
+        )
+    if gone := sorted(set(listed) - present.keys()):
+        doubts.append(f"{manifest} names files that are not there: {listing(gone, 50)}")
+    if unlisted := sorted(present.keys() - set(listed)):
+        doubts.append(
+            f"{manifest} leaves out {listing(unlisted, 50)}; list them there to train on them, or delete them"
+        )
+    if len(set(listed)) < len(listed):
+        doubts.append(f"{manifest} names some files more than once; each counts once")
+    return [present[name] for name in chosen], doubts
+
+
+def song_paths(folder: Path) -> list[Path]:
+    paths, doubts = listed_songs(folder)
+    for doubt in doubts:
+        warn(doubt)
+    return paths
+
+
+# Reading and checking them
+
+
+def load_pickle(path: Path) -> Any:
+    """Mapped rather than read, so that shapes can be judged before any value is in memory."""
+    try:
+        patiently(path.open, "rb").close()
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # damaged bytes can make an unpickler raise anything
+        if is_lfs_pointer(path):
+            raise InputError("it is a Git LFS pointer, not the file itself; run `git lfs pull`") from error
+        needed_code = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and needed_code:
+            raise InputError(f"its pickle needs code ({needed_code[1]}), which is never run; make it again") from error
+        if isinstance(error, PermissionError | FileNotFoundError):
+            raise InputError(f"it cannot be opened ({error.strerror})") from error
+        raise InputError("it is cut off, damaged or not a tensor file; copy or make it again") from error
+
+
+def stored_tensor(stored: dict[str, Any], key: str, axes: int) -> Tensor:
+    tensor = stored.get(key)
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
+        raise InputError(f"it has no tensor {key}; make it again")
+    if tensor.ndim == axes + 1 and len(tensor) == 1:
+        tensor = tensor[0]
+    if tensor.ndim != axes or tensor.is_complex() or (axes == 2 and not tensor.is_floating_point()):
+        raise InputError(f"{key} is {tensor.dtype} {list(tensor.shape)}, not {axes}-D real values; make it again")
+    limit, unit = (MAX_CONDITION_ROWS, "rows") if "encoder" in key else (MAX_FRAMES, "frames")
+    if len(tensor) > limit:
+        raise InputError(f"{key} has {len(tensor):,} {unit}, over the limit of {limit:,}; split or shorten the song")
+    return tensor.detach()
+
+
+def live_values(stored: dict[str, Any], key: str, mask_key: str, width: int | None) -> Tensor:
+    values = stored_tensor(stored, key, axes=2)
+    mask = stored_tensor(stored, mask_key, axes=1).float()
+    if width and values.shape[1] != width:
+        raise InputError(f"{key} is {values.shape[1]} wide, but the model needs {width}; make it for this model")
+    if len(values) != len(mask):
+        raise InputError(f"{key} has {len(values)} rows, but {mask_key} has {len(mask)}; make it again")
+    if not mask.any() or not ((mask == 0) | (mask == 1)).all():
+        raise InputError(f"{mask_key} must hold only 0 and 1, and at least one 1; make it again")
+    live = values.float()[mask.bool()].contiguous()
+    if not live.isfinite().all():
+        raise InputError(f"{key} holds NaN or infinity; make it again, in bf16 or fp32")
+    return live
+
+
+def live_tensors(stored: Any, condition_width: int | None = None, hinted: bool = False) -> SongTensors:
+    if not isinstance(stored, dict):
+        raise InputError(f"it holds a {type(stored).__name__}, not a song's tensors; move it out of the folder")
+    mode = "hinted_" if hinted else ""
+    return SongTensors(
+        latents=live_values(stored, "target_latents", "attention_mask", LATENT_CHANNELS),
+        context=live_values(stored, f"{mode}context_latents", "attention_mask", 2 * LATENT_CHANNELS),
+        condition=live_values(stored, f"{mode}encoder_hidden_states", f"{mode}encoder_attention_mask", condition_width),
+    )
+
+
+def metadata_of(stored: dict[str, Any]) -> dict[str, Any]:
+    metadata = stored.get("metadata")
+    return metadata if isinstance(metadata, dict) else {}
+
+
+def one_line(value: object) -> str:
+    return plain_name(" ".join(str(value or "").split())[:300])
+
+
+def has_trigger(caption: str, trigger: str) -> bool:
+    return re.search(rf"(^|,)\s*{re.escape(trigger)}\s*(,|$)", caption) is not None
+
+
+def caption_of(metadata: dict[str, Any]) -> str:
+    """The official app keeps the trigger word inside the caption. Its command line and Side-Step keep it apart."""
+    caption = str(metadata.get("caption") or "").strip()
+    trigger = str(metadata.get("custom_tag") or "").strip()
+    if not trigger or has_trigger(caption, trigger):
+        return caption
+    return f"{trigger}, {caption}" if caption else trigger
+
+
+def check_song(path: Path, condition_width: int | None) -> Song:
+    stored = load_pickle(path)
+    live = live_tensors(stored, condition_width)
+    has_hints = any(str(key).startswith("hinted_") for key in stored)
+    hinted = live_tensors(stored, live.condition.shape[1], hinted=True) if has_hints else None
+    metadata = metadata_of(stored)
+    context_is_target = bool(live.latents.any()) and torch.equal(live.context[:, :LATENT_CHANNELS], live.latents)
+    return Song(
+        path=path,
+        name=plain_name(path.name),
+        title=one_line(metadata.get("filename") or path.name),
+        frames=len(live.latents),
+        rows=len(live.condition),
+        condition_width=live.condition.shape[1],
+        checksum=live.checksum(),
+        audio_checksum=zlib.crc32(live.latents.numpy().data),
+        caption=one_line(caption_of(metadata)),
+        trigger=one_line(metadata.get("custom_tag")),
+        repeat=one_line(metadata.get("repeat")),
+        model=one_line(metadata.get("model")),
+        family=str(metadata["model_family"]) if "model_family" in metadata else None,
+        leaks_target=context_is_target or metadata.get("preprocess_mode") == "lokr",
+        song_id=one_line(metadata.get("song_id")),
+        song_group=one_line(metadata.get("song_group")),
+        recording_id=one_line(metadata.get("recording_id")),
+        hinted_rows=len(hinted.condition) if hinted else 0,
+        hinted_checksum=hinted.checksum() if hinted else 0,
+    )
+
+
+def check_songs(paths: list[Path], condition_width: int | None) -> tuple[list[Song], list[str]]:
+    """The good songs, and a line for each bad file."""
+    songs = []
+    problems = []
+    for path in progress_bar(paths, "Checking songs"):
+        try:
+            songs.append(check_song(path, condition_width))
+        except InputError as error:
+            problems.append(f"{inline(path.name)}: {error}")
+    return songs, problems
+
+
+def doubts_about(songs: list[Song], model: ModelConfig | None) -> list[str]:
+    doubts = []
+    if leaking := [song.name for song in songs if song.leaks_target]:
+        doubts.append(
+            f'the context of {listing(leaking)} is the target itself (the official "lokr" preprocessing). The answer '
+            "leaks into the input, so the loss falls while little style is learned. To repair the tensors, give "
+            "their folder to the `prepare` command."
+        )
+    if model and (others := [song for song in songs if song.family not in (None, model.family)]):
+        doubts.append(
+            f"{listing(song.name for song in others)} came from the {others[0].family} model, but this one is "
+            f"{model.family} and reads conditions differently. Give their folder to `prepare` with this --model."
+        )
+    return doubts
+
+
+def read_songs(tensor_dir: str) -> tuple[list[Song], list[str]]:
+    if Path(tensor_dir, UNFINISHED_PREPARE).exists():
+        raise InputError(
+            f"`prepare` has not finished {tensor_dir}, so songs may be missing or have old captions; "
+            "finish `prepare` first, by running the same command again"
+        )
+    return check_songs(song_paths(Path(tensor_dir)), None)
+
+
+def usable_songs(tensor_dir: str, songs: list[Song], problems: list[str], model: ModelConfig, skip: bool) -> list[Song]:
+    """Those that fit the model. skip: whether bad files are left out, and not refused."""
+    file_count = len(songs) + len(problems)
+    fitting = [song for song in songs if model.condition_width in (0, song.condition_width)]
+    problems = problems + [
+        f"{inline(song.name)}: encoder_hidden_states is {song.condition_width} wide, "
+        f"but the model needs {model.condition_width}; make it for this model"
+        for song in songs
+        if model.condition_width not in (0, song.condition_width)
+    ]
+    if problems:
+        report = "\n  ".join([f"{len(problems)} of {file_count} files in {tensor_dir} are unusable:", *problems])
+        if not fitting:
+            raise InputError(report)
+        if not skip:
+            raise InputError(f"{report}\nMend them, or add --skip-invalid to train on the rest.")
+        warn(f"{report}\nThey are skipped.")
+    for doubt in doubts_about(fitting, model):
+        warn(doubt)
+    copies = Counter(song.audio_checksum for song in fitting)
+    if twins := [song for song in fitting if copies[song.audio_checksum] > 1]:
+        warn(f"{listing(song.title for song in twins)} hold the same audio more than once; keep one of each")
+    return fitting
+
+
+def reread(song: Song, hinted: bool) -> SongTensors:
+    try:
+        tensors = live_tensors(load_pickle(song.path), hinted=hinted)
+    except InputError as error:
+        raise RunError(f"{song.path} was good at the start, but now {error}") from error
+    if tensors.checksum() != (song.hinted_checksum if hinted else song.checksum):
+        raise RunError(f"{song.path} changed during the run; put it back, or resume with --allow-changed-songs")
+    return tensors
+
+
+# Random streams and timesteps
 
 
 class Stream(enum.IntEnum):
@@ -44,53 +384,138 @@ def sigmoid(x: float) -> float:
     return 1 / (1 + math.exp(-x))
 
 
-@dataclass(frozen=True)
-class Times:
-    """Turbo's eight times, or the larger of two logit-normal draws, which is how the model was trained."""
+def turbo_timesteps(shift: float) -> list[float]:
+    """The eight of its sampler, from pure noise down."""
+    even = [step / 8 for step in range(8, 0, -1)]
+    return [shift * u / (1 + (shift - 1) * u) for u in even]
 
-    discrete: bool
-    shift: float
-    mu: float
-    sigma: float
 
-    def of_turbo(self) -> list[float]:
-        """Those of its sampler, from pure noise down."""
-        even = [step / 8 for step in range(8, 0, -1)]
-        return [self.shift * u / (1 + (self.shift - 1) * u) for u in even]
+def draw_timestep(rng: np.random.Generator, config: TrainConfig, model: ModelConfig) -> float:
+    """One of turbo's eight, or the larger of two logit-normal draws, which is how the model was trained."""
+    if config.timestep_mode == "discrete":
+        return turbo_timesteps(config.shift or 3)[rng.integers(8)]
+    return sigmoid(rng.normal(model.timestep_mu, model.timestep_sigma, 2).max())
 
-    def draw(self, rng: np.random.Generator) -> float:
-        if self.discrete:
-            return self.of_turbo()[rng.integers(8)]
-        return sigmoid(rng.normal(self.mu, self.sigma, 2).max())
 
-    def for_validation(self) -> list[float]:
-        """Eight times that each stand for an eighth of the draws."""
-        if self.discrete:
-            return sorted(self.of_turbo())
-        # The larger of two draws has the square of one draw's distribution function.
-        quantiles = [math.sqrt((eighth + 0.5) / 8) for eighth in range(8)]
-        return [sigmoid(NormalDist(self.mu, self.sigma).inv_cdf(quantile)) for quantile in quantiles]
+def validation_timesteps(config: TrainConfig, model: ModelConfig) -> list[float]:
+    """Eight that each stand for an eighth of the draws."""
+    if config.timestep_mode == "discrete":
+        return sorted(turbo_timesteps(config.shift or 3))
+    # The larger of two draws has the square of one draw's distribution function.
+    quantiles = [math.sqrt((eighth + 0.5) / 8) for eighth in range(8)]
+    return [sigmoid(NormalDist(model.timestep_mu, model.timestep_sigma).inv_cdf(one)) for one in quantiles]
+
+
+# The split. Its one rule: what shares audio with a learned song is never held out.
+
+# What an adapter has learned, as fingerprints. It stays in the run's folder, and `complete` says that it is all.
+Learned = dict[str, Any]
+NOTHING_LEARNED: Learned = {"songs": [], "recordings": [], "held_out": [], "without_id": [], "complete": True}
+
+
+def fingerprints(*facts: object) -> set[str]:
+    return {hashlib.sha256(str(fact).encode()).hexdigest()[:16] for fact in facts if fact}
+
+
+def exact_marks(songs: list[Song]) -> set[str]:
+    """By these a song is known again under any name."""
+    return {mark for song in songs for mark in fingerprints(song.audio_checksum, song.song_id)}
+
+
+def audio_marks(songs: list[Song]) -> set[str]:
+    """Songs that have one of these in common share audio. Without a song_group, a.mp3 counts as a copy of a.flac."""
+    groups = [song.song_group or re.sub(r"\.\w+$", "", song.title.casefold()) for song in songs]
+    return exact_marks(songs) | fingerprints(*groups)
+
+
+def recording_marks(songs: list[Song]) -> set[str]:
+    return fingerprints(*(song.recording_id for song in songs))
+
+
+def audio_groups(songs: list[Song], seed: int) -> list[list[Song]]:
+    """The songs in the split's random order, with all that share audio together."""
+    leaders: dict[str, str] = {}
+
+    def leader_of(mark: str) -> str:
+        while leaders.setdefault(mark, mark) != mark:
+            mark = leaders[mark]
+        return mark
+
+    uncut = exact_marks(songs)
+    for song in songs:
+        first, *others = sorted(audio_marks([song]) | (recording_marks([song]) & uncut))
+        for mark in others:
+            leaders[leader_of(mark)] = leader_of(first)
+    groups = defaultdict(list)
+    for number in random_stream(seed, Stream.SPLIT).permutation(len(songs)):
+        groups[leader_of(min(audio_marks([songs[number]])))].append(songs[number])
+    return list(groups.values())
+
+
+def choose_held_out(songs: list[Song], share: float, seed: int, before: Learned) -> list[Song]:
+    """An earlier split is kept, and new songs are split by the same share. At least one of them is trained on."""
+    learned, recordings, once_held_out = (set(before[part]) for part in ("songs", "recordings", "held_out"))
+    held_out: list[Song] = []
+    new_groups = []
+    for group in audio_groups(songs, seed):
+        if (audio_marks(group) | recording_marks(group)) & learned or exact_marks(group) & recordings:
+            continue
+        if exact_marks(group) & once_held_out:
+            held_out += group
+        elif not recording_marks(group) & recordings:  # else it may be a learned track that is now cut elsewhere
+            new_groups.append(group)
+    wanted = max(1, len(held_out) + round(sum(map(len, new_groups)) * share))
+    new_groups.sort(key=lambda group: len(group) > 1)  # single songs first, which come nearest to the share
+    while len(held_out) < wanted and len(new_groups) > 1:
+        held_out += new_groups.pop(0)
+    if len(held_out) == len(songs) or (len(held_out) < wanted and not learned):
+        raise InputError(
+            f"--val-split {share} leaves none of the {len(songs)} songs to train on, since copies and "
+            "pieces of a song stay together; lower it, or add songs"
+        )
+    return held_out
+
+
+def learned_after(training: list[Song], held_out: list[Song], before: Learned) -> Learned:
+    songs = audio_marks(training).union(before["songs"])
+    # Songs from other tools have no song_id, so we cannot recognise one that is prepared again under another name.
+    without_id = exact_marks([song for song in training if not song.song_id]).union(before["without_id"])
+    is_any_gone = bool(without_id - exact_marks(training + held_out))
+    is_any_new = bool(exact_marks([song for song in held_out if song.song_id]) - set(before["held_out"]))
+    is_leaking = bool(exact_marks(held_out) & songs)
+    return {
+        "songs": sorted(songs),
+        "recordings": sorted(recording_marks(training).union(before["recordings"])),
+        "held_out": sorted(exact_marks(held_out).union(before["held_out"]) - songs),
+        "without_id": sorted(without_id),
+        "complete": before["complete"] and not (is_any_gone and is_any_new) and not is_leaking,
+    }
+
+
+# Examples
 
 
 @dataclass
 class Example:
-    """One draw of noise and time for one song, on the CPU."""
+    """One draw of noise and timestep for one song, on the CPU."""
 
-    song: str
+    song: Song
+    stream: Stream  # TRAIN, PRESERVE or VALIDATE
     clean: Tensor  # [T, 64]
     context: Tensor  # [T, 128]
     condition: Tensor | None  # [rows, width], or None where it was dropped
     noise: Tensor  # [T, 64]
     t: float
     seed: int  # of dropout, and of whatever else its pass draws
-    padded_rows: int  # the size to which its condition is padded, or 0
-    place: int = 0  # among the examples of its window, on all processes
-    share: float = 1.0  # of its loss in the loss of its window
-    is_preserved: bool = False  # whether it is from --preserve-dir
+    place: int = 0  # among the examples of its update, on all processes
+    share: float = 1.0  # of its loss in the loss of its update
+
+    def scored(self, loss: float) -> "SongLoss":
+        return SongLoss(self.place, self.song.name, self.t, self.stream is Stream.PRESERVE, loss)
 
 
 class SongLoss(NamedTuple):
-    """What became of an example. Sorted, those of all processes are in the order of their window."""
+    """What became of an example. Sorted, those of all processes are in the order of their update."""
 
     place: int
     song: str
@@ -100,63 +525,22 @@ class SongLoss(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Examples of equal length, on the device and in fp32."""
+    """What one pass computes, on the device and in fp32. No frame is padding."""
 
     clean: Tensor  # [B, T, 64]
     context: Tensor  # [B, T, 128]
     noise: Tensor  # [B, T, 64]
     t: Tensor  # [B]
     share: Tensor  # [B]
-    conditions: list[Tensor]  # B of [rows, width], or all of them in one, followed by padding
-    live_rows: Tensor | None  # [B], if they are padded
-
-    def tensors(self) -> list[Tensor]:
-        live_rows = [] if self.live_rows is None else [self.live_rows]
-        return [self.clean, self.context, self.noise, self.t, self.share, *self.conditions, *live_rows]
+    conditions: Conditions
+    is_preserved: bool  # whether its songs are from --preserve-dir
 
 
-def to_batch(examples: list[Example], null_condition: Tensor | None, device: torch.device) -> Batch:
-    def sent(tensor: Any) -> Tensor:
-        if device.type != "cuda":
-            return tensor.to(device)
-        # From pinned memory the copy does not wait for earlier passes. Offloaded layers may have used all there is.
-        with contextlib.suppress(RuntimeError):
-            tensor = tensor.pin_memory()
-        return tensor.to(device, non_blocking=True)
-
-    conditions = [sent(null_condition if one.condition is None else one.condition) for one in examples]
-    live_rows = None
-    if padded_rows := max(one.padded_rows for one in examples):
-        rows = [len(condition) for condition in conditions]
-        conditions = [F.pad(torch.cat(conditions), (0, 0, 0, padded_rows * len(rows) - sum(rows)))]
-        live_rows = sent(torch.tensor(rows))
-    return Batch(
-        clean=sent(torch.stack([one.clean for one in examples])),
-        context=sent(torch.stack([one.context for one in examples])),
-        noise=sent(torch.stack([one.noise for one in examples])),
-        t=sent(torch.tensor([one.t for one in examples])),
-        share=sent(torch.tensor([one.share for one in examples])),
-        conditions=conditions,
-        live_rows=live_rows,
-    )
-
-
-@dataclass
-class Window:
-    """The songs of one update. The batches hold only this process's share of them."""
-
-    song_count: int
-    batches: list[list[Example]]
-
-
-def prefetched(items: Iterator[Window]) -> Generator[Window, None, None]:
-    """Reads one item ahead in a thread. Loader processes would restart each epoch on Windows."""
-    with ThreadPoolExecutor(1, "prefetch") as reader:
-        upcoming = reader.submit(next, items)
-        while True:
-            ready = upcoming.result()
-            upcoming = reader.submit(next, items)
-            yield ready
+def to_batch(example: Example, null_condition: Tensor | None, device: torch.device) -> Batch:
+    condition = null_condition if example.condition is None else example.condition
+    values = (example.clean, example.context, example.noise, example.t, example.share, condition)
+    clean, context, noise, t, share, conditions = (torch.as_tensor(value)[None].to(device) for value in values)
+    return Batch(clean, context, noise, t, share, conditions, example.stream is Stream.PRESERVE)
 
 
 def repeats_of(song: Song, config: TrainConfig) -> int:
@@ -166,110 +550,95 @@ def repeats_of(song: Song, config: TrainConfig) -> int:
     return config.dataset_repeats * int(checked_number(song.repeat, int, wrong, least=1, most=MAX_REPEATS))
 
 
-def songs_an_update(config: TrainConfig) -> int:
-    return config.batch_size * config.gradient_accumulation * launch().processes
-
-
 def own_share(items: list[Any]) -> list[tuple[int, Any]]:
     """Those that fall to this process under torchrun, each with its place among all."""
-    return list(enumerate(items))[launch().rank :: launch().processes]
+    return list(enumerate(items))[launch().rank :: launch().world_size]
 
 
 class Dataset:
     """The run's songs, and the examples that they give at each position."""
 
     def __init__(
-        self, training: list[Song], held_out: list[Song], preserved: list[Song], sizes: ModelConfig, config: TrainConfig
+        self, songs: list[Song], held_out: list[Song], preserved: list[Song], model: ModelConfig, config: TrainConfig
     ) -> None:
-        self.songs = sorted(training + held_out, key=lambda song: song.name)
-        self.held_out = held_out
+        self.songs = songs  # by name
+        self.held_out = sorted(held_out, key=lambda song: song.name)
         self.preserved = preserved
+        self.model = model
         self.config = config
-        assert config.shift is not None
-        self.times = Times(config.timestep_mode == "discrete", config.shift, sizes.timestep_mu, sizes.timestep_sigma)
-        self.window_size = songs_an_update(config)
-        self.padded_rows: dict[Song, int] = {}  # fast.py fills it in where that saves graphs
-        self.repeats = {song: repeats_of(song, config) for song in training}
-        if sum(self.repeats.values()) > MAX_TURNS:
-            raise InputError(f"the repeats make an epoch longer than the limit of {MAX_TURNS:,} songs; lower them")
-        # A turn is a song's number, plus len(songs) for each repeat, so that every repeat has draws of its own.
-        self.turns = [
-            number + repeat * len(self.songs)
-            for number, song in enumerate(self.songs)
+        held_out_names = {song.name for song in held_out}
+        self.repeats = {song: repeats_of(song, config) for song in songs if song.name not in held_out_names}
+        if sum(self.repeats.values()) > MAX_EPOCH_ITEMS:
+            raise InputError(f"the repeats make an epoch longer than the limit of {MAX_EPOCH_ITEMS:,}; lower them")
+        # An item is a song's number, plus len(songs) for each repeat, so that every repeat has draws of its own.
+        self.epoch_items = [
+            number + repeat * len(songs)
+            for number, song in enumerate(songs)
             for repeat in range(self.repeats.get(song, 0))
         ]
-        self.windows_an_epoch = math.ceil(len(self.turns) / self.window_size)
+        self.songs_per_update = config.batch_size * config.gradient_accumulation * launch().world_size
+        self.updates_per_epoch = math.ceil(len(self.epoch_items) / self.songs_per_update)
+        # With no song held out, two learned ones show whether the adapter learns or is damaged.
+        self.validated = self.held_out or [group[0] for group in audio_groups(songs, config.seed)[:2]]
 
-    def shuffled_turns(self, epoch: int) -> list[int]:
-        return random_stream(self.config.seed, Stream.ORDER, epoch).permutation(self.turns).tolist()
+    def shuffled_items(self, epoch: int) -> list[int]:
+        return random_stream(self.config.seed, Stream.ORDER, epoch).permutation(self.epoch_items).tolist()
 
     def frames_used(self, song: Song) -> int:
         seconds = self.config.chunk_duration
         return min(song.frames, round(seconds * FRAMES_PER_SECOND)) if seconds else song.frames
 
     def examples(
-        self, song: Song, draws: int, stream: Stream, epoch: int, turn: int, hint_ratio: float | None
+        self, song: Song, draws: int, stream: Stream, epoch: int, item: int, hint_ratio: float | None
     ) -> list[Example]:
         seed = self.config.seed
         read = functools.cache(lambda hinted: reread(song, hinted))
         frames = self.frames_used(song)
-        start = int(random_stream(seed, stream, epoch, turn).integers(song.frames - frames + 1))
+        start = int(random_stream(seed, stream, epoch, item).integers(song.frames - frames + 1))
         examples = []
         for draw in range(1, draws + 1):
-            wants_hints = random_stream(seed, Stream.HINTS, epoch, turn, draw).random() < (hint_ratio or 0)
+            wants_hints = random_stream(seed, Stream.HINTS, epoch, item, draw).random() < (hint_ratio or 0)
             latents, context, condition = read(wants_hints and song.has_hints)
-            rng = random_stream(seed, stream, epoch, turn, draw)
+            rng = random_stream(seed, stream, epoch, item, draw)
             noise = rng.standard_normal((frames, LATENT_CHANNELS), dtype=np.float32)
             is_dropped = rng.random() < (self.config.cfg_ratio or 0) and stream is Stream.TRAIN
             example = Example(
-                song=song.name,
+                song=song,
+                stream=stream,
                 clean=latents[start : start + frames],
                 context=context[start : start + frames],
                 condition=None if is_dropped else condition,
                 noise=torch.from_numpy(noise),
-                t=self.times.draw(rng),
+                t=draw_timestep(rng, self.config, self.model),
                 seed=int(rng.integers(2**62)),
-                padded_rows=self.padded_rows.get(song, 0),
-                is_preserved=stream is Stream.PRESERVE,
             )
             examples.append(example)
         return examples
 
-    def in_batches(self, examples: list[Example]) -> list[list[Example]]:
-        """Only songs of equal length share a batch, so no frame is ever padded."""
-        by_length = defaultdict(list)
-        for example in examples:
-            by_length[len(example.clean)].append(example)
-        size = self.config.batch_size
-        return [alike[start : start + size] for alike in by_length.values() for start in range(0, len(alike), size)]
-
-    def load_window(self, turns: list[int], epoch: int, position: int) -> Window:
-        """position: how many of the epoch's turns came before these."""
+    def training_examples(self, items: list[int], epoch: int, position: int) -> list[Example]:
+        """This process's share of one update. position: how many of the epoch's items came before these."""
         draws = self.config.noise_draws
         hint_ratio = self.config.hint_ratio
         examples = []
         preserved = []
-        for slot, turn in own_share(turns):
-            song = self.songs[turn % len(self.songs)]
-            for draw, example in enumerate(self.examples(song, draws, Stream.TRAIN, epoch, turn, hint_ratio)):
-                examples.append(replace(example, place=slot * draws + draw, share=1 / (len(turns) * draws)))
+        for slot, item in own_share(items):
+            song = self.songs[item % len(self.songs)]
+            for draw, example in enumerate(self.examples(song, draws, Stream.TRAIN, epoch, item, hint_ratio)):
+                examples.append(replace(example, place=slot * draws + draw, share=1 / (len(items) * draws)))
             if self.preserved:
-                partner = self.preserved_partner(epoch * len(self.turns) + position + slot)
-                (example,) = self.examples(partner, 1, Stream.PRESERVE, epoch, turn, hint_ratio)
-                preserved.append(replace(example, place=slot, share=self.config.preserve_weight / len(turns)))
-        return Window(len(turns), self.in_batches(examples) + self.in_batches(preserved))
+                partner = self.preserved_partner(epoch * len(self.epoch_items) + position + slot)
+                (example,) = self.examples(partner, 1, Stream.PRESERVE, epoch, item, hint_ratio)
+                preserved.append(replace(example, place=slot, share=self.config.preserve_weight / len(items)))
+        return examples + preserved
 
-    def preserved_partner(self, turns_before: int) -> Song:
-        lap, place = divmod(turns_before, len(self.preserved))
+    def preserved_partner(self, items_before: int) -> Song:
+        lap, place = divmod(items_before, len(self.preserved))
         order = random_stream(self.config.seed, Stream.PRESERVE_ORDER, lap).permutation(len(self.preserved))
         return self.preserved[order[place]]
 
-    def validation_batches(self, hinted: bool = False) -> Iterator[list[Example]]:
-        """The held-out songs, with the same noise and times at every validation, and with hints or without."""
-        times = self.times.for_validation()
-        for slot, song in own_share([song for song in self.held_out if song.has_hints or not hinted]):
-            examples = self.examples(song, len(times), Stream.VALIDATE, 0, self.songs.index(song), float(hinted))
-            for draw, example in enumerate(examples):
-                example.t = times[draw]
-                example.place = slot * len(times) + draw
-            yield from self.in_batches(examples)
+    def validation_examples(self, hinted: bool) -> Iterator[list[Example]]:
+        """Song by song, with the same noise and timesteps at every validation, and with hints or without."""
+        timesteps = validation_timesteps(self.config, self.model)
+        for slot, song in own_share([song for song in self.validated if song.has_hints or not hinted]):
+            examples = self.examples(song, len(timesteps), Stream.VALIDATE, 0, self.songs.index(song), float(hinted))
+            yield [replace(one, t=timesteps[draw], place=slot * 8 + draw) for draw, one in enumerate(examples)]

@@ -1,19 +1,40 @@
-"""The ACE-Step 1.5 diffusion transformer in plain PyTorch, under the official submodule names.
+"""The ACE-Step 1.5 diffusion transformer in plain PyTorch, and finding and loading an official one."""
 
-This file needs only torch, and can be copied alone.
-"""
-
+import contextlib
+import dataclasses
+import inspect
 import math
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .checkpoint import SafetensorsFile, checksum
+from .settings import (
+    DTYPES,
+    InputError,
+    TrainConfig,
+    listing,
+    progress_bar,
+    read_json,
+    return_freed_pages,
+    say,
+    suggestion,
+    warn,
+)
+
 LATENT_CHANNELS = 64
 FRAMES_PER_SECOND = 25
+
+
+# The model, under the official submodule names
 
 
 @dataclass(frozen=True)
@@ -57,21 +78,29 @@ class Rotation(NamedTuple):
     sin: Tensor  # the same, with the first half negated
 
 
+class PaddedConditions(NamedTuple):
+    """The songs' conditions end to end, then zeros. Passes of one shape can share a CUDA graph."""
+
+    rows: Tensor  # [B x R, width]
+    lengths: Tensor  # [B]
+
+
 class Padding(NamedTuple):
-    """Finds each song's rows in conditions that lie end to end and are padded to B x R rows."""
+    """Finds each song's rows in padded conditions."""
 
     places: Tensor  # [B x R]: for each song, the R rows from its first one on
     bias: Tensor  # [B, 1, 1, R]: 0 where that row is the song's own, and -inf elsewhere
 
 
+Conditions = Tensor | Sequence[Tensor] | PaddedConditions  # the first two: B of [rows, width]
 Rows = list[int] | Padding
 
 
-def padding_for(condition: Tensor, live_rows: Tensor) -> Padding:
-    """condition: [1, B x R, width]; live_rows: [B]."""
-    offsets = torch.arange(condition.shape[1] // len(live_rows), device=condition.device)
-    firsts = live_rows.cumsum(0) - live_rows
-    is_beyond = offsets >= live_rows.view(-1, 1, 1, 1)
+def padding_for(condition: Tensor, lengths: Tensor) -> Padding:
+    """condition: [1, B x R, width]; lengths: [B]."""
+    offsets = torch.arange(condition.shape[1] // len(lengths), device=condition.device)
+    firsts = lengths.cumsum(0) - lengths
+    is_beyond = offsets >= lengths.view(-1, 1, 1, 1)
     bias = condition.new_zeros(is_beyond.shape).masked_fill(is_beyond, -math.inf)
     return Padding((firsts[:, None] + offsets).flatten(), bias)
 
@@ -139,8 +168,9 @@ class Attend(nn.Module):
         group = q.shape[2] // k.shape[2]
         k = k.repeat_interleave(group, 2)
         v = v.repeat_interleave(group, 2)
-        out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
-        return out.transpose(1, 2)
+        # MPS's kernel for a few queries misreads strided inputs (pytorch issue 181133).
+        q, k, v = (one.transpose(1, 2).contiguous() for one in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
 
 
 class Attention(nn.Module):
@@ -251,40 +281,37 @@ class Decoder(nn.Module):
         timestep_r: Tensor,
         attention_mask: Tensor | None = None,
         *,
-        encoder_hidden_states: Tensor | Sequence[Tensor],
+        encoder_hidden_states: Conditions,
         encoder_attention_mask: Tensor | None = None,
         context_latents: Tensor,
-        live_rows: Tensor | None = None,
     ) -> tuple[Tensor]:
-        """The official signature. Each song gets the velocity it would get alone, and zeros at its masked frames.
-
-        The conditions may also be a list of [rows, width] tensors, which need no padding and no mask.
-        With `live_rows` [B], they lie end to end and are followed by padding, which lets songs share a CUDA graph.
-        """
+        """The official signature. Each song gets the velocity it would get alone, and zeros at its masked frames."""
         dtype = self.scale_shift_table.dtype
         frames = torch.cat([context_latents.to(dtype), hidden_states.to(dtype)], -1)
         t = timestep.to(dtype).expand(len(frames))
         r = timestep_r.to(dtype).expand(len(frames))
-        conditions = [condition.to(dtype) for condition in encoder_hidden_states]
+        conditions = encoder_hidden_states
         if encoder_attention_mask is not None:
             conditions = [rows[live] for rows, live in zip(conditions, encoder_attention_mask.bool(), strict=True)]
         if attention_mask is None or attention_mask.all():
-            return (self.velocity(frames, t, r, conditions, live_rows),)
+            return (self.velocity(frames, t, r, conditions),)
         velocity = frames.new_zeros(hidden_states.shape)
         for song, live in enumerate(attention_mask.bool()):
-            alone = self.velocity(frames[song, live][None], t[[song]], r[[song]], [conditions[song]], None)
+            alone = self.velocity(frames[song, live][None], t[[song]], r[[song]], [conditions[song]])
             velocity[song, live] = alone[0].to(dtype)
         return (velocity,)
 
-    def velocity(
-        self, frames: Tensor, t: Tensor, r: Tensor, conditions: list[Tensor], live_rows: Tensor | None
-    ) -> Tensor:
-        """frames: [B, T, 192], unpadded; t, r: [B]; conditions: B of [rows, condition width]."""
+    def velocity(self, frames: Tensor, t: Tensor, r: Tensor, conditions: Conditions) -> Tensor:
+        """frames: [B, T, 192], unpadded; t, r: [B]."""
         embedding, time = self.time_embed(t)
         embedding_r, time_r = self.time_embed_r(t - r)
         time = time + time_r
-        condition = self.condition_embedder(torch.cat(conditions)[None])
-        rows = [len(one) for one in conditions] if live_rows is None else padding_for(condition, live_rows)
+        if isinstance(conditions, PaddedConditions):
+            condition = self.condition_embedder(conditions.rows.to(frames.dtype)[None])
+            rows: Rows = padding_for(condition, conditions.lengths)
+        else:
+            condition = self.condition_embedder(torch.cat([one.to(frames.dtype) for one in conditions])[None])
+            rows = [len(one) for one in conditions]
 
         length = frames.shape[1]
         whole_patches = F.pad(frames.mT, (0, -length % self.config.patch_size))
@@ -298,3 +325,321 @@ class Decoder(nn.Module):
         shift, scale = (self.scale_shift_table + (embedding + embedding_r)).split(1, 1)
         x = self.norm_out(x, shift, scale)
         return self.proj_out(x.mT).mT[:, :length]
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    """A frozen decoder, ours or the caller's, with what a run must know of it."""
+
+    name: str | None  # None if it is the caller's
+    sizes: ModelConfig
+    fingerprint: str
+    decoder: nn.Module
+    null_condition: Tensor | None  # [1, condition width], on the CPU
+    device: torch.device
+    dtype: torch.dtype  # what autocast computes in
+    weight_dtype: torch.dtype  # the same, unless the caller's weights are fp32
+
+    def velocity(self, noisy: Tensor, t: Tensor, context: Tensor, conditions: Conditions) -> Tensor:
+        """noisy and the fp32 result: [B, T, 64]; t: [B]; context: [B, T, 128]."""
+        if isinstance(self.decoder, Decoder):
+            inputs: dict[str, Any] = {"encoder_hidden_states": conditions, "context_latents": context}
+            inputs |= {"attention_mask": None, "encoder_attention_mask": None}
+            return self.decoder(hidden_states=noisy, timestep=t, timestep_r=t, **inputs)[0].float()
+        # Another module may ignore its masks, as the official one does, so it gets one unpadded song a call.
+        songs = zip(noisy, t, context, conditions, strict=True)
+        return torch.cat([self.external_velocity(*(one[None].to(self.weight_dtype) for one in song)) for song in songs])
+
+    def external_velocity(self, noisy: Tensor, t: Tensor, context: Tensor, condition: Tensor) -> Tensor:
+        outputs = self.decoder(
+            hidden_states=noisy,
+            timestep=t,
+            timestep_r=t,
+            attention_mask=noisy.new_ones(noisy.shape[:2]),
+            encoder_hidden_states=condition,
+            encoder_attention_mask=condition.new_ones(condition.shape[:2]),
+            context_latents=context,
+        )
+        return outputs[0].float()
+
+
+# Finding an official model
+
+VARIANTS = ("turbo", "base", "sft", "turbo-shift1", "turbo-shift3", "turbo-continuous", "xl-base", "xl-sft", "xl-turbo")
+MAIN_REPOSITORY = "ACE-Step/Ace-Step1.5"
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+NULL_CONDITION = "null_condition_emb"
+
+
+@dataclass
+class Source:
+    """A local folder, or the folder `path` inside a Hub repository."""
+
+    name: str
+    path: Path
+    repository: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.repository} on the Hub)" if self.repository else str(self.path)
+
+    def file(self, *names: str) -> Path:
+        """The first of these files that the source has, downloaded if need be."""
+        if not self.repository:
+            for name in names:
+                if (self.path / name).is_file():
+                    return self.path / name
+            raise InputError(f"{self.path} has no {' or '.join(names)}; complete the model's download")
+        from huggingface_hub import hf_hub_download
+
+        for name in names:
+            try:
+                return Path(hf_hub_download(self.repository, (self.path / name).as_posix()))
+            except Exception as error:  # the client's errors differ between its versions and share no base class
+                failure = error
+                if "EntryNotFound" not in type(error).__name__:
+                    break
+        raise InputError(
+            f"cannot download {names[0]} of {self}: {(str(failure).strip() or repr(failure)).splitlines()[0]}\n"
+            "If this machine is offline, point --checkpoint-dir at the checkpoints folder of an official install, "
+            "or --model at a model folder or file."
+        ) from failure
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        path = self.file("config.json")
+        fields = {field.name for field in dataclasses.fields(ModelConfig)}
+        values = {key: value for key, value in read_json(path).items() if key in fields and value is not None}
+        try:
+            config = ModelConfig(**values)
+            empty_decoder(config)
+        except (TypeError, IndexError, RuntimeError) as error:
+            raise InputError(f"{path} is not that of an ACE-Step 1.5 model ({error}); get it again") from error
+        return config
+
+    def open(self, shard: str) -> SafetensorsFile:
+        return SafetensorsFile(self.file(shard))
+
+    @cached_property
+    def index(self) -> dict[str, str]:
+        """Each tensor's name, and the name of the file that holds it."""
+        found = self.file(WEIGHTS_FILE, INDEX_FILE)
+        if found.name == WEIGHTS_FILE:
+            return dict.fromkeys(self.open(WEIGHTS_FILE).tensors, WEIGHTS_FILE)
+        index = read_json(found).get("weight_map")
+        if not isinstance(index, dict) or any(Path(str(shard)).name != shard for shard in index.values()):
+            raise InputError(f"{found} has no weight_map of files beside it; download it again")
+        return index
+
+    def locate(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, SafetensorsFile]:
+        """Each tensor's file, once all names and shapes have been checked."""
+        if missing := [name for name in shapes if name not in self.index]:
+            raise InputError(f"{self} lacks {listing(missing)}; it is incomplete or not an ACE-Step 1.5 model")
+        shards = {shard: self.open(shard) for shard in sorted({self.index[name] for name in shapes})}
+        files = {name: shards[self.index[name]] for name in shapes}
+        for name, file in files.items():
+            if name not in file.tensors:
+                raise InputError(f"{file.path} lacks {name}, which the index promises; download both again")
+            stored = file.tensors[name]
+            if stored.shape != shapes[name]:
+                wrong = f"{name} has the shape {list(stored.shape)}, not {list(shapes[name])}"
+                raise InputError(f"{file.path}: {wrong}; use the config.json that came with these weights")
+            if stored.dtype not in ("F64", "F32", "BF16", "F16"):
+                raise InputError(f"{file.path}: {name} is {stored.dtype}; use the unquantised model")
+        return files
+
+    def tensors(self, shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[str, Tensor]]:
+        """One at a time, so that loading needs no more memory than the result."""
+        for name, file in progress_bar(self.locate(shapes).items(), "Loading weights"):
+            yield name, file.read(name)
+
+
+def install_folder(checkpoint_dir: str | None) -> Path:
+    if checkpoint_dir and not Path(checkpoint_dir).expanduser().is_dir():
+        raise InputError(f"--checkpoint-dir {checkpoint_dir} is not a folder; correct it, or leave it out")
+    default = Path(os.environ.get("ACESTEP_PROJECT_ROOT", ".")) / "checkpoints"
+    return Path(checkpoint_dir or os.environ.get("ACESTEP_CHECKPOINTS_DIR") or default).expanduser().absolute()
+
+
+def find_model(model: str, checkpoint_dir: str | None = None) -> Source:
+    """A folder; or a variant, from an official install if it is there, and else from the Hub."""
+    path = Path(model).expanduser().absolute()
+    variant = model.lower().replace("_", "-")
+    if variant not in VARIANTS and path.is_file():
+        raise InputError(f"--model {path} is one file; name a model's folder, or copy the project's tools/ folder too")
+    if variant not in VARIANTS and path.exists():
+        return Source(path.resolve().name, path)
+    install = install_folder(checkpoint_dir)
+    variant = variant.removeprefix("acestep-v15-")
+    folder = f"acestep-v15-{variant}" if variant in VARIANTS else model
+    if (install / folder).is_dir():
+        return Source(folder, install / folder)
+    if variant not in VARIANTS:
+        raise InputError(
+            f"--model {model} is no folder, file or variant ({', '.join(VARIANTS)}); {suggestion(variant, VARIANTS)}"
+        )
+    say(f"{folder} is not in {install}; using the Hub and its cache")
+    if variant == "turbo":
+        return Source(folder, Path(folder), MAIN_REPOSITORY)
+    return Source(folder, Path(), f"ACE-Step/{folder}")
+
+
+def usual_shift(model_name: str | None) -> float:
+    """The shift of the times at which a turbo model was distilled."""
+    return 1.0 if re.search(r"shift1(?!\d)", model_name or "") else 3.0
+
+
+# Loading it
+
+
+def empty_decoder(config: ModelConfig) -> Decoder:
+    """Takes no memory, so that the settings can be checked before the weights are downloaded."""
+    with torch.device("meta"):
+        return Decoder(config)
+
+
+def stored_weights(module: nn.Module, source: Source, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    """The stored value of each of the module's parameters, one at a time."""
+    layer_count = len(getattr(module, "layers", ()))
+    if any(name.startswith(f"{prefix}layers.{layer_count}.") for name in source.index):
+        raise InputError(f"{source} has more than the {layer_count} layers of its config.json; get that file again")
+    shapes = {prefix + name: tuple(weight.shape) for name, weight in module.named_parameters()}
+    for count, (key, stored) in enumerate(source.tensors(shapes)):
+        if count % 20 == 0:
+            return_freed_pages()
+        yield key.removeprefix(prefix), stored
+    return_freed_pages()
+
+
+def set_frozen(module: nn.Module, name: str, weight: Tensor) -> None:
+    owner, _, leaf = name.rpartition(".")
+    module.get_submodule(owner).register_parameter(leaf, nn.Parameter(weight, requires_grad=False))
+
+
+def load_model(
+    source: Source,
+    device: torch.device,
+    dtype: torch.dtype,
+    place: Callable[[Decoder, str, Tensor], None] | None = None,
+) -> BaseModel:
+    """place: puts a stored weight into the decoder, if not simply on the device and in the dtype."""
+    decoder = empty_decoder(source.config)
+    total = 0
+    for name, stored in stored_weights(decoder, source, "decoder."):
+        total += checksum(name, stored, torch.bfloat16)  # in bf16 it survives a change of precision or of layout
+        if place:
+            place(decoder, name, stored)
+        else:
+            set_frozen(decoder, name, stored.to(device, dtype))
+    null = dict(source.tensors({NULL_CONDITION: (1, 1, source.config.condition_width)}))[NULL_CONDITION]
+    return BaseModel(source.name, source.config, f"{total:012x}", decoder.eval(), null[0].float(), device, dtype, dtype)
+
+
+# Taking the caller's decoder
+
+
+def first_weight(decoder: nn.Module) -> Tensor:
+    """A linear layer's, since norms are at times kept in a wider dtype."""
+    for layer in decoder.modules():
+        if isinstance(layer, nn.Linear):
+            return layer.weight
+    raise InputError("the decoder has no linear layers to adapt; pass the model's `decoder`")
+
+
+def external_config(decoder: nn.Module) -> ModelConfig:
+    """What the caller's decoder tells of its kind. A size that is unknown is 0."""
+    told = getattr(decoder, "config", None)
+    facts = {}
+    for name in ("is_turbo", "timestep_mu", "timestep_sigma", "encoder_hidden_size"):
+        value = told.get(name) if isinstance(told, Mapping) else getattr(told, name, None)
+        if value is not None:
+            facts[name] = value
+    width = getattr(getattr(decoder, "condition_embedder", None), "in_features", 0)
+    return ModelConfig(width, 0, 0, 0, 0, **facts)
+
+
+def check_external(decoder: nn.Module, config: TrainConfig) -> None:
+    unusual = [
+        name
+        for name, weight in decoder.named_parameters()
+        if weight.dtype not in DTYPES.values() or type(weight.data) is not Tensor or weight.is_meta
+    ]
+    unusual += [name for name, layer in decoder.named_modules() if "quantized" in type(layer).__module__]
+    if unusual:
+        raise InputError(f"the decoder is quantised or not loaded ({listing(unusual, 3)}); load it with INT8 off")
+    for name, layer in decoder.named_modules():
+        if ".lora_A" in name or ".loaded_adapter" in name or "_lycoris_wrappers" in vars(layer):
+            raise InputError(
+                "the decoder already has an adapter, which even the official app's unload leaves in place; "
+                "load the model again, and use init_from to go on from the adapter"
+            )
+    if config.quantize != "none" or config.offload_layers or (config.compile and not isinstance(decoder, Decoder)):
+        raise InputError("quantize, offload_layers and compile are for models that the trainer loads; leave them out")
+
+
+def settings_for_external(decoder: nn.Module, config: TrainConfig) -> TrainConfig:
+    """The settings, with the device and the precision that the caller's weights already have."""
+    check_external(decoder, config)
+    weight = first_weight(decoder)
+    stored: Any = next(name for name, dtype in DTYPES.items() if dtype == weight.dtype)
+    if config.device not in ("auto", weight.device.type, str(weight.device)):
+        raise InputError(f"device is {config.device}, but the decoder is on {weight.device}; move it first")
+    if stored != "fp32" and config.precision not in ("auto", stored):
+        raise InputError(f"precision is {config.precision}, but the decoder is in {stored}; convert it first")
+    device = "mps" if weight.device.type == "mps" else str(weight.device)
+    precision = config.precision if stored == "fp32" else stored
+    return dataclasses.replace(config, device=device, precision=precision)
+
+
+def wrap_external_decoder(decoder: nn.Module, null: Tensor | None, config: TrainConfig) -> BaseModel:
+    if config.cfg_ratio and null is None:
+        raise InputError("condition dropout needs null_condition; pass the model's null_condition_emb, or cfg_ratio=0")
+    sizes = external_config(decoder)
+    if null is not None:
+        if null.ndim == 0 or sizes.condition_width not in (0, null.shape[-1]):
+            raise InputError(f"null_condition has the shape {list(null.shape)}; pass this model's null_condition_emb")
+        null = null.detach().to("cpu", torch.float32, copy=True).reshape(-1, null.shape[-1])[:1]
+    total = sum(checksum(name, weight, torch.bfloat16) for name, weight in decoder.named_parameters())
+    device = torch.device(config.device)
+    dtype = DTYPES[config.precision]
+    return BaseModel(None, sizes, f"{total:012x}", decoder, null, device, dtype, first_weight(decoder).dtype)
+
+
+def replace_inference_tensors(layer: nn.Module) -> None:
+    """Autograd refuses tensors that were made under inference mode, so ordinary copies take their place for good."""
+    for name, weight in list(layer.named_parameters(recurse=False)):
+        if weight.is_inference():
+            setattr(layer, name, nn.Parameter(weight.detach().clone(), weight.requires_grad))
+    for name, buffer in list(layer.named_buffers(recurse=False)):
+        if buffer.is_inference():
+            setattr(layer, name, buffer.clone())
+
+
+@contextlib.contextmanager
+def frozen(decoder: nn.Module, gradient_checkpointing: bool | None) -> Iterator[None]:
+    """Freezes the decoder for training, and afterwards puts back all that was changed."""
+    with contextlib.ExitStack() as undo:
+        for layer in decoder.modules():
+            undo.callback(setattr, layer, "training", layer.training)
+            replace_inference_tensors(layer)
+        for weight in decoder.parameters():
+            undo.callback(weight.requires_grad_, weight.requires_grad)
+            weight.requires_grad_(False)
+        if not isinstance(decoder, Decoder) and gradient_checkpointing is not False:
+            use_own_checkpointing(decoder, undo, was_asked=bool(gradient_checkpointing))
+        yield
+
+
+def use_own_checkpointing(decoder: Any, undo: contextlib.ExitStack, was_asked: bool) -> None:
+    if not getattr(decoder, "supports_gradient_checkpointing", hasattr(decoder, "gradient_checkpointing_enable")):
+        if was_asked:
+            warn("the decoder has no gradient_checkpointing_enable(), so it runs without checkpointing")
+        return
+    if not getattr(decoder, "is_gradient_checkpointing", False) and hasattr(decoder, "gradient_checkpointing_disable"):
+        undo.callback(decoder.gradient_checkpointing_disable)
+    if inspect.signature(decoder.gradient_checkpointing_enable).parameters:
+        # The reentrant kind gives no gradients when the inputs need none.
+        decoder.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    else:
+        decoder.gradient_checkpointing_enable()
+    say("Memory: using the decoder's own gradient checkpointing")

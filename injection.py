@@ -1,29 +1,83 @@
-"""Putting LoRA and DoRA (through PEFT) or LoKr (through LyCORIS) on a decoder.
+"""Putting an adapter on a decoder: LoRA and DoRA as PEFT's own layers, and LoKr with LyCORIS's factors.
 
-The libraries build and initialise the adapters. Their forward passes are the definition, and ours give the same
-results with less time and memory. Both take seconds to import, so that waits until the input has been checked.
+Both libraries take seconds to import, so that waits until the input has been checked.
 """
 
 import contextlib
 import math
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from .checkpoint import AdapterWeights, Factors, kronecker_factors, layer_number, row_norms, weight_in_fp32
-from .console import InputError, suggestion
-from .device import CPU, seeded
-from .fast import KroneckerProduct, MaskedProduct
-from .foreign_adapters import lokr_structure
-from .options import ADAPTER_SHAPE, TrainConfig
+from .checkpoint import AdapterWeights, Factors, lycoris_options
+from .settings import ATTENTION_TARGETS, CPU, InputError, Settings, TrainConfig, listing, shape_of, suggestion
 
 MLP_TARGETS = ("gate_proj", "up_proj", "down_proj")
-MASK_SPACING = 16  # values between two layers' views of the dropout mask, which keeps each view aligned
+
+
+# What each kind of adapter does to a weight
+
+
+def kronecker_factors(factors: Factors) -> tuple[Tensor, Tensor]:
+    """Both whole, as matrices. A convolution's kernel counts among the second one's columns."""
+    first = factors["lokr_w1"] if "lokr_w1" in factors else factors["lokr_w1_a"] @ factors["lokr_w1_b"]
+    second = factors["lokr_w2"] if "lokr_w2" in factors else factors["lokr_w2_a"] @ factors["lokr_w2_b"]
+    return first, second.flatten(1)
+
+
+def factor_product(factors: Factors) -> Tensor:
+    """[out, in]"""
+    if "lora_A" in factors:
+        return factors["lora_B"].flatten(1) @ factors["lora_A"].flatten(1)
+    return torch.kron(*kronecker_factors(factors))
+
+
+def row_norms(weight: Tensor) -> Tensor:
+    """weight: [out, in]. The epsilon is LyCORIS's."""
+    return torch.linalg.vector_norm(weight, dim=1) + torch.finfo(torch.float32).eps
+
+
+def weight_change(factors: Factors, scale: float, weight: Tensor) -> Tensor:
+    """W' - W, in the shape of W."""
+    change = scale * factor_product(factors)
+    if "dora_scale" in factors:
+        # Weight decomposition: the factors give each row its direction, and dora_scale gives its length.
+        rows = weight.flatten(1) + change
+        stretch = factors["dora_scale"].flatten() / row_norms(rows)
+        change = rows * stretch[:, None] - weight.flatten(1)
+    return change.view_as(weight)
+
+
+def module_change(adapter: AdapterWeights, module: str, weight: Tensor) -> Tensor:
+    """W' - W for this module's weight W, in fp32."""
+    factors = {part: tensor.to(weight.device) for part, tensor in adapter.modules[module].items()}
+    return weight_change(factors, adapter.scale(module), weight)
+
+
+def changed_shape(factors: Factors) -> tuple[int, int]:
+    """The shape of their product, without the cost of making it."""
+    if "lora_A" in factors:
+        return len(factors["lora_B"]), factors["lora_A"][0].numel()
+    rows = columns = 1
+    for name in ("lokr_w1", "lokr_w2"):
+        left, right = (factors[name],) * 2 if name in factors else (factors[f"{name}_a"], factors[f"{name}_b"])
+        if name not in factors and left.shape[1] != len(right):
+            raise ValueError(f"its {name}_a and {name}_b do not fit each other")
+        rows *= len(left)
+        columns *= right[0].numel()
+    return rows, columns
+
+
+def weight_in_fp32(layer: nn.Linear | nn.Conv1d) -> Tensor:
+    """An int8 layer has a scale for each row."""
+    weight = layer.weight.detach().float()
+    row_scales = getattr(layer, "row_scales", None)
+    return weight if row_scales is None else weight * row_scales
 
 
 # Which layers
@@ -35,6 +89,11 @@ def linear_shapes(decoder: nn.Module) -> dict[str, tuple[int, ...]]:
 
 def is_named(name: str, target: str) -> bool:
     return name == target or name.endswith(f".{target}")
+
+
+def layer_number(name: str) -> int | None:
+    match = re.search(r"(?:^|\.)layers\.(\d+)\.", name)
+    return int(match[1]) if match else None
 
 
 def layer_numbers(text: str, last_layer: int) -> set[int]:
@@ -50,15 +109,17 @@ def layer_numbers(text: str, last_layer: int) -> set[int]:
 
 def choose_targets(decoder: nn.Module, config: TrainConfig) -> list[str]:
     names = list(linear_shapes(decoder))
-    wanted = config.target_modules + MLP_TARGETS if config.target_mlp else config.target_modules
+    wanted = config.target_modules or ATTENTION_TARGETS
     for target in wanted:
         if not any(is_named(name, target) for name in names):
             leaves = sorted({name.rpartition(".")[2] for name in names}) or ["none"]
             raise InputError(
                 f"no linear layer is named {target}: there are {', '.join(leaves)}; {suggestion(target, leaves)}"
             )
+    if config.target_mlp:
+        wanted += MLP_TARGETS
     chosen = [name for name in names if any(is_named(name, target) for target in wanted)]
-    if config.attention_type != "both":
+    if config.attention_type in ("self", "cross"):
         other_block = "cross_attn" if config.attention_type == "self" else "self_attn"
         chosen = [name for name in chosen if other_block not in name.split(".")]
     if config.layers:
@@ -69,63 +130,33 @@ def choose_targets(decoder: nn.Module, config: TrainConfig) -> list[str]:
     return chosen
 
 
-def shape_of(config: TrainConfig) -> dict[str, Any]:
-    return {name: getattr(config, name) for name in ["adapter_type", *ADAPTER_SHAPE[config.adapter_type]]}
+def match_modules(adapter: AdapterWeights, shapes: dict[str, tuple[int, ...]], origin: object) -> dict[str, str]:
+    """Each of the adapter's modules, with its name among a model's weight shapes. All must be there and fit."""
+    other_size = "It was made for another size of model: a 2B adapter does not fit XL, nor the reverse."
+    names = {name.replace(".", "_"): name for name in shapes}  # LyCORIS's keys have lost their dots
+    found = {}
+    lacking = []
+    for module, factors in adapter.modules.items():
+        name = names.get(module.replace(".", "_"))
+        if name is None:
+            lacking.append(module)
+        elif changed_shape(factors) == (shapes[name][0], math.prod(shapes[name][1:])):
+            found[module] = name
+        else:
+            sizes = f"{list(changed_shape(factors))}, but here it is {list(shapes[name])}"
+            raise InputError(f"{origin} changes {name} as {sizes}. {other_size} Use its own base.")
+    if not lacking:
+        return found
+    if all(re.sub(r"^layers\.\d+\.", "layers.0.", module) in shapes for module in lacking):
+        raise InputError(f"{origin} changes {listing(lacking)}, which this model lacks. {other_size} Use its own base.")
+    raise InputError(f"{origin} changes {listing(lacking)}, which cannot be adapted in this decoder; use another")
 
 
-def parameter_count(outputs: int, inputs: int, config: TrainConfig) -> int:
-    """For one layer of this size, without the one value a row that weight decomposition adds."""
-    if config.adapter_type != "lokr":
-        return config.rank * (inputs + outputs)
-    with seeded(CPU, 0):
-        plain_shape = shape_of(config) | {"lokr_weight_decompose": False}
-        structure = lokr_structure(nn.Linear(inputs, outputs, device="meta"), plain_shape)
-    return sum(factor.numel() for factor in structure.parameters())
+# The adapted layers. Their factors are fp32, and are drawn on the CPU, so that every device starts alike.
 
 
-# The adapted layers
-
-
-class Adapted(nn.Module):
-    """Stands in for a frozen linear layer while it trains. The factors are fp32, and the arithmetic is the layer's."""
-
-    def __init__(self, base: nn.Linear) -> None:
-        super().__init__()
-        self.base = base
-        self.enabled = True
-
-    @property
-    def weight(self) -> Tensor:
-        return self.base.weight
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.enabled:
-            return self.base(x)
-        rows = x.reshape(-1, x.shape[-1])
-        out = self.base(rows)
-        return self.adapt(rows.to(out.dtype), out).view(*x.shape[:-1], -1)
-
-    def factors(self) -> Factors:
-        raise NotImplementedError
-
-    def adapt(self, x: Tensor, out: Tensor) -> Tensor:
-        """x: [N, in]; out: [N, out], the frozen layer's result, which may be overwritten."""
-        raise NotImplementedError
-
-    def decomposed(self, out: Tensor, rescaled: Tensor, norms: Tensor) -> Tensor:
-        """Weight decomposition gives each row of the adapted weight a learned length.
-
-        rescaled: [N, out], the adapted layer's result; norms: [out], the present lengths of its rows.
-        """
-        if self.base.bias is not None:
-            rescaled = rescaled - self.base.bias.to(out.dtype)
-        # The growth is kept apart from the 1, which would swamp it in bf16.
-        growth = self.factors()["dora_scale"].flatten() / norms - 1
-        return torch.addcmul(out, rescaled, growth.to(out.dtype))
-
-
-def inject_with_peft(decoder: nn.Module, targets: list[str], config: TrainConfig) -> dict[str, Any]:
-    """Replaces the targets by PEFT's own layers, with fp32 factors on the CPU, and returns those."""
+def inject_lora(decoder: nn.Module, targets: list[str], config: TrainConfig) -> dict[str, Factors]:
+    """Replaces the targets by PEFT's LoRA or DoRA layers."""
     from peft import LoraConfig, inject_adapter_in_model
     from peft.tuners import lora
 
@@ -143,159 +174,138 @@ def inject_with_peft(decoder: nn.Module, targets: list[str], config: TrainConfig
 
     # PEFT has rounded the factors to the frozen layers' dtype, so they are drawn again.
     torch.default_generator.manual_seed(config.seed)
-    layers: dict[str, Any] = {name: decoder.get_submodule(name) for name in targets}
-    for layer in layers.values():
+    modules = {}
+    for name in targets:
+        layer: Any = decoder.get_submodule(name)
         layer.lora_A["default"] = nn.Linear(layer.in_features, config.rank, False, CPU, torch.float32)
         layer.lora_B["default"] = nn.Linear(config.rank, layer.out_features, False, CPU, torch.float32)
         layer.reset_lora_parameters("default", True)
+        modules[name] = {"lora_A": layer.lora_A["default"].weight, "lora_B": layer.lora_B["default"].weight}
         if peft_config.use_dora:
-            lengths = row_norms(weight_in_fp32(layer.base_layer).cpu())
-            layer.lora_magnitude_vector["default"].weight = nn.Parameter(lengths)
-    return layers
+            lengths = nn.Parameter(row_norms(weight_in_fp32(layer.base_layer).cpu()))
+            layer.lora_magnitude_vector["default"].weight = lengths
+            modules[name]["dora_scale"] = lengths
+    return modules
 
 
-class Lora(Adapted):
-    """The forward pass of a PEFT layer, in the compute dtype and with its view of the shared dropout mask."""
+def lokr_structure(base: nn.Linear | nn.Conv1d, shape: Settings, weight: Tensor | None = None) -> Any:
+    """LyCORIS's module of fresh factors for a layer. It is built directly, because LyCORIS's presets are global.
 
-    def __init__(self, peft_layer: Any, mask: Tensor, dropout: float) -> None:
-        super().__init__(peft_layer.base_layer)
-        self.peft_layer = peft_layer
-        self.scale = peft_layer.scaling["default"]
-        self.mask = mask
-        self.dropout = dropout
+    weight: the layer's in fp32, from whose rows weight decomposition starts.
+    """
+    from lycoris.logging import logger
+    from lycoris.modules.lokr import LokrModule
 
-    def factors(self) -> Factors:
-        return {"lora_A": self.peft_layer.lora_A["default"].weight, "lora_B": self.peft_layer.lora_B["default"].weight}
-
-    def kept(self, x: Tensor) -> Tensor:
-        """1 for each value of x that dropout keeps, else 0."""
-        mask = self.mask
-        if x.numel() > len(mask):  # a lent module may have more tokens than ours would
-            mask = mask.repeat(math.ceil(x.numel() / len(mask)))
-        return mask[: x.numel()].view_as(x)
-
-    def narrow(self, x: Tensor) -> Tensor:
-        """[N, in] -> [N, rank], after dropout, and with the scale multiplied in."""
-        down = self.factors()["lora_A"].to(x.dtype)
-        if self.training and self.dropout:
-            return MaskedProduct.apply(x, self.kept(x), down) * (self.scale / (1 - self.dropout))
-        return F.linear(x, down) * self.scale
-
-    def adapt(self, x: Tensor, out: Tensor) -> Tensor:
-        up = self.factors()["lora_B"].to(x.dtype)
-        return out.addmm_(self.narrow(x), up.T)
+    # LyCORIS keeps hold of the layer that it is given, and cannot read an int8 one.
+    stand_in: nn.Module
+    if isinstance(base, nn.Conv1d):
+        stand_in = nn.Conv1d(base.in_channels, base.out_channels, base.kernel_size[0], bias=False, device="meta")
+    else:
+        stand_in = nn.Linear(base.in_features, base.out_features, bias=False, device="meta")
+    if weight is not None:
+        stand_in.weight = nn.Parameter(weight, requires_grad=False)
+    options = lycoris_options(shape)
+    options["lora_dim"] = options.pop("linear_dim")
+    options["alpha"] = options.pop("linear_alpha")
+    was_disabled = logger.disabled
+    logger.disabled = True  # it warns of whole factors, which are the default here
+    try:
+        structure = LokrModule("", stand_in, **options)
+    finally:
+        logger.disabled = was_disabled
+    stand_in.weight = nn.Parameter(torch.empty(0))  # no fp32 copy of the weight stays behind
+    return structure
 
 
-class Dora(Lora):
-    def factors(self) -> Factors:
-        return super().factors() | {"dora_scale": self.peft_layer.lora_magnitude_vector["default"].weight}
+class LokrLayer(nn.Module):
+    """LyCORIS's factors on a frozen layer. Its own forward pass computes (W + ΔW) - W, and in bf16 loses much of ΔW."""
 
-    def adapt(self, x: Tensor, out: Tensor) -> Tensor:
-        factors = self.factors()
-        # As in the paper and in PEFT, no gradient flows through the norms.
-        with torch.no_grad():
-            change = factors["lora_B"] @ factors["lora_A"]
-            norms = row_norms(torch.add(weight_in_fp32(self.base), change, alpha=self.scale))
-        change_out = F.linear(self.narrow(x), factors["lora_B"].to(x.dtype))
-        adapted_out = out + change_out
-        if not (self.training and self.dropout):
-            return self.decomposed(adapted_out, adapted_out, norms)
-        # PEFT rescales what the frozen layer makes of the input after dropout, which takes a second product.
-        out_after_dropout = self.base(x * self.kept(x) / (1 - self.dropout))
-        return self.decomposed(adapted_out, out_after_dropout + change_out, norms)
+    def __init__(self, base_layer: nn.Linear, shape: Settings) -> None:
+        super().__init__()
+        self.base_layer = base_layer
+        self.disable_adapters = False  # these two names and the method below are those of PEFT's layers
+        weight = weight_in_fp32(base_layer) if shape["lokr_weight_decompose"] else None
+        self.lycoris = lokr_structure(base_layer, shape, weight)
 
+    def enable_adapters(self, enabled: bool) -> None:
+        self.disable_adapters = not enabled
 
-class Lokr(Adapted):
-    """The forward pass of a LyCORIS module. Its own computes (W + ΔW) - W, which in bf16 loses much of ΔW."""
-
-    def __init__(self, base: nn.Linear, shape: dict[str, Any]) -> None:
-        super().__init__(base)
-        self.structure = lokr_structure(base, shape, weight_in_fp32(base) if shape["lokr_weight_decompose"] else None)
-        self.scale = self.structure.scale
-
-    def factors(self) -> Factors:
-        return dict(self.structure.named_parameters())
-
-    def adapt(self, x: Tensor, out: Tensor) -> Tensor:
-        w1, w2 = kronecker_factors(self.factors())
-        w1 = w1 * self.scale
-        groups = x.unflatten(1, (w1.shape[1], -1))
-        out += KroneckerProduct.apply(groups, w1.to(x.dtype), w2.to(x.dtype)).flatten(1)
-        if not self.structure.wd:
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.base_layer(x)
+        if self.disable_adapters:
             return out
-        # Recomputing the norms spares keeping the whole adapted weight in fp32.
-        norms = checkpoint(self.adapted_norms, w1, w2, use_reentrant=False, preserve_rng_state=False)
-        return self.decomposed(out, out, norms)
-
-    def adapted_norms(self, w1: Tensor, w2: Tensor) -> Tensor:
-        return row_norms(weight_in_fp32(self.base) + torch.kron(w1.float(), w2.float()))
+        factors = dict(self.lycoris.named_parameters())
+        change = weight_change(factors, self.lycoris.scale, weight_in_fp32(self.base_layer))
+        return out + F.linear(x.to(out.dtype), change.to(out.dtype))
 
 
-# All of them together
+def inject_lokr(decoder: nn.Module, targets: list[str], config: TrainConfig) -> dict[str, Factors]:
+    modules = {}
+    for name in targets:
+        base_layer: Any = decoder.get_submodule(name)
+        layer = LokrLayer(base_layer, shape_of(config))
+        decoder.set_submodule(name, layer)
+        modules[name] = dict(layer.lycoris.named_parameters())
+    return modules
+
+
+INJECTORS = {"lora": inject_lora, "dora": inject_lora, "lokr": inject_lokr}
 
 
 class Adapter:
-    """The adapted layers of one decoder, their parameters and gradient, and the dropout mask that they share."""
+    """The adapted layers of one decoder: their weights, the gradient and the moving average."""
 
-    def __init__(self, layers: dict[str, Adapted], mask: Tensor, config: TrainConfig) -> None:
+    def __init__(self, layers: dict[str, Any], modules: dict[str, Factors], config: TrainConfig) -> None:
         self.layers = layers
-        self.mask = mask
-        self.dropout = config.dropout
         self.shape = shape_of(config)
-        self.parameters: dict[str, Tensor] = {}
-        for name, layer in layers.items():
-            for part, factor in layer.factors().items():
-                factor.data = factor.data.to(mask.device)
-                self.parameters[f"{name}.{part}"] = factor
-        # Every gradient is a view of one lasting tensor. Graphs add into it, and processes exchange it in one call.
-        sizes = [weight.numel() for weight in self.parameters.values()]
-        self.gradient = torch.zeros(sum(sizes), device=mask.device, dtype=torch.float32)
-        for weight, view in zip(self.parameters.values(), self.gradient.split(sizes), strict=True):
+        self.is_enabled = True
+        self.weights = {f"{name}.{part}": one for name, factors in modules.items() for part, one in factors.items()}
+        # Every .grad is a view of one tensor, which torchrun's processes exchange in one call.
+        sizes = [weight.numel() for weight in self.weights.values()]
+        self.gradient = torch.zeros(sum(sizes), device=config.device, dtype=torch.float32)
+        for weight, view in zip(self.weights.values(), self.gradient.split(sizes), strict=True):
+            weight.data = weight.data.to(config.device)
             weight.grad = view.view_as(weight)
-        # These always hold the trained values, even while the parameters stand for the average.
-        self.trained = {name: weight.detach() for name, weight in self.parameters.items()}
         self.ema_decay = config.ema_decay
-        self.average = {name: weight.clone() for name, weight in self.trained.items() if config.ema_decay}
+        self.average = {name: weight.detach().clone() for name, weight in self.weights.items() if config.ema_decay}
 
     def update_average(self, step: int) -> None:
         # The warm-up keeps the untrained start from lingering in a short run.
         decay = min(self.ema_decay, (1 + step) / (10 + step))
         for name, average in self.average.items():
-            average.lerp_(self.trained[name], 1 - decay)
+            average.lerp_(self.weights[name].detach(), 1 - decay)
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
         """Inside, the layers use the averaged weights, if the run keeps an average."""
+        trained = {name: self.weights[name].data for name in self.average}
         try:
             for name, average in self.average.items():
-                self.parameters[name].data = average
+                self.weights[name].data = average
             yield
         finally:
-            for name in self.average:
-                self.parameters[name].data = self.trained[name]
-
-    def draw_dropout(self, seed: int) -> None:
-        """One mask a pass, drawn before it, so that recomputing, compiling and graphs all see the same one."""
-        if self.mask.numel():
-            generator = torch.Generator(self.mask.device).manual_seed(seed)
-            self.mask.bernoulli_(1 - self.dropout, generator=generator)
+            for name, weight in trained.items():
+                self.weights[name].data = weight
 
     @contextlib.contextmanager
     def disabled(self) -> Iterator[None]:
         try:
-            for layer in self.layers.values():
-                layer.enabled = False
+            self.set_enabled(False)
             yield
         finally:
-            for layer in self.layers.values():
-                layer.enabled = True
+            self.set_enabled(True)
+
+    def set_enabled(self, enabled: bool) -> None:
+        self.is_enabled = enabled
+        for layer in self.layers.values():
+            layer.enable_adapters(enabled)
 
     def file_scale(self, part: str) -> float:
         """Files have alpha / rank multiplied into B, because ComfyUI and diffusers ignore their config."""
         return self.shape["alpha"] / self.shape["rank"] if part == "lora_B" else 1.0
 
     def export(self, weights: dict[str, Tensor], about: dict[str, Any]) -> AdapterWeights:
-        """A copy on the CPU. weights: under the names of `parameters`, either as trained or averaged."""
+        """A copy on the CPU. weights: under the names of `weights`, either as trained or averaged."""
         modules: dict[str, Factors] = {name: {} for name in self.layers}
         for key, weight in weights.items():
             name, _, part = key.rpartition(".")
@@ -304,43 +314,75 @@ class Adapter:
         return AdapterWeights(self.shape, modules, about)
 
     def start_from(self, modules: dict[str, Factors]) -> None:
-        for name, factors in modules.items():
-            for part, factor in factors.items():
-                weight = self.trained[f"{name}.{part}"]
-                weight.copy_(factor.reshape(weight.shape) / self.file_scale(part))
-        for name, average in self.average.items():
-            average.copy_(self.trained[name])
-
-
-def adapted_layers(decoder: nn.Module, bases: dict[str, Any], config: TrainConfig, mask: Tensor) -> dict[str, Adapted]:
-    if config.adapter_type == "lokr":
-        return {name: Lokr(base, shape_of(config)) for name, base in bases.items()}
-    kind = Dora if config.adapter_type == "dora" else Lora
-    view_length = len(mask) - MASK_SPACING * len(bases)
-    layers: dict[str, Adapted] = {}
-    for number, (name, peft_layer) in enumerate(inject_with_peft(decoder, list(bases), config).items()):
-        layers[name] = kind(peft_layer, mask[MASK_SPACING * number :][:view_length], config.dropout)
-    return layers
+        for key, weight in self.weights.items():
+            name, _, part = key.rpartition(".")
+            if part not in modules[name] or modules[name][part].numel() != weight.numel():
+                raise InputError(f"{key} of --init-from's adapter does not fit its own config; run `convert` on it")
+            weight.detach().copy_(modules[name][part].reshape(weight.shape) / self.file_scale(part))
+        for key, average in self.average.items():
+            average.copy_(self.weights[key].detach())
 
 
 @contextlib.contextmanager
-def injected(
-    decoder: nn.Module, targets: list[str], config: TrainConfig, device: torch.device, dtype: torch.dtype, tokens: int
-) -> Iterator[Adapter]:
-    """Puts a fresh adapter on the decoder, and takes it off afterwards. tokens: of the largest batch."""
-    bases: dict[str, Any] = {name: decoder.get_submodule(name) for name in targets}
-    mask_length = 0
-    if config.dropout and config.adapter_type != "lokr":
-        widest_input = max(base.in_features for base in bases.values())
-        mask_length = tokens * widest_input + MASK_SPACING * len(targets)
-    mask = torch.ones(mask_length, device=device, dtype=dtype)
+def injected(decoder: nn.Module, targets: list[str], config: TrainConfig) -> Iterator[Adapter]:
+    """Puts a fresh adapter on the decoder, and takes it off afterwards."""
+    base_layers = {name: decoder.get_submodule(name) for name in targets}
     try:
-        # The factors are drawn on the CPU, so that every device starts alike.
-        with seeded(CPU, config.seed):
-            layers = adapted_layers(decoder, bases, config, mask)
-        for name, layer in layers.items():
-            decoder.set_submodule(name, layer)
-        yield Adapter(layers, mask, config)
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(config.seed)
+            modules = INJECTORS[config.adapter_type](decoder, targets, config)
+        yield Adapter({name: decoder.get_submodule(name) for name in targets}, modules, config)
     finally:
-        for name, base in bases.items():
-            decoder.set_submodule(name, base)
+        for name, base_layer in base_layers.items():
+            decoder.set_submodule(name, base_layer)
+
+
+# Applying a saved adapter, for inference
+
+
+class LoadedFactors(nn.Module):
+    """One adapter's factors for one layer. They move with the decoder, and stay out of its state_dict."""
+
+    def __init__(self, factors: Factors, scale: float, strength: float) -> None:
+        super().__init__()
+        self.scale = scale
+        self.strength = strength
+        for part, tensor in factors.items():
+            # Seen as integers, they keep all their bits when the decoder is cast to bf16.
+            self.register_buffer(part, tensor.view(torch.int32), persistent=False)
+
+    def on(self, device: torch.device) -> Factors:
+        return {part: bits.view(torch.float32).to(device) for part, bits in self.named_buffers()}
+
+
+def add_change(loaded: LoadedFactors, layer: Any, inputs: tuple[Tensor, ...], out: Tensor) -> Tensor:
+    """A forward hook. It reads the layer's weight only now, since an offloaded one has just arrived."""
+    x = inputs[0]
+    factors = loaded.on(x.device)
+    if isinstance(layer, nn.Linear) and factors.keys() == {"lora_A", "lora_B"}:
+        down_projected = F.linear(x, factors["lora_A"].to(x.dtype))
+        return out + F.linear(loaded.strength * down_projected, factors["lora_B"].to(x.dtype))
+    change = loaded.strength * weight_change(factors, loaded.scale, weight_in_fp32(layer))
+    if isinstance(layer, nn.Conv1d):
+        return out + F.conv1d(x, change.to(x.dtype), stride=layer.stride)
+    return out + F.linear(x, change.to(x.dtype))
+
+
+def attach(decoder: nn.Module, adapter: AdapterWeights, strength: float, origin: object) -> contextlib.ExitStack:
+    """Adds strength x (W' - W) through hooks, because merging into bf16 weights would round small changes away.
+
+    Closing the result takes the adapter off again. origin: what an error calls the adapter.
+    """
+    layers = {name: layer for name, layer in decoder.named_modules() if isinstance(layer, nn.Linear | nn.Conv1d)}
+    shapes = {name: tuple(layer.weight.shape) for name, layer in layers.items()}
+    undo = contextlib.ExitStack()
+    for module, name in match_modules(adapter, shapes, origin).items():
+        layer = layers[name]
+        loaded = LoadedFactors(adapter.modules[module], adapter.scale(module), strength)
+        if not layer.weight.is_meta:
+            loaded.to(layer.weight.device)
+        child = f"loaded_adapter_{len(list(layer.children()))}"
+        layer.add_module(child, loaded)
+        undo.callback(delattr, layer, child)
+        undo.enter_context(layer.register_forward_hook(partial(add_change, loaded)))
+    return undo

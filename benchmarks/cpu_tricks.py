@@ -8,8 +8,8 @@ import io
 import statistics
 
 from acestep_lora import TrainConfig, fast, train
-from acestep_lora.console import Event
-from acestep_lora.device import cpu_has_native_bf16
+from acestep_lora.acestep_lora import Event
+from acestep_lora.settings import cpu_has_native_bf16
 
 from .common import benchmark_parser, one_song, random_model
 

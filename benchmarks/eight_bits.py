@@ -4,11 +4,14 @@ import torch
 
 from acestep_lora import TrainConfig
 from acestep_lora.acestep_lora import make_optimizer
-from acestep_lora.base_model import find_model, load_model
-from acestep_lora.device import CPU
-from acestep_lora.fast import relative_distance, use_fast_kernels
-from acestep_lora.injection import choose_targets, injected
-from acestep_lora.song_files import live_tensors
+from acestep_lora.tools.models import find_model
+from acestep_lora.decoder import load_model
+from acestep_lora.settings import CPU
+from acestep_lora.speed.kernels import relative_distance
+from acestep_lora.tools.models import use_fast_kernels
+from acestep_lora.injection import choose_targets
+from acestep_lora.injection import injected
+from acestep_lora.data import live_tensors
 
 from .common import benchmark_parser, one_song, random_model
 

@@ -5,7 +5,8 @@ import sys
 import time
 from pathlib import Path
 
-from acestep_lora.song_files import song_paths, trainable_songs
+from acestep_lora.data import song_paths
+from acestep_lora.song_files import trainable_songs
 
 from .common import benchmark_parser, measured, one_song
 

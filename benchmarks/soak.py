@@ -12,9 +12,10 @@ import time
 from pathlib import Path
 
 from acestep_lora import train
-from acestep_lora.cli import parse_flags
-from acestep_lora.files import UNFINISHED
-from acestep_lora.run_folder import CONFIG_FILE, read_history
+from acestep_lora.settings import parse_flags
+from acestep_lora.checkpoint import UNFINISHED
+from acestep_lora.settings import CONFIG_FILE
+from acestep_lora.checkpoint import read_history
 from acestep_lora.tools.synthetic import SMALL, write_model, write_songs
 
 from .common import COMMAND, benchmark_parser

@@ -15,7 +15,6 @@ import torch
 
 import acestep_lora
 from acestep_lora import TrainConfig, load_decoder, train
-from acestep_lora.cli import run_command
 from acestep_lora.tools.synthetic import write_audio_models, write_model, write_songs
 from helpers import (
     SONG_FRAMES,
@@ -112,7 +111,7 @@ def cli(capsys):
 
     def run(*words):
         capsys.readouterr()
-        return Outcome(run_command([str(word) for word in words], train), *capsys.readouterr())
+        return Outcome(acestep_lora.main([str(word) for word in words]), *capsys.readouterr())
 
     return run
 
@@ -159,7 +158,7 @@ def inside(configure, monkeypatch):
 
     def run(function, **changes):
         with monkeypatch.context() as patch:
-            patch.setattr(acestep_lora, "fit", lambda run, loss: function(run))
+            patch.setattr(acestep_lora, "fit", function)
             return train(configure("inside", **changes))
 
     return run

@@ -18,7 +18,9 @@ import torch
 from safetensors.torch import load_file
 
 from acestep_lora import load_adapter, load_decoder
-from acestep_lora.base_model import empty_decoder, fill, find_model
+from acestep_lora.decoder import empty_decoder
+from acestep_lora.tools.models import fill
+from acestep_lora.tools.models import find_model
 from acestep_lora.checkpoint import find_adapter
 from acestep_lora.tools.synthetic import SMALL
 
@@ -219,7 +221,7 @@ def output_and_gradient(forward, inputs):
 def plain_decoder(model, dtype=torch.float32):
     """Without the fast kernels that load_decoder gives it."""
     source = find_model(str(model))
-    decoder = empty_decoder(source)
+    decoder = empty_decoder(source.config)
     fill(decoder, source, "decoder.", torch.device("cpu"), dtype)
     return decoder
 

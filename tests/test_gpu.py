@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import acestep_lora
 from acestep_lora import fast, load_decoder, train
-from acestep_lora.device import choose_device
+from acestep_lora.settings import choose_device
 from acestep_lora.tools.synthetic import write_model, write_songs
 from helpers import (
     TINY,

@@ -9,12 +9,15 @@ import torch.nn.functional as F
 
 from acestep_lora import InputError, TrainConfig, load_decoder, memory, train
 from acestep_lora.acestep_lora import predict, windows
-from acestep_lora.base_model import PackedLinear, empty_decoder, find_model, load_model
+from acestep_lora.speed.loading import PackedLinear
+from acestep_lora.decoder import empty_decoder
+from acestep_lora.tools.models import find_model
+from acestep_lora.decoder import load_model
 from acestep_lora.data import to_batch
 from acestep_lora.decoder import Decoder
-from acestep_lora.device import CPU
+from acestep_lora.settings import CPU
 from acestep_lora.injection import choose_targets
-from acestep_lora.memory import BatchSize
+from acestep_lora.speed.batches import BatchSize
 from acestep_lora.tools.synthetic import REAL_2B, REAL_XL, SMALL, config_of, write_model, write_songs
 from helpers import (
     assert_alike,
@@ -199,7 +202,7 @@ def test_the_estimate_is_a_little_above_what_a_layer_keeps(inside, deep_model, t
             predict(batch, run.model)
         for weight in run.model.decoder.parameters():
             kept.pop(weight.untyped_storage().data_ptr(), None)
-        empty = empty_decoder(find_model(str(deep_model)))
+        empty = empty_decoder(find_model(str(deep_model)).config)
         needs = memory.training_needs(empty, list(run.adapter.layers), BatchSize(1, 1000, 100), 1, run.config, CPU)
         return needs.layers * needs.layer_kept / sum(storage.nbytes() for storage in kept.values())
 

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from acestep_lora.options import OPTIONS, flag
+from acestep_lora.settings import OPTIONS
+from acestep_lora.settings import flag
 from helpers import (
     ROOT,
     metrics,

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from acestep_lora import TrainConfig, train
-from acestep_lora.checkpoint import read_adapter
+from acestep_lora.tools.adapters.reading import read_adapter
 from helpers import ROOT, adapter_vector, checkpoint_steps, distance, metrics, snapshot
 
 STORED = ROOT / "tests/format_1"

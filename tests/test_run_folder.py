@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from acestep_lora import InputError, RunError, files, run_folder, train
-from acestep_lora.checkpoint import read_adapter
-from acestep_lora.run_folder import read_checkpoint
+from acestep_lora.tools.adapters.reading import read_adapter
+from acestep_lora.checkpoint import read_checkpoint
 from helpers import (
     SCRIPT,
     Command,

@@ -5,9 +5,7 @@ import codecs
 from collections.abc import Callable
 from pathlib import Path
 
-from ..cli import Parser
-from ..console import InputError
-from ..options import OPTIONS, checked_number
+from ..settings import OPTIONS, InputError, Parser, checked_number
 
 
 def command_parser(name: str, description: str | None) -> Parser:

@@ -1,9 +1,9 @@
 """Runs a command line: one of the commands here, training, or what another trainer's line means."""
 
-from collections.abc import Callable
+import importlib
 
-from ..cli import import_tool, unknown_name
-from ..console import InputError
+from ..acestep_lora import Signals, run_training
+from ..settings import InputError, unknown_name
 from .switching import command_lines
 
 # Each command, and its module here. That is imported only when it runs.
@@ -19,20 +19,20 @@ COMMANDS = {
     "mix": "adapters.mix",
     "report": "report.page",
 }
-OVERVIEW = f"Other commands: {', '.join(COMMANDS)}."
+OVERVIEW = f"Other commands: {', '.join(COMMANDS)}. Each has its own --help."
 
 
 def run_tool(name: str, arguments: list[str]) -> int:
     if name not in COMMANDS:
         raise InputError(f"{unknown_name(name, 'command', COMMANDS)}; see --help. To train, use --tensor-dir DIR")
-    return import_tool(COMMANDS[name], f"`{name}`").main(arguments)
+    return importlib.import_module(f".{COMMANDS[name]}", __package__).main(arguments)
 
 
-def run_line(arguments: list[str], run_training: Callable[[list[str]], int]) -> int:
+def run_line(arguments: list[str], signals: Signals) -> int:
     # A line written for another trainer may mean two of ours: one that prepares and one that trains.
-    for line in command_lines(arguments):
+    for line in command_lines(arguments, OVERVIEW):
         names_a_command = line and not line[0].startswith("-")
-        status = run_tool(line[0], line[1:]) if names_a_command else run_training(line)
+        status = run_tool(line[0], line[1:]) if names_a_command else run_training(line, signals)
         if status:
             return status
     return 0

@@ -1,10 +1,8 @@
 """Makes a small model with random weights and a few synthetic songs, and trains on them. Needs no network."""
 
 from ..acestep_lora import train
-from ..console import InputError, say
-from ..files import read_json
-from ..options import TrainConfig
-from ..run_folder import CONFIG_FILE, REPORT_FILE
+from ..checkpoint import REPORT_FILE
+from ..settings import CONFIG_FILE, InputError, TrainConfig, read_json, say
 from .arguments import command_parser, user_path
 from .report.history import History
 from .synthetic import SMALL, write_model, write_songs

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..console import InputError, inline, say
-from ..foreign_adapters import PEFT_PICKLE
-from ..run_folder import INFO_FILE
-from ..song_files import Song
+from ..data import Song
+from ..settings import INFO_FILE, InputError, inline, say
 from .adapters.choice import note_on_choice
 from .adapters.facts import describe_adapter
+from .adapters.foreign import PEFT_PICKLE
 from .arguments import command_parser, user_path
 from .report.facts import describe_run
 from .songs.facts import TensorFacts

@@ -1,24 +1,22 @@
 """The listeners that a run gets when tools/ is there. None of them may end it."""
 
+import contextlib
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
-from ..cli import require_extra
-from ..console import Event, InputError, Listener, launch, say, warn
-from ..injection import shape_of
-from ..options import TrainConfig
-from .adapters.playing import loader_warnings
+from ..acestep_lora import Event, Listener
+from ..settings import InputError, TrainConfig, require_extra, say, warn
 from .peak_memory import PeakMemory
+from .readers import being_read
 from .report.history import History
 from .report.page import write_report
 from .report.verdict import advice, planning, training_loss_rose, verdict
 from .sound.previews import Evaluating, Previews
 
 REPORT_SECONDS = 30
-REPORT_TIME_SHARE = 0.02  # the writing thread competes with the loop for the interpreter
+REPORT_TIME_SHARE = 0.02  # of the run's time, at most
 
 
 def conclude(history: History) -> None:
@@ -33,19 +31,14 @@ def conclude(history: History) -> None:
 
 
 class LiveReport:
-    """Rewrites report.html from the run's files, in the background if no caller's listener may look for it."""
+    """Rewrites report.html from the run's files."""
 
-    def __init__(self, config: TrainConfig, in_background: bool) -> None:
-        self.in_background = in_background
+    def __init__(self, config: TrainConfig) -> None:
         self.folder = Path(config.output_dir)
         self.sample_every = config.sample_every
-        self.writer = ThreadPoolExecutor(1, "report")
-        self.writing: Future | None = None
         self.due = 0.0
 
     def __call__(self, event: Event) -> None:
-        if event["event"] == "end":
-            self.writer.shutdown()
         if not self.folder.is_dir():  # it was renamed or removed, which the run itself reports
             return
         if event["event"] == "end":
@@ -54,18 +47,9 @@ class LiveReport:
                 conclude(history)
             return
         has_preview = event["event"] == "epoch" and self.sample_every and event["epoch"] % self.sample_every == 0
-        if has_preview or (event["event"], event["step"]) == ("step", 1):
-            self.due = 0.0
-        if self.writing and self.writing.done():
-            written = self.writing
-            self.writing = None
-            written.result()
-        if not self.writing and time.monotonic() >= self.due:
+        if has_preview or (event["event"], event["step"]) == ("step", 1) or time.monotonic() >= self.due:
             self.due = time.monotonic() + REPORT_SECONDS
-            if self.in_background:
-                self.writing = self.writer.submit(self.write)
-            else:
-                self.write()
+            self.write()
 
     def write(self, outcome: str = "training") -> History:
         started = time.monotonic()
@@ -115,28 +99,31 @@ def harmless(listener: Listener, what: str) -> Listener:
     return listen
 
 
-def check_extras(config: TrainConfig) -> None:
+class Reading:
+    """Keeps `prepare` away from the run's songs."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        self.folders = [Path(folder) for folder in (config.tensor_dir, config.preserve_dir) if folder]
+        self.locks = contextlib.ExitStack()
+
+    def __call__(self, event: Event) -> None:
+        if event["event"] == "start":
+            for folder in self.folders:
+                self.locks.enter_context(being_read(folder))
+        elif event["event"] == "end":
+            self.locks.close()
+
+
+def listeners_for(config: TrainConfig, evaluating: Evaluating) -> list[Listener]:
+    """Is called before the model loads, so that previews can check their input and use the empty device."""
+    device = torch.device(config.device)
+    listeners = [Reading(config), harmless(PeakMemory(device), "measuring the memory")]
+    if config.sample_every:
+        require_extra("audio", ["diffusers", "av"], "making previews")
+        previews = Previews(config, device)
+        listeners.append(harmless(lambda event: previews.listen(event, evaluating), "a preview"))
     if config.tensorboard:
         require_extra("tensorboard", ["tensorboard"], "--tensorboard")
-    if config.sample_every or config.sample_prompts:
-        require_extra("audio", ["diffusers", "av"], "making previews")
-
-
-class Tools:
-    """Made before the model loads, so that previews can check their input and use the empty device."""
-
-    def __init__(self, config: TrainConfig, device: torch.device, targets: list[str]) -> None:
-        for text in loader_warnings(shape_of(config), targets):
-            warn(text)
-        self.config = config
-        self.device = device
-        self.previews = Previews(config, device) if config.sample_every and launch().rank == 0 else None
-
-    def listeners(self, evaluating: Evaluating, in_background: bool) -> list[Listener]:
-        listeners = [harmless(PeakMemory(self.device), "measuring the memory")]
-        if previews := self.previews:
-            listeners.append(harmless(lambda event: previews.listen(event, evaluating), "a preview"))
-        if self.config.tensorboard:
-            listeners.append(harmless(TensorBoard(self.config), "writing to TensorBoard"))
-        listeners.append(harmless(LiveReport(self.config, in_background), "writing the report"))
-        return listeners
+        listeners.append(harmless(TensorBoard(config), "writing to TensorBoard"))
+    listeners.append(harmless(LiveReport(config), "writing the report"))
+    return listeners

@@ -5,7 +5,8 @@ import sys
 import psutil
 import torch
 
-from ..console import Event, say, size_text
+from ..acestep_lora import Event
+from ..settings import say, size_text
 
 
 def peak_memory(device: torch.device) -> int:

@@ -5,13 +5,31 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .. import cli
-from ..base_model import VARIANTS, find_model
-from ..cli import Settings
-from ..console import InputError, inline, launch, say, warn
 from ..decoder import FRAMES_PER_SECOND
-from ..options import DEFAULT_LR, OPTIONS, checked, checked_number, flag
-from ..run_folder import CONFIG_FILE
+from ..settings import (
+    ALIASES,
+    CONFIG_FILE,
+    OPTIONS,
+    InputError,
+    Parser,
+    Settings,
+    checked,
+    checked_number,
+    file_settings,
+    flag,
+    inline,
+    launch,
+    our_settings,
+    overridden,
+    parse_flags,
+    read_config_file,
+    say,
+    training_parser,
+    unknown_flags,
+    unknown_name,
+    warn,
+    without,
+)
 
 
 class Defaults(NamedTuple):
@@ -23,12 +41,11 @@ class Defaults(NamedTuple):
 
 CONTINUOUS = {"timestep_mode": "continuous", "cfg_ratio": 0.15}
 DISCRETE = {"timestep_mode": "discrete", "cfg_ratio": 0}
+OFFICIAL = {"lr": 1e-4, "target_mlp": False, "epochs": 100, "val_split": 0}
 TRAINING_COMMANDS = {
-    "fixed": Defaults("the official `fixed`", {"lr": 1e-4} | CONTINUOUS),
-    "vanilla": Defaults("the official `vanilla`", {"lr": 1e-4} | DISCRETE),
-    "train": Defaults(
-        "Side-Step", {"model": "base", "lr": 3e-4, "target_mlp": True, "epochs": 1000, "save_every": 50} | CONTINUOUS
-    ),
+    "fixed": Defaults("the official `fixed`", OFFICIAL | CONTINUOUS),
+    "vanilla": Defaults("the official `vanilla`", OFFICIAL | DISCRETE),
+    "train": Defaults("Side-Step", {"model": "base", "epochs": 1000, "save_every": 50, "val_split": 0} | CONTINUOUS),
 }
 OFFICIAL_COMMANDS = ["fixed", "vanilla"]
 THEIR_COMMANDS = [*TRAINING_COMMANDS, "preprocess"]
@@ -36,7 +53,7 @@ THEIR_COMMANDS = [*TRAINING_COMMANDS, "preprocess"]
 COUNTERPARTS = {
     "export": "here it is `convert ADAPTER NAME.safetensors --for comfyui`",
     "audio-analyze": "here `describe AUDIO_DIR` drafts each song's tempo and key",
-    "captions": "nothing here writes captions, so type them or give `prepare --caption`",
+    "captions": "here it is `describe AUDIO_DIR --captions`",
     "analyze": "nothing here makes a Fisher map, and training uses none",
     "estimate": "nothing here estimates gradients; choose the layers with --target-modules and --layers",
 }
@@ -45,7 +62,7 @@ BEFORE_THE_COMMAND = ["--plain", "--yes", "-y"]
 SHORT_FLAGS = {
     "-a": "adapter_type", "-b": "batch_size", "-c": "checkpoint_dir", "-d": "tensor_dir", "-e": "epochs",
     "-g": "gradient_accumulation", "-i": "audio_dir", "-l": "lr", "-m": "max_steps", "-M": "model",
-    "-n": "run_name", "-o": "output_dir", "-R": "dataset_repeats", "-s": "seed",
+    "-n": "run_name", "-o": "output_dir", "-r": "rank", "-R": "dataset_repeats", "-s": "seed",
 }  # fmt: skip
 RENAMED = {
     "adapter": "adapter_type",
@@ -77,15 +94,21 @@ PREPARE_ORDERS = ["preprocess", "preprocess_only", "dry_run", "audio_dir", "tens
 PREPARE_FLAGS = ["dataset_json", "trigger", "tag_position", "genre_ratio", "max_duration", "normalize", "encoding"]
 SHARED_WITH_PREPARE = ["model", "checkpoint_dir", "device"]
 
-# The flat modules accept these by themselves. Each name stands with the one value that it may have, if any.
-HARMLESS = {name: value for name, _, value in (entry.partition("=") for entry in cli.HARMLESS)}
+# These change nothing here.
 NO_MEANING = [
-    *(name for name, value in HARMLESS.items() if not value),
-    "gradient_checkpointing_ratio", "save_best_after", "save_best_every_n_steps", "strict_resume",
+    "num_workers", "pin_memory", "prefetch_factor", "persistent_workers", "offload_encoder", "plain", "yes", "log_dir",
+    "log_heavy_every", "run_name", "base_model", "ignore_fisher_map", "save_best", "lokr_use_tucker",
+    "lokr_bypass_mode", "num_inference_steps", "gradient_checkpointing_ratio", "save_best_after",
+    "save_best_every_n_steps", "strict_resume",
 ]  # fmt: skip
 # What would change the result, each with the values that mean what this trainer does anyway.
 LACKED: dict[str, list[str]] = {
-    **{name: [value] for name, value in HARMLESS.items() if value and name not in PREPARE_ORDERS},
+    "bias": ["none"],
+    "loss_fn": ["mse"],
+    "num_devices": ["1"],
+    "strategy": ["auto"],
+    "lokr_use_scalar": ["false"],
+    "lokr_rs_lora": ["false"],
     "weight_quantize": ["false"],
     **{name: ["false"] for name in ("channel_balance", "dynamic_channel_balance", "vae_channel_prior")},
     **{name: ["0"] for name in ("adaptive_timestep_ratio", "chunk_decay_every", "ema_start_step", "latent_noise")},
@@ -103,7 +126,7 @@ LACKED: dict[str, list[str]] = {
 }
 LACKED_CHOICES = {
     "adapter_type": ["loha", "oft"],
-    "optimizer_type": ["adafactor", "prodigy"],
+    "optimizer_type": ["adafactor"],
     "scheduler_type": ["cosine_restarts", "custom"],
     "loss_weighting": ["flow_snr"],
 }
@@ -119,11 +142,10 @@ INSTEAD = {
     "strategy": "torchrun starts several processes",
     "weight_quantize": "--quantize int8 stores the frozen weights in 8 bits",
     "run_name": "--output-dir names a run",
-    "optimizer_type": "there are adamw and adamw8bit; Prodigy's --lr would be far too high for them",
+    "optimizer_type": "there are adamw, adamw8bit and prodigy",
     "scheduler_type": "there are cosine, linear and constant",
     "adapter_type": "there are lora, dora and lokr",
     "loss_weighting": "there are none and min_snr",
-    "early_stop_patience": "with --val-split 0.1 it stops by the held-out loss",
 }
 ATTENTION_LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj"]
 BLOCK_TARGETS = {"self_attn": "self_target_modules", "cross_attn": "cross_target_modules"}
@@ -137,10 +159,11 @@ THEIR_NAMES = [
 # Reading their line and their preset
 
 
-def their_parser() -> cli.Parser:
-    parser = cli.training_parser()
+def their_parser(epilog: str) -> Parser:
+    parser = training_parser()
+    parser.epilog = epilog
     for name in dict.fromkeys(THEIR_NAMES):
-        if name not in [*OPTIONS, *HARMLESS]:
+        if name not in OPTIONS:
             parser.add_argument(flag(name), nargs="*", help=argparse.SUPPRESS)
             parser.add_argument(flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
     for spelling, name in ({flag(theirs): ours for theirs, ours in RENAMED.items()} | SHORT_FLAGS).items():
@@ -163,7 +186,7 @@ def spelling_of(key: str) -> str:
 
 def our_name(key: str) -> str:
     name = spelling_of(key)
-    return (cli.ALIASES | RENAMED).get(name, name)
+    return (ALIASES | RENAMED).get(name, name)
 
 
 def as_text(value: Any) -> str:
@@ -182,24 +205,6 @@ def text_of(value: Any) -> str:
 
 def is_off(name: str, value: Any) -> bool:
     return name in ZERO_IS_OFF and text_of(value) == "0"
-
-
-def needs_translating(flags: Settings, words: list[str], preset: Settings) -> bool:
-    """Whether a line without a command of theirs holds anything that only they would write."""
-    spellings = {word.partition("=")[0] for word in words}
-    if spellings & {*SHORT_FLAGS, *map(flag, RENAMED)}:
-        return True
-    if any(is_off(our_name(key), value) for key, value in preset.items()):
-        return True
-    for key, value in [*flags.items(), *preset.items()]:
-        name = spelling_of(key)
-        if HARMLESS.get(name) in ("", as_text(value)):
-            continue  # a line of ours may hold these too
-        if name in [*THEIR_NAMES, *RENAMED, *LABELS]:
-            return True
-        if text_of(value) in [*LACKED_CHOICES.get(name, []), *RENAMED_VALUES.get(name, {})]:
-            return True
-    return False
 
 
 def preset_settings(path: Path, preset: Settings) -> Settings:
@@ -221,10 +226,10 @@ def preset_settings(path: Path, preset: Settings) -> Settings:
 def with_window_in_seconds(settings: Settings) -> Settings:
     """Their --max-latent-length is our --chunk-duration, counted in frames."""
     frames = settings.get("max_latent_length", 0)
-    settings = cli.without(settings, ["max_latent_length"])
+    settings = without(settings, ["max_latent_length"])
     mode = text_of(settings.get("crop_mode"))
     if mode == "latent":
-        settings = cli.without(settings, ["chunk_duration"])
+        settings = without(settings, ["chunk_duration"])
     if mode in ("full", "seconds") or text_of(frames) == "0":
         return settings
     seconds = checked_number(frames, int, f"--max-latent-length cannot be {frames!r}", least=1) / FRAMES_PER_SECOND
@@ -261,11 +266,12 @@ def inactive(settings: Settings) -> list[str]:
     return names
 
 
-def meaningless(settings: Settings) -> list[str]:
+def meaningless(settings: Settings, is_theirs: bool) -> list[str]:
+    """is_theirs: whether the line has a command or a preset of theirs."""
     names = [name for name in settings if name in NO_MEANING]
-    if "num_inference_steps" in settings and text_of(settings.get("timestep_mode")) != "discrete":
-        # Together these describe how to sample later, and do not reach their training.
-        names += only(settings, ["num_inference_steps", "shift"])
+    # Beside the number of steps, their shift describes how to sample later, and does not reach their training.
+    if is_theirs and "num_inference_steps" in settings and text_of(settings.get("timestep_mode")) != "discrete":
+        names += only(settings, ["shift"])
     return names
 
 
@@ -277,9 +283,9 @@ def lacked(settings: Settings) -> list[str]:
     """A line for each setting that would change the result in a way that this trainer cannot."""
     names = [name for name in settings if name in LACKED and text_of(settings[name]) not in LACKED[name]]
     names += [name for name, choices in LACKED_CHOICES.items() if text_of(settings.get(name)) in choices]
-    holds_out = "config" in settings or text_of(settings.get("val_split", 0)) != "0"
-    if "early_stop_patience" in settings and not holds_out:
-        names.append("early_stop_patience")
+    is_discrete = text_of(settings.get("timestep_mode")) == "discrete"
+    if is_discrete and text_of(settings.get("num_inference_steps", 8)) != "8":
+        names.append("num_inference_steps")
     lines = []
     for name in names:
         wish = flag(name) if settings[name] is True else f"{flag(name)} {inline(as_text(settings[name]))}"
@@ -345,32 +351,18 @@ def prepare_line(settings: Settings, songs: str, tensors: str) -> list[str]:
     return ["prepare", os.path.abspath(os.path.expanduser(songs)), *as_flags(flags)]
 
 
-def is_turbo(model: str, checkpoint_dir: str | None) -> bool:
-    variant = model.lower().replace("_", "-").removeprefix("acestep-v15-")
-    if variant in VARIANTS:
-        return "turbo" in variant  # without asking the Hub
-    return find_model(model, checkpoint_dir).config.is_turbo
-
-
 def announce_defaults(theirs: Defaults, given: Settings) -> None:
-    ours: Settings = {name: OPTIONS[name].default for name in ("model", "target_mlp", "epochs", "save_every")}
-    ours["lr"] = DEFAULT_LR[given.get("adapter_type", "lora")]
-    model = str(given.get("model", ours["model"]))
-    ours |= DISCRETE if is_turbo(model, given.get("checkpoint_dir")) else CONTINUOUS
-    differing = [name for name, value in theirs.settings.items() if name not in given and value != ours[name]]
-    if "max_steps" in given:
-        differing = [name for name in differing if name != "epochs"]
-    if differing:
-        used = " ".join(as_flags(only(ours, differing)))
-        meant = " ".join(as_flags(only(theirs.settings, differing)))
-        say(f"Note: this run uses {used}; for the defaults of {theirs.owner}, add {meant}")
+    silent = without(theirs.settings, [*given, *(["epochs"] if "max_steps" in given else [])])
+    if silent:
+        flags = " ".join(as_flags(silent))
+        say(f"Note: where the line is silent, this trainer's defaults apply; for those of {theirs.owner}, add {flags}")
 
 
 def training_line(command: str | None, settings: Settings) -> list[str]:
     training = only(settings, list(OPTIONS))
     if any(name in settings for name in BLOCK_TARGETS.values()):
         training["target_modules"] = targets_by_block(settings)
-    training = cli.our_settings(training)
+    training = our_settings(training)
     if command and "config" not in settings:
         announce_defaults(TRAINING_COMMANDS[command], training)
     return as_flags(only(settings, ["config"]) | training)
@@ -404,12 +396,12 @@ def our_lines(command: str | None, settings: Settings, ignored: list[str]) -> li
 
     note_ignored(ignored)
     training = training_line(command, {"tensor_dir": tensors} | settings)
-    cli.parse_flags(training)  # a wrong setting should not wait for the songs to be encoded
+    parse_flags(training)  # a wrong setting should not wait for the songs to be encoded
     return [prepare, training]
 
 
-def command_lines(arguments: list[str]) -> list[list[str]]:
-    """The lines to run, in order. A line of ours comes back as it is."""
+def command_lines(arguments: list[str], epilog: str = "") -> list[list[str]]:
+    """The lines to run, in order. epilog: what --help ends with."""
     words = [word for word in arguments if word not in BEFORE_THE_COMMAND]
     command = words.pop(0) if words and not words[0].startswith("-") else None
     if command in COUNTERPARTS:
@@ -422,34 +414,32 @@ def command_lines(arguments: list[str]) -> list[list[str]]:
         if words and not words[0].startswith("-"):
             words.insert(0, "--audio-dir")
 
-    namespace, left_over = their_parser().parse_known_args(words)
+    namespace, left_over = their_parser(epilog).parse_known_args(words)
     flags = {name: flag_value(value) for name, value in vars(namespace).items()}
     preset_path = Path(flags.get("config", "")).expanduser()
     preset = {}
     # A run's own file stays behind --config, where it also means that run's folder.
     if "config" in flags and preset_path.name != CONFIG_FILE:
-        preset = cli.read_config_file(preset_path)
+        preset = read_config_file(preset_path)
         del flags["config"]
-    if not command and not needs_translating(flags, words, preset):
-        return [arguments]
 
     preset = preset_settings(preset_path, preset)
     if sum(word.partition("=")[0] in ("--tensor-dir", "--dataset-dir", "-d") for word in words) > 1:
-        warn(f"only the last --dataset-dir is used, {inline(flags['tensor_dir'])}; put all songs in one folder")
-    settings = with_window_in_seconds(preset | flags)
+        warn(f"only the last --tensor-dir is used, {inline(flags['tensor_dir'])}; put all songs in one folder")
+    settings = with_window_in_seconds(overridden(preset, flags))
     for name, values in RENAMED_VALUES.items():
         if text_of(settings.get(name)) in values:
             settings[name] = values[text_of(settings[name])]
-    settings = cli.without(settings, inactive(settings))
-    ignored = meaningless(settings)
-    settings = cli.without(settings, ignored)
+    settings = without(settings, inactive(settings))
+    ignored = meaningless(settings, is_theirs=bool(command) or "num_inference_steps" in preset)
 
     known = [*OPTIONS, *THEIR_NAMES]
-    problems = cli.unknown_flags(left_over, [*known, "config"])
-    problems += [f"{preset_path}: {cli.unknown_name(key, 'setting', known)}" for key in preset if key not in known]
+    problems = unknown_flags(left_over, [*known, "config"])
+    problems += [f"{preset_path}: {unknown_name(key, 'setting', known)}" for key in preset if key not in known]
     problems += lacked(settings)
+    settings = without(settings, ignored)
     if problems:
         raise InputError("\n".join(problems))
     from_preset = [name for name in preset if name in OPTIONS and name not in flags]
-    cli.file_settings(preset_path, only(settings, from_preset))  # so that a wrong value names its file
+    file_settings(preset_path, only(settings, from_preset))  # so that a wrong value names its file
     return our_lines(command, settings, ignored)

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 from acestep_lora import load_adapter, load_decoder
-from acestep_lora.checkpoint import read_adapter
+from acestep_lora.tools.adapters.reading import read_adapter
 from doc_commands import run_recipe, work_in
 from helpers import decoder_inputs, distance, output_of
 from loaders import write_random_adapter

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from acestep_lora.base_model import find_model
-from acestep_lora.console import InputError
+from acestep_lora.tools.models import find_model
+from acestep_lora.settings import InputError
 from acestep_lora.tools.encoders import hints
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.hints import Hinter, HintModel

@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from acestep_lora.base_model import BaseModel, find_model
+from acestep_lora.decoder import BaseModel
+from acestep_lora.tools.models import find_model
 from acestep_lora.tools.encoders import vae
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.encoder import context_for

@@ -4,7 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from acestep_lora.base_model import find_model, load_model
+from acestep_lora.tools.models import find_model
+from acestep_lora.decoder import load_model
 from acestep_lora.tools.encoders import vae
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.encoder import context_for

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from acestep_lora import train
-from acestep_lora.base_model import find_model
+from acestep_lora.tools.models import find_model
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.hints import Hinter
 from acestep_lora.tools.songs.hinting import HINT_KEYS, RECORD_FILE

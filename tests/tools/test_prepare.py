@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 import torch
 
-from acestep_lora.base_model import find_model
-from acestep_lora.files import being_read
-from acestep_lora.song_files import UNFINISHED_PREPARE
+from acestep_lora.tools.models import find_model
+from acestep_lora.tools.readers import being_read
+from acestep_lora.data import UNFINISHED_PREPARE
 from acestep_lora.tools.encoders import conditioning, vae
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.encoder import context_for

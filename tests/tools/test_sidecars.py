@@ -5,7 +5,7 @@ import json
 import pytest
 
 from acestep_lora import InputError
-from acestep_lora.song_files import MAX_REPEATS
+from acestep_lora.settings import MAX_REPEATS
 from acestep_lora.tools.songs import lists
 from acestep_lora.tools.songs.prompts import SongText, read_values, song_text
 from acestep_lora.tools.songs.sidecars import read_song_folder

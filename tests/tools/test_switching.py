@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from acestep_lora import InputError, TrainConfig
-from acestep_lora.cli import parse_flags
+from acestep_lora.settings import parse_flags
 from acestep_lora.tools.songs.audio import SAMPLE_RATE
 from acestep_lora.tools.sound.wav import write_wav
 from acestep_lora.tools.switching import command_lines

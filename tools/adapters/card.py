@@ -8,10 +8,9 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from ...base_model import MAIN_REPOSITORY, VARIANTS
 from ...checkpoint import LOKR_FILE, LORA_FILE, AdapterWeights
-from ...console import InputError
-from ...files import read_text
+from ...decoder import MAIN_REPOSITORY, VARIANTS
+from ...settings import InputError, read_text
 from .facts import base_size, recorded, recorded_settings, targets_of, trigger_of
 
 CARD_FILE = "README.md"

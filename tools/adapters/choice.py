@@ -4,13 +4,14 @@ import argparse
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...base_model import Source
-from ...checkpoint import AdapterWeights, find_adapter, read_adapter
-from ...console import InputError, inline, listing, say, warn
+from ...checkpoint import AdapterWeights, find_adapter
+from ...settings import InputError, inline, listing, say, warn
 from ..arguments import number, user_path
+from ..models import Source
 from ..report.history import history_in, save_in
 from ..report.verdict import advice, save_to_load
 from .facts import base_model_for, recorded
+from .reading import read_adapter
 
 
 @dataclass

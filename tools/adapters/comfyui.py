@@ -7,26 +7,26 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor
 
-from ...base_model import Source, empty_decoder
 from ...checkpoint import (
-    COMFYUI_KEY,
     FORMAT_VERSION,
+    PEFT_STEM,
     AdapterWeights,
-    factor_product,
+    atomic_write,
     lycoris_tensors,
-    match_modules,
     metadata_of,
     peft_tensors,
-    row_norms,
+    write_tensors,
 )
-from ...files import whole, write_tensors
-from ...foreign_adapters import PEFT_STEM
+from ...decoder import empty_decoder
+from ...injection import factor_product, match_modules, row_norms
+from ..models import Source
 from .facts import adaptable_shapes
+from .reading import COMFYUI_KEY
 
 
 def comfyui_lengths(adapter: AdapterWeights, source: Source, origin: Path) -> dict[str, Tensor]:
     """Each module's dora_scale for ComfyUI, which divides by the norm of W's rows and not of the adapted rows."""
-    shapes = adaptable_shapes(empty_decoder(source))
+    shapes = adaptable_shapes(empty_decoder(source.config))
     layers = match_modules(adapter, shapes, origin)
     modules = {f"decoder.{layers[name]}.weight": name for name in layers if "dora_scale" in adapter.modules[name]}
     lengths = {}
@@ -71,5 +71,5 @@ def comfyui_metadata(adapter: AdapterWeights) -> dict[str, str]:
 
 
 def write_for_comfyui(file: Path, adapter: AdapterWeights, lengths: dict[str, Tensor]) -> None:
-    with whole(file) as draft:
+    with atomic_write(file) as draft:
         write_tensors(draft, comfyui_tensors(adapter, lengths), comfyui_metadata(adapter))

@@ -4,16 +4,16 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from ...checkpoint import ADAPTER_FILES, AdapterWeights, rebuildable, write_adapter
-from ...console import InputError, inline, listing, say, warn
-from ...files import whole, write_text
-from ...foreign_adapters import PEFT_PICKLE
+from ...checkpoint import ADAPTER_FILES, UNFINISHED, AdapterWeights, atomic_write, write_adapter, write_text
+from ...settings import InputError, inline, listing, say, warn
 from ..arguments import add_model_flags, command_parser, user_path
 from .card import CARD_FILE, card_of, may_be_replaced
 from .choice import read_chosen
 from .comfyui import comfyui_lengths, write_for_comfyui
 from .facts import base_model_for, in_first_layer, planning_for, published_shapes
+from .foreign import PEFT_PICKLE
 from .playing import loader_warnings
+from .rebuilding import rebuildable
 
 
 def read_for_ace_step(path: Path) -> AdapterWeights:
@@ -26,7 +26,9 @@ def read_for_ace_step(path: Path) -> AdapterWeights:
 
 
 def check_new_folder(folder: Path) -> None:
-    if folder.is_file() or any((folder / name).exists() for name in [*ADAPTER_FILES, PEFT_PICKLE]):
+    holds_adapter = any((folder / name).exists() for name in [*ADAPTER_FILES, PEFT_PICKLE])
+    was_cut_short = (folder / UNFINISHED).exists()
+    if folder.is_file() or (holds_adapter and not was_cut_short):
         raise InputError(f"{folder} is a file or already holds an adapter; choose a new folder")
 
 
@@ -45,7 +47,7 @@ def convert_to_folder(options: argparse.Namespace) -> None:
     check_new_folder(folder)
     adapter = rebuildable(read_for_ace_step(options.adapter))
     writes_card = may_be_replaced(folder / CARD_FILE)
-    with whole(folder) as draft:
+    with atomic_write(folder) as draft:
         write_adapter(draft, adapter)
         if writes_card:
             write_text(draft / CARD_FILE, card_of(adapter, planning_for(options.adapter, adapter)))

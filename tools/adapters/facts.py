@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...base_model import Source, find_model
-from ...checkpoint import AdapterWeights, find_adapter, kronecker_factors, layer_number, match_modules, read_adapter
-from ...console import InputError, inline, say, warn
+from ...checkpoint import AdapterWeights, find_adapter
 from ...decoder import Decoder
-from ...files import read_json
-from ...foreign_adapters import changed_shape, open_adapter_file
-from ...run_folder import CONFIG_FILE
+from ...injection import changed_shape, kronecker_factors, layer_number, match_modules
+from ...settings import CONFIG_FILE, InputError, inline, read_json, say, warn
+from ..models import Source, find_model
 from ..report.history import Validation, history_in
 from ..report.verdict import planning_from
 from ..synthetic import REAL_2B, REAL_XL, config_of
+from .foreign import open_adapter_file
+from .reading import read_adapter
 from .verdicts import Verdicts
 
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...device import CPU, seeded
+from ...acestep_lora import seeded
+from ...settings import CPU
 
 # The randomised SVD looks at this many directions beyond the rank, and refines them so many times.
 SPARE_DIRECTIONS = 64

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-from ...base_model import INDEX_FILE, SILENCE_FILE, WEIGHTS_FILE, Source, empty_decoder
-from ...checkpoint import match_modules
-from ...console import InputError, RunError, inline, progress_bar, say, size_text, warn
-from ...files import UNFINISHED, whole
+from ...checkpoint import UNFINISHED, atomic_write
+from ...decoder import INDEX_FILE, WEIGHTS_FILE, empty_decoder
+from ...injection import match_modules, module_change
+from ...settings import InputError, RunError, inline, progress_bar, say, size_text, warn
 from ..arguments import add_model_flags, command_parser, user_path
+from ..models import SILENCE_FILE, Source
+from ..tensor_file import TensorFile
 from .choice import ChosenAdapter, add_adapter_flags, chosen_adapters, shared_base_model
 from .facts import adaptable_shapes
 
@@ -35,7 +37,7 @@ class Target(NamedTuple):
 
 def targets_in(source: Source, chosen: list[ChosenAdapter]) -> dict[str, Target]:
     """By the weight's key in the model's files."""
-    shapes = adaptable_shapes(empty_decoder(source))
+    shapes = adaptable_shapes(empty_decoder(source.config))
     contributions = defaultdict(list)
     for adapter in chosen:
         for module, layer in match_modules(adapter.weights, shapes, adapter.path).items():
@@ -71,12 +73,13 @@ def bake(folder: Path, source: Source, targets: dict[str, Target]) -> float:
     """
     squared_change = 0.0
     squared_rounding = 0.0
-    places = source.locate({key: target.shape for key, target in targets.items()})
-    for key, (file, stored_key) in progress_bar(places.items(), "Merging"):
-        stored = file.read(stored_key)
+    files = source.locate({key: target.shape for key, target in targets.items()})
+    for key, file in progress_bar(files.items(), "Merging"):
+        assert isinstance(file, TensorFile)
+        stored = file.read(key)
         change = torch.zeros(stored.shape)
         for adapter, module in targets[key].contributions:
-            change += adapter.strength * adapter.weights.change(module, stored.float())
+            change += adapter.strength * module_change(adapter.weights, module, stored.float())
         exact = stored + change
         merged = exact.to(stored.dtype)
         if not merged.isfinite().all():
@@ -84,7 +87,7 @@ def bake(folder: Path, source: Source, targets: dict[str, Target]) -> float:
         squared_change += float(change.square().sum())
         squared_rounding += float((merged - exact).square().sum())
         with (folder / source.index[key]).open("r+b") as copy:
-            copy.seek(file.tensors[stored_key].start)
+            copy.seek(file.spans[key].start)
             copy.write(merged.view(torch.uint8).numpy().data)
     return math.sqrt(squared_rounding / squared_change) if squared_change else 0.0
 
@@ -96,7 +99,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--output-dir", type=user_path, required=True, help="a new or empty folder")
     options = parser.parse_args(arguments)
     folder = options.output_dir.resolve()
-    if folder.is_file() or (folder.is_dir() and any(UNFINISHED not in file.name for file in folder.iterdir())):
+    if folder.is_file() or (folder.is_dir() and any(folder.iterdir()) and not (folder / UNFINISHED).exists()):
         raise InputError(f"{folder} is not an empty folder; choose a new one")
     chosen = chosen_adapters(options)
     source = shared_base_model(chosen, options.model, options.checkpoint_dir)
@@ -107,7 +110,7 @@ def main(arguments: list[str]) -> int:
     files = model_files(source)
     check_room(folder, list(files.values()))
 
-    with whole(folder) as draft:
+    with atomic_write(folder) as draft:
         for place, file in progress_bar(files.items(), "Copying"):
             (draft / place).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, draft / place)

@@ -11,13 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...base_model import Source, empty_decoder
-from ...checkpoint import AdapterWeights, kronecker_factors, match_modules
-from ...console import InputError, inline, progress_bar, say, warn
-from ...device import return_freed_pages
-from ...files import whole
-from ...foreign_adapters import Factors, changed_shape
+from ...checkpoint import AdapterWeights, Factors, atomic_write
+from ...decoder import empty_decoder
+from ...injection import changed_shape, kronecker_factors, match_modules, module_change
+from ...settings import InputError, inline, progress_bar, return_freed_pages, say, warn
 from ..arguments import add_model_flags, command_parser, number, user_path
+from ..models import Source
 from . import low_rank
 from .choice import ChosenAdapter, add_adapter_flags, paths_and_strengths, shared_base_model
 from .convert import check_new_folder, read_for_ace_step, warn_of_loaders
@@ -34,12 +33,11 @@ class BaseWeights:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.shapes = adaptable_shapes(empty_decoder(source))
+        self.shapes = adaptable_shapes(empty_decoder(source.config))
 
     def read(self, module: str) -> Tensor:
         key = f"decoder.{module}.weight"
-        file, stored_key = self.source.locate({key: self.shapes[module]})[key]
-        return file.read(stored_key).float()
+        return self.source.locate({key: self.shapes[module]})[key].read(key).float()
 
 
 @dataclass
@@ -74,7 +72,7 @@ class Ingredient:
         factors = weights.modules[module]
         if "dora_scale" in factors:
             assert base is not None
-            change = weights.change(module, base.read(module))
+            change = module_change(weights, module, base.read(module))
             found = low_rank.of_matrix(change.flatten(1), self.svd_rank)
         elif weights.is_lokr:
             first, second = kronecker_factors(factors)
@@ -150,7 +148,7 @@ def write_mix(chosen: list[ChosenAdapter], options: argparse.Namespace, folder: 
     if base and any(one.weights.is_decomposed for one in chosen) and recorded(mix, "name") != base.source.name:
         # The change was computed on this model, so the mix is right on no other.
         mix.about["base_model"] = {"name": base.source.name, "family": base.source.config.family}
-    with whole(folder) as draft:
+    with atomic_write(folder) as draft:
         write_lora(draft, mix, shapes, mixed_modules(ingredients, list(shapes), rank, base))
     tell_result(ingredients, mix, folder)
     warn_of_loaders(folder, mix.shape, list(shapes))

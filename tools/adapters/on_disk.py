@@ -10,9 +10,20 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ...checkpoint import LORA_CONFIG, LORA_FILE, AdapterWeights, metadata_of, peft_config, peft_tensors
-from ...files import TensorFile, write_json, write_tensors
-from ...foreign_adapters import CONVOLUTION, KERNEL_SIZE, Factors
+from ...checkpoint import (
+    CONVOLUTION,
+    LORA_CONFIG,
+    LORA_FILE,
+    AdapterWeights,
+    Factors,
+    metadata_of,
+    peft_config,
+    peft_tensors,
+    write_json,
+    write_tensors,
+)
+from ..tensor_file import TensorFile
+from .foreign import KERNEL_SIZE
 
 
 class StoredModules(Mapping[str, Factors]):
@@ -79,7 +90,7 @@ def write_lora(
     outline = dataclasses.replace(adapter, modules=empty)
     folder.mkdir()
     write_json(folder / LORA_CONFIG, peft_config(outline))
-    places = reserve(folder / LORA_FILE, peft_tensors(outline), metadata_of(outline)).tensors
+    places = reserve(folder / LORA_FILE, peft_tensors(outline), metadata_of(outline)).spans
     with (folder / LORA_FILE).open("r+b") as file:
         for module, factors in modules:
             for key, tensor in peft_tensors(AdapterWeights(adapter.shape, {module: factors})).items():

@@ -4,8 +4,8 @@ import itertools
 from typing import Any
 
 from ...checkpoint import AdapterWeights
-from ...console import InputError, inline
-from ...foreign_adapters import changed_shape
+from ...injection import changed_shape
+from ...settings import InputError, inline
 from ..synthetic import REAL_XL
 from .choice import ChosenAdapter
 from .facts import hint_ratio_of, in_first_layer, learned_by, published_shapes, recorded, trigger_of

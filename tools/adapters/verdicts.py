@@ -3,16 +3,10 @@
 import json
 import re
 
-from ...checkpoint import ABOUT_KEY, COMFYUI_KEY, LOKR_FILE, LORA_CONFIG, LORA_FILE, AdapterWeights
-from ...foreign_adapters import (
-    PEFT_PICKLE,
-    PEFT_STEM,
-    AdapterFile,
-    is_built_by,
-    parse_key,
-    peft_config_of,
-    peft_lora_scale,
-)
+from ...checkpoint import ABOUT_KEY, LOKR_FILE, LORA_CONFIG, LORA_FILE, PEFT_STEM, AdapterWeights
+from .foreign import PEFT_PICKLE, AdapterFile, parse_key, peft_config_of, peft_lora_scale
+from .reading import COMFYUI_KEY
+from .rebuilding import is_built_by
 
 RIGHT = "applies it as trained"
 DOES_NOTHING = "reports success and does nothing; run `convert`"

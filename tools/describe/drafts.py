@@ -6,10 +6,19 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...cli import require_extra
-from ...console import InputError, RunError, inline, listing, say, warn
-from ...device import choose_device, is_out_of_memory
-from ...files import read_text, write_text
+from ...checkpoint import write_text
+from ...settings import (
+    InputError,
+    RunError,
+    choose_device,
+    inline,
+    is_out_of_memory,
+    listing,
+    read_text,
+    require_extra,
+    say,
+    warn,
+)
 from ..arguments import add_device_flag, add_encoding_flag, command_parser, user_path
 from ..songs.audio import SAMPLE_RATE, read_audio
 from ..songs.languages import CODE_OF

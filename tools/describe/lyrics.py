@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from transformers import WhisperForConditionalGeneration, WhisperProcessor, logging
 
-from ...console import InputError, inline
-from ...device import is_out_of_memory
+from ...settings import InputError, inline, is_out_of_memory
 from .music import RATE
 
 WINDOW_SAMPLES = 30 * RATE

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base_model import COMFY_PREFIX, WEIGHTS_FILE, Source, fill
-from ...console import InputError, warn
-from ...files import TensorFile, read_json
+from ...decoder import WEIGHTS_FILE
+from ...settings import InputError, read_json, warn
+from ..models import COMFY_PREFIX, Source, fill
 from ..songs.prompts import SongText
+from ..tensor_file import TensorFile
 from .encoder import ConditionEncoder
 from .parts import TEXT_ENCODER_FOLDER, find_part, read_silence, silence_file, stamp
 
@@ -69,7 +70,7 @@ class Conditioner:
         except Exception as error:  # the tokenizers library raises nothing more specific
             raise InputError(f"{vocabulary} is not a tokenizer ({error}); get it again") from error
         self.silence = read_silence(silence)
-        self.files: list[Path] = sorted({file.path for file, _ in model.locate(shapes).values()})
+        self.files: list[Path] = sorted({file.path for file in model.locate(shapes).values()})
         self.files += [vocabulary, silence, self.text_source.file(WEIGHTS_FILE)]
 
     def stamp(self) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...decoder import LATENT_CHANNELS, Mlp, ModelConfig, Norm, Rotation, SelfAttention, rotation_for
-from ...fast import use_fast_kernels
+from ..models import use_fast_kernels
 
 ENCODER_SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 

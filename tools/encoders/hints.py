@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...base_model import fill
-from ...console import InputError
 from ...decoder import LATENT_CHANNELS, ModelConfig
+from ...settings import InputError
+from ..models import fill
 from .conditioning import Conditioner
 from .encoder import Encoder, context_for, encoder_sizes
 from .parts import stamp
@@ -119,7 +119,7 @@ class Hinter:
                 f"{model} lacks the audio tokenizer that makes hints ({missing[0]} is not in it); "
                 "give --model a variant such as turbo, or a whole model's folder or file"
             )
-        self.files = sorted({file.path for file, _ in model.locate(shapes).values()})
+        self.files = sorted({file.path for file in model.locate(shapes).values()})
 
     def stamp(self) -> str:
         return stamp(self.files)

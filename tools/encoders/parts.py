@@ -7,11 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...base_model import MAIN_REPOSITORY, SILENCE_FILE, Source, find_model, install_folder
-from ...cli import require_extra
-from ...console import InputError, say
-from ...decoder import LATENT_CHANNELS
-from ...files import load_pickle
+from ...data import load_pickle
+from ...decoder import LATENT_CHANNELS, MAIN_REPOSITORY, install_folder
+from ...settings import InputError, require_extra, say
+from ..models import SILENCE_FILE, Source, find_model
 
 VAE_FOLDER = "vae"
 TEXT_ENCODER_FOLDER = "Qwen3-Embedding-0.6B"

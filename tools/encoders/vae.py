@@ -10,11 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base_model import Source, fill
-from ...console import InputError, say
 from ...decoder import LATENT_CHANNELS
-from ...device import is_out_of_memory
-from ...files import read_json
+from ...settings import InputError, is_out_of_memory, read_json, say
+from ..models import Source, fill
 from ..songs.audio import SAMPLES_A_FRAME
 
 VAE_FILE = "diffusion_pytorch_model.safetensors"

@@ -5,8 +5,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ...console import InputError
-from ...run_folder import checkpoints_in, read_checkpoint, step_of
+from ...checkpoint import checkpoints_in, read_record, step_of
+from ...settings import InputError
 from .history import History, Validation, save_in
 from .verdict import advice, planning, verdict
 
@@ -23,7 +23,7 @@ def describe_run(folder: Path) -> dict[str, Any]:
     resumable = []
     for path in checkpoints_in(folder):
         with contextlib.suppress(InputError):
-            resumable.append(step_of(read_checkpoint(path).path))
+            resumable.append(read_record(path)["progress"]["step"])
     final_save = save_in(folder / "final")
     best_save = save_in(folder / "best")
     best = min(history.validations, key=lambda validation: validation.loss, default=None)

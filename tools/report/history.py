@@ -9,10 +9,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ...checkpoint import ABOUT_KEY, AdapterWeights, find_adapter, read_adapter
-from ...console import InputError, inline
-from ...files import TensorFile, read_json
-from ...run_folder import CONFIG_FILE, INFO_FILE, checkpoints_in, is_temporary, read_history, step_of
+from ...checkpoint import ABOUT_KEY, AdapterWeights, checkpoints_in, find_adapter, is_temporary, read_history, step_of
+from ...settings import CONFIG_FILE, INFO_FILE, InputError, inline, read_json
+from ..adapters.reading import read_adapter
+from ..tensor_file import TensorFile
 
 TIME_BINS = 16  # fine enough to keep turbo's eight times apart, but for the two highest
 

@@ -6,11 +6,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from ...checkpoint import AdapterWeights
-from ...console import InputError, inline, say, warn
+from ...checkpoint import REPORT_FILE, AdapterWeights, write_text
 from ...decoder import FRAMES_PER_SECOND
-from ...files import write_text
-from ...run_folder import REPORT_FILE
+from ...settings import InputError, inline, say, warn
 from ..arguments import command_parser, user_path
 from .banner import verdict_box
 from .curves import plots

@@ -13,10 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...console import InputError, inline, warn
+from ...data import MAX_FRAMES
 from ...decoder import FRAMES_PER_SECOND
-from ...files import is_lfs_pointer
-from ...song_files import MAX_FRAMES
+from ...settings import InputError, inline, is_lfs_pointer, warn
 
 SAMPLE_RATE = 48_000
 SAMPLES_A_FRAME = SAMPLE_RATE // FRAMES_PER_SECOND

@@ -6,9 +6,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from ...console import InputError, inline, warn
+from ...data import AUDIO_SUFFIXES
 from ...decoder import FRAMES_PER_SECOND
-from ...song_files import AUDIO_SUFFIXES
+from ...settings import InputError, inline, warn
 from .record import Entry, folded
 from .sidecars import visible_files
 from .typed_text import read_typed

@@ -4,10 +4,18 @@ from pathlib import Path
 from statistics import mode
 from typing import Any, NamedTuple
 
-from ...console import InputError, inline
+from ...data import (
+    UNFINISHED_PREPARE,
+    Song,
+    check_songs,
+    doubts_about,
+    listed_songs,
+    load_pickle,
+    one_line,
+    tensor_files_in,
+)
 from ...decoder import FRAMES_PER_SECOND
-from ...files import load_pickle
-from ...song_files import UNFINISHED_PREPARE, Song, check_songs, doubts_about, listed_songs, one_line, tensor_files_in
+from ...settings import InputError, inline
 from .overview import SHOWN_FIELDS, Learned, aligned, flags, table
 from .prompts import SongText, read_values
 from .stored import STORED, latents_fingerprint, stored_metadata

@@ -5,7 +5,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...console import InputError
+from ...settings import InputError
 from .lyrics import TRANSCRIBER_HEADER, quoted
 from .prompts import READERS, read_values
 from .record import (

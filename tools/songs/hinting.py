@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...console import InputError, inline, listing, warn
-from ...files import load_pickle, read_json, remove, write_json
-from ...song_files import live_values, metadata_of, plain_name, stored_tensor
+from ...checkpoint import metadata_of, remove, write_json
+from ...data import live_values, load_pickle, plain_name, stored_tensor
+from ...settings import InputError, inline, listing, read_json, warn
 from ..encoders.conditioning import Conditioner, release
 from ..encoders.hints import Hinter
 from .jobs import Job, healthy, left_out_if_bad, with_progress

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...console import InputError, inline, say
 from ...decoder import FRAMES_PER_SECOND
+from ...settings import InputError, inline, say
 from .prompts import SongText
 from .record import Entry
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...console import InputError, inline, listing, warn
-from ...song_files import plain_name
+from ...data import plain_name
+from ...settings import InputError, inline, listing, warn
 from .record import FIELD_OF, FILE_HEADINGS, Entry, Fields, Notes, Origin, folded, heading, is_same, known_fields
 from .typed_text import read_json_lines, read_typed, read_typed_json
 

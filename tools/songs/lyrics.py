@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ...console import listing
+from ...settings import listing
 from .prompts import INSTRUMENTAL
 from .stamps import Line, going_back, read_sheet, timed_lines
 from .unsung import (

@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ...console import inline, listing
+from ...settings import inline, listing
 from .prompts import INSTRUMENTAL, SongText
 from .stamps import Line
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ...console import InputError, inline, say, warn
 from ...decoder import FRAMES_PER_SECOND
+from ...settings import InputError, inline, say, warn
 from .audio import NOT_FINITE, SAMPLES_A_FRAME, AudioReader, check_length, survey
 from .cues import Sheet, Track
 from .cuts import hear, quiet_cuts

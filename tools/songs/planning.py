@@ -4,8 +4,8 @@ import argparse
 from collections import Counter
 from pathlib import PurePosixPath
 
-from ...console import InputError, inline, listing, warn
-from ...song_files import AUDIO_SUFFIXES, UNFINISHED_PREPARE, song_paths, tensor_files_in
+from ...data import AUDIO_SUFFIXES, UNFINISHED_PREPARE, song_paths, tensor_files_in
+from ...settings import InputError, inline, listing, warn
 from .cues import CueSheets
 from .hinting import stored_job
 from .jobs import Job

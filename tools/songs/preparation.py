@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base_model import Source
-from ...console import InputError, RunError, inline, warn
+from ...checkpoint import file_digest
+from ...data import plain_name
 from ...decoder import FRAMES_PER_SECOND
-from ...files import file_digest
-from ...song_files import plain_name
+from ...settings import InputError, RunError, inline, warn
 from ..encoders.conditioning import Conditioner, release
 from ..encoders.encoder import context_for
 from ..encoders.parts import stamp
 from ..encoders.vae import VAE_FILE, encode, load_half
+from ..models import Source
 from .audio import peak_of, read_audio, survey
 from .cuts import song_id_of
 from .jobs import Job, healthy, left_out_if_bad, with_progress

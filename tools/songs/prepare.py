@@ -5,16 +5,14 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...base_model import find_model
-from ...cli import require_extra
-from ...console import RunError, inline, say, warn
+from ...checkpoint import locked
+from ...data import MAX_FRAMES, is_tensor_file
 from ...decoder import FRAMES_PER_SECOND
-from ...device import choose_device, is_out_of_memory
-from ...files import locked
-from ...song_files import MAX_FRAMES, is_tensor_file
+from ...settings import RunError, choose_device, inline, is_out_of_memory, require_extra, say, warn
 from ..arguments import add_device_flag, add_encoding_flag, add_model_flags, command_parser, number, user_path
 from ..encoders.conditioning import CAPTION_TOKENS, LYRIC_TOKENS, Conditioner
 from ..encoders.parts import VAE_FOLDER, find_part, require_audio_extra
+from ..models import find_model
 from .audio import SAMPLE_RATE, check_length, read_audio, survey
 from .hinting import Hinting, folder_has_hints
 from .jobs import Job, healthy, left_out_if_bad

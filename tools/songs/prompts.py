@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ...console import warn
-from ...song_files import MAX_REPEATS, has_trigger
+from ...data import has_trigger
+from ...settings import MAX_REPEATS, warn
 from .languages import language_warning, read_language
 
 INSTRUMENTAL = "[Instrumental]"

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...console import InputError, inline, listing, warn
-from ...song_files import plain_name
+from ...data import plain_name
+from ...settings import InputError, inline, listing, warn
 from .lyrics import quoted, read_lyrics, with_times_of
 from .prompts import INSTRUMENTAL, read_value, read_values
 from .unsung import without_markup

@@ -8,8 +8,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...console import InputError
-from ...song_files import has_trigger, plain_name
+from ...data import has_trigger, plain_name
+from ...settings import InputError
 from .prompts import TAG_POSITIONS
 from .record import Entry
 from .stored import part_of, stored_metadata, without_appended

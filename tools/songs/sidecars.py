@@ -11,9 +11,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...console import InputError, listing
-from ...run_folder import INFO_FILE
-from ...song_files import AUDIO_SUFFIXES, plain_name
+from ...data import AUDIO_SUFFIXES, plain_name
+from ...settings import INFO_FILE, InputError, listing
 from .forms import read_keyed, read_plain, read_song_txt
 from .lists import DatasetFile, apply_tables, is_table
 from .lyrics import quoted

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ...console import InputError
+from ...checkpoint import metadata_of
+from ...data import has_trigger, load_pickle, plain_name, stored_tensor
 from ...decoder import LATENT_CHANNELS
-from ...files import load_pickle
-from ...song_files import has_trigger, metadata_of, plain_name, stored_tensor
+from ...settings import InputError
 from .record import Entry, Notes, Origin, known_fields
 
 STORED = "stored"

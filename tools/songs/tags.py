@@ -4,7 +4,7 @@ import mmap
 import re
 from pathlib import Path
 
-from ...console import InputError
+from ...settings import InputError
 from .audio import opened
 from .id3 import lyrics_in, synced_frames
 from .record import Fields, Origin, heading, is_same, known_fields

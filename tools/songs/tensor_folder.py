@@ -7,41 +7,30 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import filelock
 import torch
 from torch import Tensor
 
-from ...console import InputError, inline, listing, say, warn
-from ...files import TensorFile, load_pickle, read_json, reader_prefix, remove, whole, write_json, write_tensors
-from ...song_files import (
+from ...checkpoint import atomic_write, metadata_of, remove, write_json, write_tensors
+from ...data import (
     MANIFEST_FILE,
     UNFINISHED_PREPARE,
     is_tensor_file,
     listed_songs,
     live_tensors,
+    load_pickle,
     manifest_names,
-    metadata_of,
     plain_name,
     tensor_files_in,
 )
+from ...settings import InputError, inline, listing, read_json, say, warn
+from ..readers import is_being_read
+from ..tensor_file import TensorFile
 from .record import Entry
 
 FORMAT_VERSION = 1
-
-
-def is_being_read(folder: Path) -> bool:
-    for mark in Path(tempfile.gettempdir()).glob(reader_prefix(folder) + "*"):
-        try:
-            # Another user's mark cannot be opened, and may be left from a kill.
-            with contextlib.suppress(PermissionError), filelock.FileLock(mark, timeout=0):
-                continue
-        except filelock.Timeout:
-            return True
-    return False
 
 
 def digest(*values: object) -> str:
@@ -91,7 +80,7 @@ def counted_files(folder: Path) -> list[Path]:
 
 
 def save_song(path: Path, song: dict[str, Any]) -> None:
-    with whole(path) as draft, draft.open("wb") as file:
+    with atomic_write(path) as draft, draft.open("wb") as file:
         torch.save(song, file)
 
 
@@ -112,7 +101,7 @@ class Staging:
         self.path = path
 
     def put(self, key: str, tensors: dict[str, Tensor]) -> None:
-        with whole(self.path / key) as draft:
+        with atomic_write(self.path / key) as draft:
             write_tensors(draft, tensors, {})
 
     def has(self, key: str) -> bool:

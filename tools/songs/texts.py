@@ -6,8 +6,8 @@ import functools
 from collections import Counter
 from typing import Any
 
-from ...console import listing, say, warn
-from ...song_files import is_tensor_file
+from ...data import is_tensor_file
+from ...settings import listing, say, warn
 from .jobs import Job
 from .languages import language_warning
 from .prompts import TEXT_FIELDS, SongText, read_values

@@ -6,8 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ...console import InputError, inline, warn
-from ...files import read_text
+from ...settings import InputError, inline, read_text, warn
 
 # What Excel and older editors write, without saying so in the file.
 USUAL_CODE_PAGE = locale.getencoding() if sys.platform == "win32" else "cp1252"

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from pathlib import Path
 
-from ...console import listing, warn
-from ...song_files import MANIFEST_FILE
+from ...data import MANIFEST_FILE
+from ...settings import listing, warn
 
 ARTWORK = ".jpg .jpeg .jfif .png .gif .bmp .webp .tif .tiff .heic .avif .ico"
 PLAYLISTS = ".m3u .m3u8 .pls .xspf .wpl .fpl .url"

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from ...checkpoint import read_adapter
-from ...console import InputError, inline, listing, say
-from ...files import write_text
+from ...checkpoint import write_text
+from ...settings import InputError, inline, listing, say
 from ..adapters.choice import ChosenAdapter
+from ..adapters.reading import read_adapter
 from ..arguments import command_parser, number, user_path
 from ..encoders.parts import require_audio_extra
 from ..report.banner import verdict_box

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ...base_model import Source
-from ...console import InputError, inline, say, warn
 from ...decoder import FRAMES_PER_SECOND
+from ...settings import InputError, inline, say, warn
 from ..encoders.conditioning import release
 from ..encoders.hints import Hinter
 from ..encoders.vae import encode, load_half
+from ..models import Source
 from ..songs.audio import SAMPLES_A_FRAME, peak_of, read_audio, survey
 from ..songs.level import SILENT_PEAK
 from .prompt import SECONDS_LIMITS, Prompt, plain_inputs

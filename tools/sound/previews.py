@@ -9,16 +9,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...base_model import BaseModel, Source, find_model
-from ...console import Event, inline, say
-from ...decoder import FRAMES_PER_SECOND
-from ...device import CPU, is_out_of_memory
-from ...files import load_pickle
-from ...options import TrainConfig
-from ...song_files import live_tensors, plain_name, tensor_files_in
+from ...acestep_lora import Event
+from ...data import live_tensors, load_pickle, plain_name, tensor_files_in
+from ...decoder import FRAMES_PER_SECOND, BaseModel
+from ...settings import CPU, TrainConfig, inline, is_out_of_memory, say
 from ..encoders.conditioning import Conditioner
 from ..encoders.parts import VAE_FOLDER, find_part
 from ..encoders.vae import decode, load_half
+from ..models import Source, find_model
 from .prompt import DEFAULT_SECONDS, Prompt, encode_prompts, read_prompts
 from .sampler import Inputs, Sampling, generate, seeded_noise
 from .wav import write_wav
@@ -51,7 +49,9 @@ class Previews:
             say(f"Preview {number}, with seed {prompt.seed}: {inline(prompt.text.caption)}")
         checkpoint_dir = self.config.checkpoint_dir
         with torch.random.fork_rng([]):
-            conditioner = Conditioner(find_model(self.config.model, checkpoint_dir), checkpoint_dir, self.device)
+            conditioner = Conditioner(
+                find_model(self.config.model or "turbo", checkpoint_dir), checkpoint_dir, self.device
+            )
             encoded = encode_prompts(self.prompts, conditioner)
         names = [name_of(number, prompt) for number, prompt in enumerate(self.prompts, 1)]
         self.inputs = dict(zip(names, encoded, strict=True))
@@ -93,7 +93,7 @@ class Previews:
         wanted = {self.folder / f"{version}_{name}.wav": self.inputs[name] for name in names}
         if not wanted:
             return
-        model_path = Path(self.config.model)
+        model_path = Path(self.config.model or "turbo")
         local_model = Source("", model_path) if model_path.is_absolute() else None
         self.vae = self.vae or find_part(VAE_FOLDER, self.config.checkpoint_dir, local_model)
         with evaluating(version != "base") as model:

@@ -8,11 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ...console import InputError, inline, suggestion, warn
+from ...data import MAX_FRAMES
 from ...decoder import FRAMES_PER_SECOND
-from ...files import read_text
-from ...options import checked_number
-from ...song_files import MAX_FRAMES
+from ...settings import InputError, checked_number, inline, read_text, suggestion, warn
 from ..encoders.conditioning import Conditioner
 from ..encoders.encoder import context_for
 from ..songs.prompts import SongText, song_text

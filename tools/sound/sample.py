@@ -1,6 +1,6 @@
 """Makes audio from a caption, lyrics and metas, or a cover of a song, with or without adapters."""
 
-from ...console import InputError, inline
+from ...settings import InputError, inline
 from ..adapters.choice import add_adapter_flags, chosen_adapters
 from ..arguments import command_parser, user_path
 from ..encoders.parts import require_audio_extra

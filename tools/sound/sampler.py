@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...base_model import BaseModel, usual_shift
-from ...console import progress_bar
-from ...decoder import LATENT_CHANNELS
+from ...decoder import LATENT_CHANNELS, BaseModel, usual_shift
+from ...settings import progress_bar
 
 MOMENTUM = -0.75
 LARGEST_PUSH = 2.5
@@ -71,9 +70,9 @@ def generate(
     for step, (now, later) in enumerate(progress_bar(list(pairwise(sampling.times())), "Sampling")):
         context, condition = hinted if step < hinted_steps else plain
         t = torch.full([1], now, device=model.device)
-        velocity = model.velocity(x, t, context, [condition])
+        velocity = model.velocity(x, t, context, condition[None])
         if sampling.guidance != 1 and model.null_condition is not None:
-            unconditioned = model.velocity(x, t, context, [model.null_condition.to(model.device)])
+            unconditioned = model.velocity(x, t, context, model.null_condition[None].to(model.device))
             momentum = velocity - unconditioned + MOMENTUM * momentum
             velocity = guided(velocity, momentum, sampling.guidance)
         x = x - velocity * (now - later)

@@ -9,12 +9,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...base_model import Source, empty_decoder, find_model
-from ...checkpoint import attach, match_modules
-from ...cli import Parser
-from ...console import InputError, RunError, inline, say, warn
-from ...device import DTYPES, choose_device, choose_precision, is_out_of_memory
-from ...memory import BatchSize
+from ...decoder import empty_decoder
+from ...injection import attach, match_modules
+from ...settings import (
+    DTYPES,
+    InputError,
+    Parser,
+    RunError,
+    choose_device,
+    choose_precision,
+    inline,
+    is_out_of_memory,
+    say,
+    warn,
+)
 from ..adapters.choice import ChosenAdapter, shared_base_model
 from ..adapters.facts import adaptable_shapes, check_fingerprint
 from ..arguments import add_device_flag, add_encoding_flag, add_model_flags, number, user_path
@@ -22,6 +30,7 @@ from ..encoders.conditioning import Conditioner, release
 from ..encoders.hints import Hinter
 from ..encoders.parts import VAE_FOLDER, find_part
 from ..encoders.vae import VAE_FILE, decode, load_half
+from ..models import Source, find_model
 from ..songs.sidecars import lyrics_in_file
 from .cover import Original, encode_cover
 from .model import sampling_model
@@ -92,7 +101,7 @@ def checked_base_model(adapters: list[ChosenAdapter], options: argparse.Namespac
     if not adapters:
         return find_model(options.model or "turbo", options.checkpoint_dir)
     source = shared_base_model(adapters, options.model, options.checkpoint_dir)
-    shapes = adaptable_shapes(empty_decoder(source))
+    shapes = adaptable_shapes(empty_decoder(source.config))
     for adapter in adapters:
         match_modules(adapter.weights, shapes, adapter.path)
     return source
@@ -110,9 +119,10 @@ def latents_of(
     flags = {"steps": options.steps, "guidance": options.guidance, "shift": options.shift}
     given = {name: value for name, value in flags.items() if value is not None}
     rows = max(len(inputs.condition), len(cover.condition) if cover else 0)
-    load = BatchSize(songs=1, frames=len(inputs.noise), rows=rows)
     int8 = options.quantize == "int8"
-    with sampling_model(source, device, DTYPES[precision], int8, options.offload_layers, load) as model:
+    with sampling_model(
+        source, device, DTYPES[precision], int8, options.offload_layers, len(inputs.noise), rows
+    ) as model:
         sampling = dataclasses.replace(Sampling.usual(model), **given)
         say(
             f"Sampling with {source} on {device}, in {precision} ({reason}): "

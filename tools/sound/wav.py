@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...console import RunError
-from ...files import whole
+from ...checkpoint import atomic_write
+from ...settings import RunError
 from ..songs.audio import PEAK, SAMPLE_RATE
 
 
@@ -16,6 +16,6 @@ def write_wav(path: Path, audio: Tensor) -> None:
     if not audio.isfinite().all():
         raise RunError(f"the audio for {path} holds NaN or infinity; try --precision fp32, or a lower strength")
     samples = (audio * (PEAK * 32767 / audio.abs().max().clamp_min(1e-9))).round().T.contiguous().to(torch.int16)
-    with whole(path) as draft, wave.open(str(draft), "wb") as file:
+    with atomic_write(path) as draft, wave.open(str(draft), "wb") as file:
         file.setparams((2, 2, SAMPLE_RATE, 0, "NONE", ""))
         file.writeframes(samples.numpy().tobytes())

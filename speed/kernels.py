@@ -1,11 +1,9 @@
-"""The same numbers in less time: kernels and CUDA graphs. Each is tested against the plain decoder."""
+"""Faster and leaner forms of the decoder's blocks. Each is tested against the plain decoder."""
 
 import contextlib
-import gc
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,16 +11,12 @@ from torch import Tensor, nn
 from torch.autograd import Function
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .console import warn
-from .data import Batch, Dataset
-from .decoder import Attend, Decoder, Layer, Mlp, Norm
-from .device import cpu_has_native_bf16, release_graph_pool, sliding_flash
-from .options import TrainConfig
-from .song_files import Song
+from ..decoder import Attend, Decoder, Layer, Mlp, Norm
+from ..settings import warn
+from .torch_internals import sliding_flash
 
 # The fused norm has a backward pass from this release on, and the attention kernels below have not run before it.
 HAS_FUSED_KERNELS = torch.__version__ >= "2.9"
-FEW_KEYS = 512
 ROUNDING = 0.05  # two correct 16-bit results lie well within this relative distance
 
 
@@ -121,39 +115,6 @@ class FastLayer(Layer):
         return LeanGatedAdd.apply(x, gate.to(dtype), update.to(dtype))
 
 
-class MaskedProduct(Function):
-    """(x · keep) @ weightᵀ. It keeps x, which q, k and v share, where plain dropout keeps a copy for each."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, keep: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, keep, weight)
-        return F.linear(x * keep, weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor]:
-        x, keep, weight = ctx.saved_tensors
-        grad_x = (grad @ weight).mul_(keep) if ctx.needs_input_grad[0] else None
-        return grad_x, None, grad.T @ (x * keep)
-
-
-class KroneckerProduct(Function):
-    """x @ kron(w1, w2)ᵀ without the big matrix. x: [N, c, d]; w1: [a, c]; w2: [b, d]; the result: [N, a, b]."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, w1: Tensor, w2: Tensor) -> Tensor:
-        ctx.save_for_backward(x, w1, w2)
-        return torch.bmm(w1.expand(x.shape[0], -1, -1), F.linear(x, w2))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
-        x, w1, w2 = ctx.saved_tensors
-        grad_inner = torch.bmm(w1.T.contiguous().expand(x.shape[0], -1, -1), grad)
-        grad_x = grad_inner @ w2 if ctx.needs_input_grad[0] else None
-        grad_w1 = torch.bmm(grad, F.linear(x, w2).mT).sum(0)
-        grad_w2 = grad_inner.flatten(0, 1).T @ x.flatten(0, 1)
-        return grad_x, grad_w1, grad_w2
-
-
 # Attention
 
 
@@ -198,25 +159,8 @@ def attend_grouped(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tens
     q = q.unflatten(2, (k.shape[2], -1)).transpose(1, 2).flatten(2, 3)
     k = k.transpose(1, 2)
     v = v.transpose(1, 2)
-    is_cpu_bf16 = not plain_is_needed() and q.is_cpu and q.dtype == torch.bfloat16 and cpu_has_native_bf16()
-    if is_cpu_bf16 and k.shape[2] <= FEW_KEYS:
-        out = attend_by_products(q, k, v, bias)
-    else:
-        out = F.scaled_dot_product_attention(q, k, v, bias)
+    out = F.scaled_dot_product_attention(q, k, v, bias)
     return out.unflatten(2, (length, -1)).transpose(1, 2).flatten(2, 3)
-
-
-def attend_by_products(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-    """[B, heads, T, d]. Over few keys, a CPU's native bf16 products are faster than its fused kernel."""
-    queries = q.flatten(0, 1)
-    keys = k.flatten(0, 1).mT
-    scale = q.shape[-1] ** -0.5
-    bias = q.new_zeros(()) if bias is None else bias.expand(*q.shape[:3], -1).flatten(0, 1)
-    # The largest score is taken off inside the product, because rounding to bf16 would blur large ones.
-    with torch.no_grad():
-        largest = torch.baddbmm(bias, queries, keys, alpha=scale).amax(-1, keepdim=True).nan_to_num(neginf=0)
-    weights = torch.baddbmm(bias - largest, queries, keys, alpha=scale).softmax(-1)
-    return (weights @ v.flatten(0, 1)).view(q.shape)
 
 
 class FlashAttend(Attend):
@@ -309,143 +253,3 @@ def is_all_ours(decoder: nn.Module) -> bool:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or repr(error)).splitlines()[0]
-
-
-# CUDA graphs
-
-
-def graphs_apply(config: TrainConfig, device: torch.device, decoder: nn.Module, has_own_loss: bool) -> bool:
-    obstacles = {
-        f"the device is {device}": device.type != "cuda",
-        "the decoder has code that is not ours": not is_all_ours(decoder),
-        "the loss is the caller's": has_own_loss,
-        "the kernels are the plain ones": not config.fast_kernels,
-        "layers are offloaded": bool(config.offload_layers),
-    }
-    present = [obstacle for obstacle, holds in obstacles.items() if holds]
-    if present and config.cuda_graphs:
-        warn(f"--cuda-graphs does not apply, because {' and '.join(present)}")
-    return not present and config.cuda_graphs is not False
-
-
-def row_counts(song: Song, data: Dataset) -> set[int]:
-    """The sizes that the song's condition can have in a pass."""
-    counts = {song.rows}
-    if song.has_hints and (data.config.hint_ratio or song in data.held_out):
-        counts.add(song.hinted_rows)
-    if data.config.cfg_ratio and song in data.repeats:
-        counts.add(1)
-    return counts
-
-
-def groups_of_one_shape(data: Dataset) -> list[list[Song]]:
-    """The songs whose passes are of the same kind and length, and so differ at most in their conditions."""
-    groups = defaultdict(list)
-    for kind, songs in enumerate([list(data.repeats), data.held_out, data.preserved]):
-        for song in songs:
-            groups[kind, data.frames_used(song)].append(song)
-    return list(groups.values())
-
-
-def padded_sizes(data: Dataset) -> dict[Song, int]:
-    """Where such passes do differ, their conditions are padded to one of three sizes."""
-    padded: dict[Song, int] = {}
-    for songs in groups_of_one_shape(data):
-        counts = set().union(*(row_counts(song, data) for song in songs))
-        largest = 64 * math.ceil(max(counts) / 64)  # so that a quarter is still a multiple of 16, as kernels like
-        sizes = (largest // 4, largest // 2, largest)
-        if len(counts) > 1:
-            padded |= {song: min(size for size in sizes if size >= max(row_counts(song, data))) for song in songs}
-    return padded
-
-
-class Graph(NamedTuple):
-    captured: Any
-    inputs: Batch
-    result: Tensor
-
-
-class Graphs:
-    """Replays each kind of pass as one graph for each shape of batch, instead of launching thousands of kernels.
-
-    A pass must not wait for the device, and must read all that changes from its batch or from lasting tensors.
-    The graphs share one pool, so their activations cost what those of the largest do.
-    """
-
-    def __init__(self) -> None:
-        self.most = 0  # as many as the plan has memory for; further shapes run plainly
-        self.by_shape: dict[object, Graph] = {}
-
-    def start(self, most: int, rehearse: Callable[[], list[Tensor]]) -> None:
-        """Turns the graphs on, if the rehearsal gives the same results with them as without."""
-        self.pool = torch.cuda.graph_pool_handle()
-        self.stream = torch.cuda.Stream()
-        try:
-            # Libraries set themselves up at their first use on a stream, which they cannot do during a capture.
-            gc.collect()
-            with self.on_own_stream():
-                expected = rehearse()
-            self.most = most
-            actual = rehearse()
-        except RuntimeError as error:
-            self.stop(first_line(error))
-            return
-        for replayed, plain in zip(actual, expected, strict=True):
-            # A gradient may overflow either way while the GradScaler is still finding its scale.
-            if plain.isfinite().all() and not relative_distance(replayed, plain) < ROUNDING:
-                self.stop("a replay differs from the plain pass")
-                return
-
-    def stop(self, reason: str) -> None:
-        warn(f"going on without CUDA graphs: {reason}")
-        self.most = 0
-        self.by_shape.clear()
-
-    @contextlib.contextmanager
-    def on_own_stream(self) -> Iterator[None]:
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()  # what earlier passes left belongs to another stream, and this one could not use it
-        try:
-            with torch.cuda.stream(self.stream):
-                yield
-        finally:
-            torch.cuda.synchronize()
-
-    def capture(self, work: Callable[[], Tensor]) -> tuple[Any, Tensor]:
-        """Runs nothing. Returns the graph, and the tensor in which each of its replays ends."""
-        graph = torch.cuda.CUDAGraph()
-        with self.on_own_stream():
-            # thread_local leaves the threads that read songs and write checkpoints free to go on.
-            graph.capture_begin(self.pool, capture_error_mode="thread_local")
-            try:
-                return graph, work()
-            finally:
-                self.end_capture(graph)
-
-    def end_capture(self, graph: Any) -> None:
-        try:
-            graph.capture_end()
-        except RuntimeError:
-            release_graph_pool(self.pool)
-            # The random generator also believes that the capture goes on, until another one has ended well.
-            with contextlib.suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self.stream):
-                torch.zeros(1, device="cuda")
-            raise
-
-    def run(self, one_pass: Callable[..., Tensor], batch: Batch, *constants: object) -> Tensor:
-        """The same as one_pass(batch, *constants)."""
-        key = (one_pass, *(tensor.shape for tensor in batch.tensors()))
-        if key not in self.by_shape and len(self.by_shape) < self.most:
-            try:
-                captured, result = self.capture(lambda: one_pass(batch, *constants))
-                self.by_shape[key] = Graph(captured, batch, result)
-            except RuntimeError as error:
-                # The end of a broken capture raises an error of its own, which hides the first.
-                self.stop(f"a capture failed ({first_line(error.__context__ or error)})")
-        if key not in self.by_shape:
-            return one_pass(batch, *constants)
-        graph = self.by_shape[key]
-        for slot, tensor in zip(graph.inputs.tensors(), batch.tensors(), strict=True):
-            slot.copy_(tensor)
-        graph.captured.replay()
-        return graph.result.clone()  # the next replay of any graph may reuse this memory

@@ -8,18 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .console import InputError, inline, listing, warn
-from .files import TensorFile, load_pickle, read_json
-from .options import ADAPTER_SHAPE, OPTIONS, checked, checked_number
+from ...checkpoint import CONVOLUTION, LORA_CONFIG, PEFT_STEM, Factors, split_ranks
+from ...data import load_pickle
+from ...settings import ADAPTER_SHAPE, OPTIONS, InputError, checked, checked_number, inline, listing, read_json, warn
+from ..tensor_file import TensorFile
 
-Factors = dict[str, Tensor]  # one module's tensors, by the name of the part
-
-CONVOLUTION = "proj_in.1"  # every other layer that an adapter can change is linear
-KERNEL_SIZE = 2  # of that convolution
-PEFT_STEM = "base_model.model."
-PEFT_CONFIG = "adapter_config.json"
+KERNEL_SIZE = 2  # of the one convolution that an adapter can change
 PEFT_PICKLE = "adapter_model.bin"
 PEFT_DEFAULT = 8  # of both rank and alpha
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
@@ -32,6 +28,8 @@ KEY = re.compile(
     r"(?:\.default)?(?:\.weight)?"
 )
 PLANNER_KEY = re.compile(r"base_model\.model\.model\.layers\.")
+# Some trainers adapt the whole model, and so also its parts that are not the decoder.
+OTHER_PARTS = re.compile(r"(encoder[._]((lyric|timbre)_encoder|text_projector)|(de)?tokenizer)[._]")
 OUR_PARTS = {"lora_down": "lora_A", "lora_up": "lora_B"}
 DIFFUSERS_LAYERS = {
     r"to_([qkv])$": r"\1_proj",
@@ -125,10 +123,12 @@ def peft_config_of(file: AdapterFile, is_ours: bool) -> dict[str, Any]:
     if "lora_adapter_metadata" in file.metadata:  # diffusers keeps them inside
         config = json.loads(file.metadata["lora_adapter_metadata"])
         return {name.removeprefix("transformer."): value for name, value in config.items()}
+    if "ace_step_peft_config_json" in file.metadata:  # so does ACE-Step Premium
+        return dict(json.loads(file.metadata["ace_step_peft_config_json"]))
     # People rename the weights for ComfyUI, so the config also belongs to a folder's only such file.
     is_alone = list(file.path.parent.glob(f"[!.]*{file.path.suffix}")) == [file.path]
     belongs = file.path.stem == "adapter_model" or (is_alone and not is_ours)
-    beside = file.path.with_name(PEFT_CONFIG)
+    beside = file.path.with_name(LORA_CONFIG)
     return read_json(beside) if belongs and beside.exists() else {}
 
 
@@ -203,7 +203,7 @@ def read_modules(file: AdapterFile, is_ours: bool, lokr_config: dict[str, Any]) 
         scale_lycoris_lokr(file.path, modules, lokr_config)
     has_peft_names = any(PEFT_STEM in stored.written_name for stored in modules.values())
     if has_peft_names and not (config or lokr_config or has_alphas or is_ours):
-        warn(f"{inline(file.path)} lacks its {PEFT_CONFIG}, so its alpha is unknown; the scale is 1, as in ComfyUI")
+        warn(f"{inline(file.path)} lacks its {LORA_CONFIG}, so its alpha is unknown; the scale is 1, as in ComfyUI")
     return modules
 
 
@@ -212,13 +212,20 @@ def group_by_module(file: AdapterFile, config: dict[str, Any]) -> dict[str, Stor
     keys: dict[tuple[str, str], str] = {}
     modules: dict[str, StoredModule] = {}
     unknown = []
+    other_parts = set()
     for name in file.tensors:
         key = parse_key(name)
-        if key is None or (key.module, key.part) in keys:
+        if key and (part := OTHER_PARTS.match(key.module)):
+            other_parts.add(part[0].strip("._"))
+        elif key is None or (key.module, key.part) in keys:
             unknown.append(name)
         else:
             keys[key.module, key.part] = name
             modules.setdefault(key.module, StoredModule(key.written_module))
+    if other_parts and not modules:
+        raise InputError(f"{file.path} changes only the model's {listing(sorted(other_parts))}, not its decoder")
+    if other_parts:
+        warn(f"{inline(file.path)} also changes the model's {listing(sorted(other_parts))}; only its decoder is taken")
     if unknown or not modules:
         raise InputError(f"{file.path} {unknown_keys_text(unknown, config)}")
     for (module, part), name in keys.items():
@@ -261,11 +268,6 @@ def check_parts(name: str, factors: Factors) -> None:
             raise ValueError(f"{inline(name)} has {listing(factors)}, not the two factors of a LoKr")
     elif parts != ["lora_A", "lora_B"] or factors["lora_B"].shape[1] != len(factors["lora_A"]):
         raise ValueError(f"{inline(name)} has {listing(factors)}, not a matching lora_A and lora_B")
-
-
-def split_ranks(factors: Factors) -> list[int]:
-    """Of those LoKr factors that are stored as a product of two."""
-    return [len(factors[part]) for part in ("lokr_w1_b", "lokr_w2_b") if part in factors]
 
 
 def peft_setting(config: dict[str, Any], setting: str, pattern_setting: str, written_name: str) -> float:
@@ -349,68 +351,3 @@ def is_untrained(name: str, factors: Factors, config: dict[str, Any]) -> bool:
     targets = tuple(config.get("target_modules") or ())
     last_factor = factors["lokr_w2"] if "lokr_w2" in factors else factors["lokr_w2_b"]
     return bool(targets) and not name.endswith(targets) and not last_factor.any()
-
-
-def changed_shape(factors: Factors) -> tuple[int, int]:
-    """The shape of their product, without the cost of making it."""
-    if "lora_A" in factors:
-        return len(factors["lora_B"]), factors["lora_A"][0].numel()
-    rows = columns = 1
-    for name in ("lokr_w1", "lokr_w2"):
-        left, right = (factors[name],) * 2 if name in factors else (factors[f"{name}_a"], factors[f"{name}_b"])
-        if name not in factors and left.shape[1] != len(right):
-            raise ValueError(f"its {name}_a and {name}_b do not fit each other")
-        rows *= len(left)
-        columns *= right[0].numel()
-    return rows, columns
-
-
-# What LyCORIS builds from a setting
-
-
-def lokr_structure(base: nn.Linear | nn.Conv1d, shape: dict[str, Any], weight: Tensor | None = None) -> Any:
-    """LyCORIS's module of fresh factors for a layer. It is built directly, because LyCORIS's presets are global.
-
-    weight: the layer's in fp32, from whose rows weight decomposition starts.
-    """
-    from lycoris.logging import logger
-    from lycoris.modules.lokr import LokrModule
-
-    # LyCORIS keeps hold of the layer that it is given, and cannot read an int8 one.
-    stand_in: nn.Module
-    if isinstance(base, nn.Conv1d):
-        stand_in = nn.Conv1d(base.in_channels, base.out_channels, KERNEL_SIZE, bias=False, device="meta")
-    else:
-        stand_in = nn.Linear(base.in_features, base.out_features, bias=False, device="meta")
-    if weight is not None:
-        stand_in.weight = nn.Parameter(weight, requires_grad=False)
-    options = lycoris_options(shape)
-    options["lora_dim"] = options.pop("linear_dim")
-    options["alpha"] = options.pop("linear_alpha")
-    was_disabled = logger.disabled
-    logger.disabled = True  # it warns of whole factors, which are the default here
-    try:
-        structure = LokrModule("", stand_in, **options)
-    finally:
-        logger.disabled = was_disabled
-    stand_in.weight = nn.Parameter(torch.empty(0))  # no fp32 copy of the weight stays behind
-    return structure
-
-
-def is_built_by(shape: dict[str, Any], name: str, factors: Factors) -> bool:
-    """Whether LyCORIS makes factors of exactly these sizes from these settings."""
-    rows, columns = changed_shape(factors)
-    layer: nn.Linear | nn.Conv1d
-    if name == CONVOLUTION:
-        layer = nn.Conv1d(columns // KERNEL_SIZE, rows, KERNEL_SIZE, device="meta")
-    else:
-        layer = nn.Linear(columns, rows, device="meta")
-    # LyCORIS fills the factors with random numbers, which must not come out of the host's streams.
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        structure = lokr_structure(layer, shape | {"lokr_weight_decompose": False})
-    built = {part: factor.shape for part, factor in structure.named_parameters()}
-    return built == {part: factor.shape for part, factor in factors.items() if part != "dora_scale"}
-
-
-def lycoris_options(shape: dict[str, Any]) -> dict[str, Any]:
-    return {name.removeprefix("lokr_"): shape[name] for name in ADAPTER_SHAPE["lokr"]}

@@ -1,0 +1,666 @@
+"""What goes in and what is said: TrainConfig and its checks, flags and config files, the device, errors and messages."""
+
+import argparse
+import contextlib
+import ctypes
+import dataclasses
+import difflib
+import importlib.util
+import io
+import json
+import math
+import os
+import platform
+import posixpath
+import pprint
+import re
+import shlex
+import shutil
+import sys
+import time
+import tomllib
+import typing
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, NoReturn, TextIO, TypeVar
+
+import torch
+from tqdm import tqdm
+
+__version__ = "0.2.0"
+
+Settings = dict[str, Any]
+Result = TypeVar("Result")
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+CPU = torch.device("cpu")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+ATTENTION_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj")
+DEFAULT_LR = {"lora": 3e-4, "dora": 3e-4, "lokr": 1e-3}  # docs/recipes.md has the measurements
+OPTIMIZER_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16}  # of state, for each weight
+MAX_REPEATS = 9_999
+MAX_COUNT = 2**63 - 1
+MAX_TEXT_BYTES = 64 * 2**20  # a dataset list with the lyrics of 10,000 songs takes a third of it
+CONFIG_FILE = "run_config.json"
+INFO_FILE = "run_info.json"
+
+
+class InputError(ValueError):
+    """Wrong usage or input, found before any training. The command exits with 2."""
+
+
+class RunError(RuntimeError):
+    """A run that started and could not go on. The command exits with 1."""
+
+
+# The settings
+
+
+def option(default: Any, help: str, **limits: float) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help, **limits})
+
+
+@dataclass(kw_only=True)
+class TrainConfig:
+    """The training flags, with underscores. Paths may be strings or path objects."""
+
+    tensor_dir: str = option(dataclasses.MISSING, "the folder of prepared songs")
+    model: str | None = option(None, "a variant's name, a model folder or a safetensors file (default: as recorded)")
+    checkpoint_dir: str | None = option(None, "an official install's checkpoints folder, searched before the Hub")
+    output_dir: str = option("lora_output", "the run's folder")
+
+    adapter_type: Literal["lora", "dora", "lokr"] = option("lora", "the kind of adapter")
+    rank: int = option(64, "the rank of LoRA and DoRA", least=1, most=4096)
+    alpha: float = option(128.0, "LoRA and DoRA are scaled by alpha / rank", above=0)
+    dropout: float = option(0.1, "LoRA and DoRA input dropout", least=0, below=1)
+    target_modules: tuple[str, ...] | None = option(None, "the linear layers to adapt (default: those of attention)")
+    attention_type: Literal["self", "cross", "both"] | None = option(None, "the attention to adapt (default: both)")
+    target_mlp: bool | None = option(None, "also adapt the MLP (default: on, unless one of the two above is given)")
+    layers: str | None = option(None, "the layers to adapt, such as 0-11,20 (default: all)")
+    lokr_linear_dim: int = option(64, "the rank of a LoKr factor that is large enough to split", least=1)
+    lokr_linear_alpha: float = option(128.0, "scales LoKr by alpha / dim, unless both factors are whole", above=0)
+    lokr_factor: int = option(-1, "the size of LoKr's first factor; -1 is near the square root", least=-1)
+    lokr_decompose_both: bool = option(False, "split LoKr's first factor too")
+    lokr_weight_decompose: bool = option(False, "LoKr with weight decomposition, as in DoRA")
+    lokr_full_matrix: bool = option(False, "keep both LoKr factors whole")
+    lokr_unbalanced_factorization: bool = option(False, "swap the sizes of the two factors on the output side")
+
+    optimizer_type: Literal["adamw", "adamw8bit", "prodigy"] = option("adamw", "the last two need their extras")
+    lr: float | None = option(None, "the peak learning rate (default: 3e-4; LoKr: 1e-3; Prodigy: 1)", above=0)
+    weight_decay: float = option(0.01, "decoupled weight decay", least=0)
+    max_grad_norm: float = option(1.0, "clip the gradient to this norm; 0 does not clip", least=0)
+    warmup_steps: int = option(100, "warm-up updates, at most a tenth of the run", least=0)
+    scheduler_type: Literal["cosine", "linear", "constant"] = option("cosine", "the schedule after the warm-up")
+    batch_size: int = option(1, "songs per pass; those of equal length are computed together", least=1)
+    gradient_accumulation: int = option(4, "batches per update", least=1)
+    epochs: int | None = option(None, "passes over the songs (default: about 2,000 updates)", least=1, most=MAX_COUNT)
+    max_steps: int | None = option(None, "updates in all; wins over --epochs", least=1, most=MAX_COUNT)
+    timestep_mode: Literal["discrete", "continuous"] | None = option(None, "default: discrete for turbo only")
+    shift: float | None = option(None, "turbo's timestep shift (default: 3; turbo-shift1: 1)", above=0, most=100)
+    loss_weighting: Literal["none", "min_snr"] = option("none", "min_snr gives less weight to nearly clean draws")
+    snr_gamma: float = option(5.0, "the signal-to-noise ratio above which min_snr lowers the weight", above=0)
+    cfg_ratio: float | None = option(None, "condition dropout (default: 0 for turbo, else 0.15)", least=0, most=1)
+    hint_ratio: float | None = option(None, "passes with hints (default: 0.5 if the songs have them)", least=0, most=1)
+    chunk_duration: float | None = option(None, "train on a random crop of so many seconds", least=0.04, most=1e6)
+    noise_draws: int = option(1, "noise and timestep draws for each song loaded", least=1, most=1000)
+    song_repeats: bool = option(False, "use each song as often in an epoch as its stored `repeat` says")
+    dataset_repeats: int = option(1, "use every song so many times as often in an epoch", least=1, most=MAX_REPEATS)
+    preserve_dir: str | None = option(None, "a tensor folder on which to keep the base model's prediction")
+    preserve_weight: float = option(1.0, "the weight of that term", least=0)
+    ema_decay: float = option(0.0, "keep a moving average of the adapter, such as 0.99", least=0, below=1)
+    seed: int = option(42, "decides every random draw", least=0, most=MAX_COUNT)
+
+    val_split: float | None = option(None, "the share held out (default: 0.1 from ten songs on)", least=0, below=1)
+    val_every: int | None = option(None, "updates between validations (default: a tenth of the time)", least=1)
+    early_stop_patience: int | None = option(None, "end after so many validations without a new best", least=1)
+
+    device: str = option("auto", "auto, cpu, cuda, cuda:N, mps or xpu")
+    precision: Precision = option("auto", "the compute dtype")
+    gradient_checkpointing: bool | None = option(None, "recompute all layers or none (default: as memory requires)")
+    offload_layers: int | None = option(None, "frozen layers in host memory (default: as memory requires)", least=0)
+    cuda_graphs: bool | None = option(None, "replay each pass as a CUDA graph (default: where it applies)")
+    fast_kernels: bool = option(True, "--no-fast-kernels trains on decoder.py as it is written, without graphs")
+    quantize: Literal["none", "int8"] = option("none", "how to store the frozen weights")
+    compile: bool = option(False, "compile each layer with torch.compile")
+
+    save_every: int | None = option(None, "epochs between checkpoints (default: a tenth, at least 10)", least=1)
+    save_every_steps: int | None = option(None, "also save every so many updates", least=1)
+    keep_last: int | None = option(None, "checkpoints to keep (default: all)", least=1)
+    keep_states: int = option(3, "checkpoints that stay resumable; older ones stay as adapters", least=1)
+    log_every: int = option(10, "updates between lines when there is no terminal", least=1)
+    sample_every: int | None = option(None, "epochs between audio previews (needs the audio extra)", least=1)
+    sample_prompts: str | None = option(None, "a file of captions, lyrics and seeds for the previews")
+    tensorboard: bool = option(False, "also log to TensorBoard")
+    resume_from: str | None = option(None, "latest, or the path of a checkpoint or a run")
+    init_from: str | None = option(None, "start a new run from this adapter, in its shape")
+    overwrite: bool = option(False, "replace the run in the output folder")
+    skip_invalid: bool = option(False, "train on the good songs if some are bad")
+    allow_changed_songs: bool = option(False, "resume although songs of the same names now hold other values")
+
+    def __post_init__(self) -> None:
+        for name in OPTIONS:
+            setattr(self, name, checked(name, getattr(self, name)))
+        if self.lokr_factor == 0:
+            raise InputError("--lokr-factor cannot be 0; the nearest valid values are -1 (automatic) and 1")
+        if self.early_stop_patience and self.val_split == 0:
+            raise InputError("--early-stop-patience needs held-out songs; add --val-split 0.1")
+        if self.optimizer_type == "prodigy" and self.lr and self.lr < 0.01:
+            raise InputError(f"Prodigy finds its own rate, and --lr {self.lr:g} would only stifle it; leave --lr out")
+
+
+OPTIONS = {field.name: field for field in dataclasses.fields(TrainConfig)}
+ADAPTER_SHAPE = {
+    "lora": ["rank", "alpha"],
+    "dora": ["rank", "alpha"],
+    "lokr": [name for name in OPTIONS if name.startswith("lokr_")],
+}
+# These decide what is learned and name no path, so adapters record them and a resumed run reports their changes.
+RECIPE = [
+    *ADAPTER_SHAPE["lora"], *ADAPTER_SHAPE["lokr"], "adapter_type", "dropout",
+    "target_modules", "target_mlp", "attention_type", "layers",
+    "lr", "weight_decay", "max_grad_norm", "warmup_steps", "scheduler_type", "epochs", "max_steps",
+    "batch_size", "gradient_accumulation", "song_repeats", "dataset_repeats", "chunk_duration", "noise_draws",
+    "timestep_mode", "shift", "cfg_ratio", "hint_ratio", "loss_weighting", "snr_gamma", "preserve_weight", "ema_decay",
+    "seed", "val_split", "val_every", "early_stop_patience", "precision", "quantize", "optimizer_type",
+]  # fmt: skip
+# When these are not given, a new run works them out, and a resumed one keeps what it began with.
+DERIVED = [
+    "lr", "target_modules", "attention_type", "target_mlp", "epochs", "save_every",
+    "timestep_mode", "shift", "cfg_ratio", "hint_ratio", "val_split", "val_every",
+]  # fmt: skip
+INPUT_PATHS = ["tensor_dir", "preserve_dir", "checkpoint_dir", "init_from", "sample_prompts"]
+
+
+def settings_of(config: TrainConfig, names: Iterable[str]) -> Settings:
+    """As they are recorded. LoKr has no dropout."""
+    used = [name for name in names if (name, config.adapter_type) != ("dropout", "lokr")]
+    return json.loads(json.dumps({name: getattr(config, name) for name in used}))
+
+
+def shape_of(config: TrainConfig) -> Settings:
+    return settings_of(config, ["adapter_type", *ADAPTER_SHAPE[config.adapter_type]])
+
+
+def filled_in(config: TrainConfig, **defaults: Any) -> TrainConfig:
+    """A copy in which the settings that were left open have these values."""
+    return dataclasses.replace(config, **{name: one for name, one in defaults.items() if getattr(config, name) is None})
+
+
+def with_absolute_paths(config: TrainConfig) -> TrainConfig:
+    changes: Settings = {}
+    for name in [*INPUT_PATHS, "output_dir", "resume_from"]:
+        path = getattr(config, name)
+        if path and (name, path) != ("resume_from", "latest"):
+            changes[name] = Path(path).expanduser().absolute()
+    return dataclasses.replace(config, **changes)
+
+
+# Checking values
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def kind_of(name: str) -> tuple[Any, bool]:
+    """An option's type, and whether it may be None."""
+    hint = OPTIONS[name].type
+    if type(None) in typing.get_args(hint):
+        return typing.get_args(hint)[0], True
+    return hint, False
+
+
+def checked(name: str, value: Any) -> Any:
+    """The value in its option's type. Text is converted, because flags and some config files hold only text."""
+    kind, optional = kind_of(name)
+    if value is None and optional:
+        return None
+    wrong = f"{flag(name)} cannot be {value!r}"
+    if name == "layers":
+        return checked_layers(value, wrong)
+    if typing.get_origin(kind) is Literal:
+        return checked_choice(value, typing.get_args(kind), wrong)
+    if typing.get_origin(kind) is tuple:
+        return checked_names(value, wrong)
+    if kind is bool:
+        return checked_choice(value, ("true", "false"), wrong) == "true"
+    if kind is str:
+        return checked_text(value, wrong)
+    return checked_number(value, kind, wrong, **OPTIONS[name].metadata)
+
+
+def checked_layers(value: Any, wrong: str) -> str:
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+    span = r"\d{1,4}(-\d{1,4})?"
+    if not re.fullmatch(f"{span}(,{span})*", text.replace(" ", "")):
+        raise InputError(f"{wrong}; write it like 0-11,20")
+    return text
+
+
+def checked_choice(value: Any, choices: tuple[str, ...], wrong: str) -> str:
+    choice = str(value).strip().lower()
+    if choice not in choices:
+        raise InputError(f"{wrong}: the choices are {', '.join(choices)}; {suggestion(choice, choices)}")
+    return choice
+
+
+def checked_names(value: Any, wrong: str) -> tuple[str, ...]:
+    words = value if isinstance(value, list | tuple) else [value]
+    if all(isinstance(word, str) for word in words):
+        names = " ".join(words).replace(",", " ").split()
+        if names:
+            return tuple(names)
+    raise InputError(f"{wrong}; give one or more names")
+
+
+def checked_text(value: Any, wrong: str) -> str:
+    text = str(value)
+    if not isinstance(value, str | os.PathLike | torch.device) or not text.strip() or "\0" in text:
+        raise InputError(f"{wrong}; give it some text")
+    return text
+
+
+def checked_number(value: Any, kind: type, wrong: str, **limits: Any) -> float:
+    text = str(value)
+    try:
+        # A large seed would lose digits as a float.
+        number = int(text) if text.isdecimal() else float(text)
+        is_valid = math.isfinite(number) and (kind is float or number == int(number))
+    except (ValueError, OverflowError):
+        is_valid = False
+    if not is_valid:
+        example = "a whole number" if kind is int else "a number, such as 0.5 or 1e-4"
+        raise InputError(f"{wrong}; give it {example}")
+    if number < limits.get("least", -math.inf):
+        raise InputError(f"{wrong}; it must be at least {limits['least']}")
+    if number <= limits.get("above", -math.inf):
+        raise InputError(f"{wrong}; it must be above {limits['above']}")
+    if number > limits.get("most", math.inf):
+        raise InputError(f"{wrong}; it must be at most {limits['most']}")
+    if number >= limits.get("below", math.inf):
+        raise InputError(f"{wrong}; it must be below {limits['below']}")
+    return kind(number)
+
+
+def require_extra(extra: str, packages: list[str], needed_for: str) -> None:
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+        remedy = f'in the project\'s folder, run: pip install ".[{extra}]"'
+        raise InputError(f"{needed_for} needs {listing(missing)}; {remedy}")
+
+
+# The device and the precision
+
+AMD_WITH_BF16 = re.compile(r"gfx(908|90a|9[4-9]\d|1[1-9]\d\d)")  # CDNA, and RDNA from its third generation
+
+
+def choose_device(name: str) -> torch.device:
+    available = [kind for kind in ("cuda", "xpu", "mps") if torch.get_device_module(kind).is_available()]
+    available.append("cpu")
+    if name != "cpu" and not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
+        warn("there is an NVIDIA driver, but this PyTorch was built without CUDA; get its CUDA build from pytorch.org")
+    match = re.fullmatch(r"(?P<kind>[a-z]+)(:(?P<index>\d+))?", available[0] if name == "auto" else name.lower())
+    if not match or match["kind"] not in available:
+        raise InputError(f"--device {name} is not available; this machine offers {', '.join(available)}")
+    kind = match["kind"]
+    if kind in ("cpu", "mps"):
+        return torch.device(kind)
+    index = int(match["index"] or launch().local_rank)
+    count = torch.get_device_module(kind).device_count()
+    if index >= count:
+        raise InputError(f"there is no {kind}:{index}; this machine has {count}, numbered from 0")
+    return torch.device(kind, index)
+
+
+def best_cuda_precision(device: torch.device) -> tuple[Precision, str]:
+    """torch.cuda.is_bf16_supported() is no guide, because it is also true of cards that only emulate bf16."""
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        architecture = card.gcnArchName.partition(":")[0]
+        if AMD_WITH_BF16.fullmatch(architecture):
+            return "bf16", f"{architecture} has native bf16"
+        return "fp16", f"{architecture} has no native bf16"
+    if re.search(r"GTX 16\d\d", card.name):
+        return "fp32", "GTX 16xx cards are reported to give NaN in fp16"
+    reason = f"compute capability {card.major}.{card.minor}; bf16 is native from 8"
+    return ("bf16" if card.major >= 8 else "fp16"), reason
+
+
+def best_precision(device: torch.device) -> tuple[Precision, str]:
+    if device.type == "cuda":
+        return best_cuda_precision(device)
+    if device.type == "mps":
+        return "fp16", "MPS is fastest in it"
+    if device.type == "xpu":
+        return "bf16", "XPU has native bf16"
+    if cpu_has_native_bf16():
+        return "bf16", "this CPU has native bf16"
+    return "fp32", "this CPU has no native bf16"
+
+
+def choose_precision(name: Precision, device: torch.device) -> tuple[Precision, str]:
+    """The precision and the reason for it."""
+    best, reason = best_precision(device)
+    if name == "auto":
+        return best, reason
+    if name == "bf16" and best != "bf16" and device.type == "cuda":
+        warn(f"this card only emulates bf16, which is slow; try --precision {best}")
+    return name, "as asked"
+
+
+def cpu_has_native_bf16() -> bool:
+    return getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+
+
+def check_kernels(device: torch.device, config: TrainConfig) -> None:
+    if device.type != "mps":
+        return
+    if config.optimizer_type == "adamw8bit":
+        raise InputError("--optimizer-type adamw8bit has no kernel for MPS; leave it out")
+    has_kernel = getattr(torch._C, "_dispatch_has_kernel_for_dispatch_key", lambda *names: True)
+    if config.precision == "fp16" and not has_kernel("aten::_amp_update_scale_", "MPS"):
+        raise InputError(f"torch {torch.__version__} has no GradScaler for MPS; upgrade it, or add --precision bf16")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    # Only torch's own allocators for CUDA and XPU have an exception type for it.
+    phrases = (
+        r"out of memory|can(no|')t allocate memory|not enough memory|paging file is too small|alloc(ation)?_failed"
+    )
+    return isinstance(error, RuntimeError | OSError) and re.search(phrases, str(error), re.IGNORECASE) is not None
+
+
+def return_freed_pages() -> None:
+    """Holes in glibc's heap stay resident otherwise: a gigabyte after loading, and another after a long song."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+class Launch(NamedTuple):
+    """This process among those that torchrun started. Only the first one speaks and writes."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_world_size: int = 1
+
+
+TRAINS_ALONE = ContextVar("trains_alone", default=False)
+
+
+def launch() -> Launch:
+    world_size = int(os.environ.get("WORLD_SIZE", 1))
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    if world_size == 1 or "RANK" not in os.environ or TRAINS_ALONE.get():
+        return Launch(local_rank=local_rank)
+    return Launch(int(os.environ["RANK"]), world_size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+# Reading files
+
+
+def patiently(action: Callable[..., Result], *arguments: Any) -> Result:
+    """On Windows a virus scanner, a sync client or a viewer may hold any file for a moment, so it is waited for."""
+    for pause_seconds in (0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 2):
+        with contextlib.suppress(PermissionError):
+            return action(*arguments)
+        time.sleep(pause_seconds)
+    try:
+        return action(*arguments)
+    except PermissionError as error:
+        cause = "it is open in another program, or protected; close that program, or check the permissions"
+        raise PermissionError(error.errno, cause, error.filename2 or error.filename) from error
+
+
+def read_text(path: Path) -> str:
+    """Any Unicode form, such as the UTF-16 that Notepad and PowerShell write, with any line ends."""
+    content = text_bytes(path)
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from error
+
+
+def text_bytes(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise InputError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text; shorten or remove it")
+        return patiently(path.read_bytes)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}); check the path and its permissions") from error
+
+
+def read_json(path: Path, remedy: str = "mend it or get it again") -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}); {remedy}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} should hold a JSON object, in curly brackets; {remedy}")
+    return content
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(23) == b"version https://git-lfs"
+    return False
+
+
+# Flags and config files
+
+ALIASES = {
+    "dataset_dir": "tensor_dir",
+    "model_variant": "model",
+    "learning_rate": "lr",
+    "sample_every_n_epochs": "sample_every",
+    "blocks_to_swap": "offload_layers",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see --help")
+
+
+def training_parser() -> Parser:
+    """Values stay text here. `checked` converts them, as it does those of a config file."""
+    description = "Train a LoRA, DoRA or LoKr adapter for ACE-Step 1.5."
+    usage = "%(prog)s --tensor-dir DIR [flags]"
+    parser = Parser("acestep-lora", usage, description, argument_default=argparse.SUPPRESS, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"acestep-lora {__version__}")
+    parser.add_argument("--config", metavar="FILE", help="TOML or JSON of these names with underscores; flags win")
+    for name, field in OPTIONS.items():
+        spellings = [flag(name), *(flag(alias) for alias, meant in ALIASES.items() if meant == name)]
+        kind, _ = kind_of(name)
+        meaning = field.metadata["help"]
+        if kind is bool:
+            parser.add_argument(*spellings, help=meaning, action=argparse.BooleanOptionalAction)
+        elif typing.get_origin(kind) is tuple:
+            parser.add_argument(*spellings, help=meaning, nargs="+", metavar="NAME")
+        else:
+            default = "" if field.default in (None, dataclasses.MISSING) else f" (default: {field.default})"
+            placeholder = {int: "N", float: "X", str: "TEXT"}.get(kind) or "|".join(typing.get_args(kind))
+            parser.add_argument(*spellings, help=meaning + default, metavar=placeholder)
+    return parser
+
+
+def unknown_name(word: str, kind: str, choices: Iterable[str]) -> str:
+    """Suggests a choice only if the word looks like a typo of it, since a far one would mislead."""
+    by_spelling = {flag(choice.lstrip("-")): choice for choice in choices}
+    close = difflib.get_close_matches(flag(word.lstrip("-").lower()), by_spelling, n=1, cutoff=0.82)
+    hint = f" (the nearest valid one is {by_spelling[close[0]]})" if close else ""
+    return f"{inline(word)} is not a {kind}{hint}"
+
+
+def unknown_flags(words: list[str], names: Iterable[str]) -> list[str]:
+    """A message for each flag among the words that argparse left over. The other words are mostly their values."""
+    choices = [flag(name) for name in names]
+    wrong = [word.partition("=")[0] for word in words if word.startswith("--")]
+    return [unknown_name(word, "flag", choices) for word in wrong or words[:1]]
+
+
+def our_settings(given: Settings) -> Settings:
+    """The checked values under the names of TrainConfig."""
+    settings: Settings = {}
+    problems = []
+    for key, value in given.items():
+        spelling = key.strip().lower().replace("-", "_")
+        name = ALIASES.get(spelling, spelling)
+        if name in settings:
+            problems.append(f"{name} is set twice, once as {inline(key)}; keep one")
+        elif name in OPTIONS:
+            settings[name] = checked(name, value)
+        else:
+            problems.append(unknown_name(key, "setting", OPTIONS))
+    if problems:
+        raise InputError("\n".join(problems))
+    return settings
+
+
+def read_config_file(path: Path) -> Settings:
+    """The keys and values as they were written."""
+    text = read_text(path)
+    form = "JSON" if path.suffix.lower() == ".json" or text.lstrip().startswith("{") else "TOML"
+    try:
+        content = {**json.loads(text)} if form == "JSON" else tomllib.loads(text)  # ** refuses a list
+        pprint.saferepr(content)  # messages quote values, so those too deep or too long to print must fail here
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid {form} ({error}); put text in quotes, and write paths with /") from None
+    return content
+
+
+def file_settings(path: Path, given: Settings) -> Settings:
+    try:
+        settings = our_settings(given)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    for name, value in settings.items():
+        # In double quotes, "D:\tensors\new" parses well, with a tab and a line break in it.
+        if isinstance(value, str) and any(character < " " for character in value):
+            raise InputError(f"{path}: {name} has a backslash that was read as an escape; write the path with /")
+    return settings
+
+
+def without(settings: Settings, names: Iterable[str]) -> Settings:
+    unwanted = set(names)
+    return {name: value for name, value in settings.items() if name not in unwanted}
+
+
+def overridden(stored: Settings, flags: Settings) -> Settings:
+    """A file's settings under the flags. A flag also drops what would defeat or contradict it."""
+    if "epochs" in flags:
+        stored = without(stored, ["max_steps"])
+    if str(flags.get("val_split")) in ("0", "0.0"):
+        stored = without(stored, ["early_stop_patience"])
+    return stored | flags
+
+
+def parse_flags(arguments: list[str]) -> TrainConfig:
+    if any('" -' in word for word in arguments):
+        raise InputError('a path that ends in \\" has swallowed the flags after it; leave out its last backslash')
+    namespace, left_over = training_parser().parse_known_args(arguments)
+    if left_over:
+        raise InputError("; ".join([*unknown_flags(left_over, [*OPTIONS, "config"]), "see --help"]))
+    flags = our_settings(without(vars(namespace), ["config"]))
+    stored = {}
+    if "config" in namespace:
+        path = Path(namespace.config).expanduser()
+        stored = file_settings(path, read_config_file(path))
+        if path.name == CONFIG_FILE and path.with_name(INFO_FILE).is_file():
+            stored = settings_of_run(path.absolute().parent, stored, flags)
+    settings = overridden(stored, flags)
+    if "tensor_dir" not in settings:
+        raise InputError("--tensor-dir is required; see --help")
+    return TrainConfig(**settings)
+
+
+def settings_of_run(folder: Path, stored: Settings, flags: Settings) -> Settings:
+    """What still holds of a run's own config file, now that the run may have moved and flags may change it."""
+    derived = read_json(folder / INFO_FILE, f"delete it, and name {folder} with --output-dir").get("derived", {})
+    wanted = stored | flags
+    if derived.get("lr") == 1e-4 and wanted.get("adapter_type") != "lokr" and wanted.get("optimizer_type") != "prodigy":
+        del derived["lr"]  # the default of an earlier release, which its runs keep
+    # What the run worked out is worked out again. A value that differs was typed into the file afterwards, and stays.
+    stored = without(stored, [name for name, value in derived.items() if stored.get(name) == checked(name, value)])
+
+    old_folder = stored.get("output_dir", str(folder))
+    if "output_dir" not in flags and os.path.realpath(old_folder) != os.path.realpath(folder):
+        say(f"Note: the run was in {inline(old_folder)}; using {inline(folder)}, where its {CONFIG_FILE} lies")
+    moved = {"output_dir": str(folder)}
+    for name in [*INPUT_PATHS, "model"]:
+        old_path = (stored.get(name) or "").replace("\\", "/")  # the run may come from Windows
+        if name in flags or "/" not in old_path or os.path.exists(stored[name]):
+            continue
+        new_path = os.path.normpath(folder / posixpath.relpath(old_path, old_folder.replace("\\", "/")))
+        if os.path.exists(new_path):
+            say(inline(f"Note: {stored[name]} is gone; using {flag(name)} {new_path}, which moved with the run"))
+            moved[name] = new_path
+    return stored | moved
+
+
+# Messages
+
+# Captions and file names could otherwise move the cursor or recolour the terminal.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+LINE_BREAKS = re.compile(r"[\n\u2028\u2029]")
+
+
+def escaped(match: re.Match[str]) -> str:
+    return match[0].encode("unicode_escape").decode()
+
+
+def inline(name: object) -> str:
+    """A file's name may hold a line break, which would pass for a line of ours."""
+    return LINE_BREAKS.sub(escaped, str(name))
+
+
+def write_line(text: str, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    text = CONTROL_CHARACTERS.sub(escaped, text)
+    # Ctrl-C also ends a `| tee`, and the broken pipe must not cost the save that follows.
+    with contextlib.suppress(OSError):
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        stream.flush()
+
+
+def say(text: str) -> None:
+    if launch().rank == 0:
+        write_line(text, sys.stdout)
+
+
+def warn(text: str) -> None:
+    if launch().rank == 0:
+        write_line(f"warning: {text}", sys.stderr)
+
+
+def progress_bar(items: Iterable | None, description: str, **options: object) -> tqdm:
+    shown = launch().rank == 0 and sys.stderr.isatty()
+    return tqdm(items, desc=description, disable=not shown, leave=False, dynamic_ncols=True, **options)  # type: ignore
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    return f"the nearest valid one is {difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]}"
+
+
+def listing(names: Iterable[str], limit: int = 6) -> str:
+    names = [inline(name) for name in names]
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def size_text(size_bytes: float) -> str:
+    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.1f} MiB"
+
+
+def shell_lines(words: list[str]) -> str:
+    """The command as it must be typed. On Windows, one that needs quotes is given for PowerShell."""
+    if sys.platform != "win32":
+        return shlex.join(words)
+    if all(re.fullmatch(r"[\w.:\\/-]+", word) for word in words):
+        return " ".join(words)
+    # PowerShell takes curly quotes for straight ones.
+    quoted = ["'" + re.sub("(['\u2018-\u201b])", r"\1\1", word) + "'" for word in words]
+    return f"In PowerShell:\n& {' '.join(quoted)}"

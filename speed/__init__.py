@@ -1,0 +1,1 @@
+"""The same numbers in less time and memory. `engine.FastEngine` joins the parts."""

@@ -1,0 +1,38 @@
+"""Every private name of torch that this folder uses. Each has a test that fails when torch moves it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def sliding_flash(q: Tensor, k: Tensor, v: Tensor, reach: int) -> Tensor:
+    """scaled_dot_product_attention has no argument for this kernel's reach."""
+    length = q.shape[1]
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, None, None, length, length, 0.0, False, False, window_size_left=reach, window_size_right=reach
+    )[0]
+
+
+def release_graph_pool(pool: Any) -> None:
+    """After a broken capture, the allocator keeps the pool, and in some versions believes that the capture goes on."""
+    # The first name is that of torch 2.7.
+    for name in ("_cuda_endAllocateCurrentStreamToPool", "_cuda_endAllocateToPool", "_cuda_releasePool"):
+        with contextlib.suppress(RuntimeError, AttributeError):
+            getattr(torch._C, name)(torch.cuda.current_device(), pool)
+
+
+@contextlib.contextmanager
+def compiling_for_all_lengths() -> Iterator[None]:
+    # There are two kinds of layer, each with and without gradients, the adapter, and a one-row condition.
+    enough_variants = torch._dynamo.config.patch(recompile_limit=128)
+    # Sizes that are equal by chance in the first song must not be assumed equal in all.
+    no_chance_sizes = torch.fx.experimental._config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+    with enough_variants, no_chance_sizes:
+        yield
+
+
+def is_compiler_error(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException)

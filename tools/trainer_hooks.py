@@ -1,0 +1,14 @@
+"""What this folder replaces in the trainer, which finds this file by its name."""
+
+from .adapters.reading import read_adapter, read_initial_adapter
+from .commands import run_line
+from .listeners import listeners_for
+from .models import find_model_to_train
+
+HOOKS = {
+    "find_model": find_model_to_train,
+    "read_adapter": read_adapter,
+    "read_initial_adapter": read_initial_adapter,
+    "listeners_for": listeners_for,
+    "run_line": run_line,
+}
