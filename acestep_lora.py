@@ -30,6 +30,7 @@ import atexit
 import dataclasses
 import datetime
 import importlib
+import io
 import itertools
 import math
 import signal
@@ -56,15 +57,14 @@ from torch.utils.checkpoint import checkpoint
 
 from .checkpoint import (
     AdapterWeights,
-    Checkpoint,
     Progress,
     RunFolder,
     State,
+    accept_resume,
     advised_save,
-    changed_songs,
     check_same_run,
-    differences,
     find_adapter,
+    inherited,
     locked,
     read_adapter,
     run_around,
@@ -78,18 +78,18 @@ from .data import (
     Learned,
     Song,
     SongLoss,
-    audio_groups,
-    choose_held_out,
-    learned_after,
+    check_hints,
+    identity_of,
     read_songs,
+    split_songs,
     to_batch,
+    total_steps_of,
     usable_songs,
+    with_length,
 )
 from .decoder import (
-    FRAMES_PER_SECOND,
     BaseModel,
     Decoder,
-    ModelConfig,
     Source,
     empty_decoder,
     external_config,
@@ -97,14 +97,11 @@ from .decoder import (
     frozen,
     load_model,
     settings_for_external,
-    usual_shift,
     wrap_external_decoder,
 )
-from .injection import Adapter, attach, choose_targets, injected, linear_shapes, match_modules
+from .injection import Adapter, attach, injected, targets_of
 from .settings import (
-    ATTENTION_TARGETS,
     CONFIG_FILE,
-    DEFAULT_LR,
     DERIVED,
     DTYPES,
     INFO_FILE,
@@ -118,21 +115,20 @@ from .settings import (
     check_kernels,
     choose_device,
     choose_precision,
-    filled_in,
     flag,
     launch,
     listing,
     parse_flags,
     progress_bar,
     read_json,
-    require_extra,
+    require_optimizer,
     return_freed_pages,
     say,
     settings_of,
-    shape_of,
     shell_lines,
     warn,
     with_absolute_paths,
+    with_recipe,
     write_line,
 )
 
@@ -776,141 +772,14 @@ def learned_before(config: TrainConfig, earlier: dict[str, Any], run: Path | Non
     return NOTHING_LEARNED | (learned or {"complete": not config.init_from})
 
 
-def inherited(config: TrainConfig, initial: AdapterWeights | None, resumed: Checkpoint | None) -> TrainConfig:
-    """The adapter of --init-from gives its shape, and a resumed run keeps what it began with unless it is told."""
-    if not resumed:
-        return dataclasses.replace(config, **initial.shape) if initial else config
-    names = DERIVED if config.epochs else [*DERIVED, "max_steps"]
-    config = filled_in(config, **{name: resumed.record["settings"].get(name) for name in names})
-    return dataclasses.replace(config, **resumed.record["identity"]["shape"]) if config.init_from else config
-
-
-def with_recipe(config: TrainConfig, model: ModelConfig, model_name: str | None, songs: list[Song]) -> TrainConfig:
-    config = filled_in(
-        config,
-        lr=1.0 if config.optimizer_type == "prodigy" else DEFAULT_LR[config.adapter_type],
-        target_mlp=not (config.target_modules or config.attention_type),
-        target_modules=ATTENTION_TARGETS,
-        attention_type="both",
-        timestep_mode="discrete" if model.is_turbo else "continuous",
-        shift=usual_shift(model_name),
-        cfg_ratio=0.0 if model.is_turbo else 0.15,
-        hint_ratio=0.5 if any(song.has_hints for song in songs) else 0.0,
-    )
-    if config.hint_ratio and (lacking := [song.title for song in songs if not song.has_hints]):
-        words = ["acestep-lora", "prepare", config.tensor_dir, "--tensor-dir", config.tensor_dir, "--hints"]
-        words += ["--model", config.model or "turbo"]
-        words += ["--checkpoint-dir", config.checkpoint_dir] if config.checkpoint_dir else []
-        remedy = f"To make them, run:\n{shell_lines(words)}"
-        if len(lacking) == len(songs):
-            raise InputError(f"--hint-ratio is {config.hint_ratio:g}, but no song has hints. {remedy}")
-        warn(f"{listing(lacking, 50)} lack hints, and are always used without. {remedy}")
-    return config
-
-
-def total_steps_of(config: TrainConfig, data: Dataset) -> int:
-    usual_epochs = min(max(round(2000 / data.updates_per_epoch), 10), 800)
-    return config.max_steps or (config.epochs or usual_epochs) * data.updates_per_epoch
-
-
-def validation_interval(config: TrainConfig, data: Dataset) -> int | None:
-    """The updates between validations at which they take a tenth of the run. None if that is too little for one."""
-    # Eight forward passes of a song are about the work of four training passes.
-    passes = 4 * sum(1 + song.has_hints for song in data.validated)
-    cost_in_updates = passes / (min(data.songs_per_update, len(data.epoch_items)) * config.noise_draws)
-    total_steps = total_steps_of(config, data)
-    affordable = math.floor(total_steps / 10 / cost_in_updates) - 1  # the base model is measured once too
-    if affordable > 0:
-        return config.val_every or math.ceil(total_steps / affordable)
-    is_asked_for = config.val_split or config.early_stop_patience
-    return config.val_every or (math.ceil(10 * cost_in_updates) if is_asked_for else None)
-
-
-def split_songs(
-    config: TrainConfig, songs: list[Song], dataset: Callable[[list[Song]], Dataset], before: Learned
-) -> Dataset:
-    """dataset: makes one with these songs held out."""
-    if config.val_split is not None:
-        data = dataset(choose_held_out(songs, config.val_split, config.seed, before) if config.val_split else [])
-        if config.val_split and not data.held_out:
-            warn("no song can be held out, since the adapter has learned them; add two or more new ones")
-        return data
-    distinct_songs = len(audio_groups(songs, config.seed))
-    if distinct_songs >= 10:
-        data = dataset(choose_held_out(songs, 0.1 * distinct_songs / len(songs), config.seed, before))
-        if validation_interval(config, data):
-            return data
-    return dataset([])
-
-
-def with_length(config: TrainConfig, data: Dataset) -> TrainConfig:
-    epochs = math.ceil(total_steps_of(config, data) / data.updates_per_epoch)
-    config = filled_in(config, val_every=validation_interval(config, data))
-    config = filled_in(config, epochs=epochs, save_every=max(10, math.ceil(epochs / 10)))
-    config = filled_in(config, val_split=0.1 if data.held_out else 0.0)
-    return filled_in(config, sample_every=config.save_every if config.sample_prompts else None)
-
-
-def targets_of(
-    decoder: nn.Module, config: TrainConfig, initial: AdapterWeights | None, resumed: Checkpoint | None
-) -> list[str]:
-    """Also gives the modules of the initial adapter the decoder's names."""
-    if initial:
-        names = match_modules(initial, linear_shapes(decoder), config.init_from)
-        initial.modules = {names[module]: factors for module, factors in initial.modules.items()}
-        return [name for name in linear_shapes(decoder) if name in initial.modules]
-    if resumed and config.init_from:
-        return resumed.record["identity"]["targets"]
-    return choose_targets(decoder, config)
-
-
-def identity_of(config: TrainConfig, data: Dataset, targets: list[str], before: Learned) -> dict[str, Any]:
-    """What a checkpoint must share with the run that resumes it. The base model joins once it is loaded."""
-    songs = {song.name: song for song in data.songs}
-    songs |= {f"--preserve-dir's {song.name}": song for song in data.preserved}
-    return {
-        "shape": shape_of(config),
-        "targets": targets,
-        "fixed": settings_of(config, ["seed", "val_split", "optimizer_type"]),
-        "window_size": data.songs_per_update,
-        "songs": {name: song.checksum for name, song in songs.items()},
-        "hints": {name: song.hinted_checksum for name, song in songs.items() if config.hint_ratio},
-        "held_out": [song.name for song in data.held_out],
-        "repeats": {song.name: count for song, count in data.repeats.items() if count > 1},
-        "learned": learned_after(list(data.repeats), data.held_out, before),
-    }
-
-
-def record_of(
-    config: TrainConfig, data: Dataset, identity: dict[str, Any], resumed: Checkpoint | None
-) -> dict[str, Any]:
-    """Also checks what needs the loaded model, and says what changes on resuming."""
-    settings = settings_of(config, RECIPE)
-    total_steps = total_steps_of(config, data)
-    # For one, `auto` may choose fp16 on one card and bf16 on another, whose gradients do not add up.
-    ours = identity | settings | {"base_model": identity["base_model"]["fingerprint"]}
+def check_processes_agree(record: dict[str, Any]) -> None:
+    """For one, `auto` may choose fp16 on one card and bf16 on another, whose gradients do not add up."""
+    ours = record["identity"] | record["settings"] | {"base_model": record["identity"]["base_model"]["fingerprint"]}
     everyones = gathered([ours])
     if different := [name for name in ours if any(theirs.get(name) != ours[name] for theirs in everyones)]:
         raise InputError(
             f"the processes differ in {listing(different)}; give every machine the same, by flag if need be"
         )
-    record = {"identity": identity, "settings": settings, "total_steps": total_steps, "changed_songs": []}
-    if not resumed:
-        return record
-
-    check_same_run(resumed, identity, config.allow_changed_songs)
-    if resumed.step > total_steps:
-        raise InputError(f"{resumed.path} is past this run's {total_steps} updates; raise --epochs or --max-steps")
-    say(f"Resuming from {resumed.path}, after step {resumed.step}")
-    if (planned_steps := resumed.record["total_steps"]) != total_steps:
-        say(f"The schedule changes from {planned_steps} to {total_steps} updates; the rate follows the new one")
-    for change in differences(resumed.record["settings"], settings):
-        say(f"Note: {change}")
-    song_changes = resumed.record["changed_songs"]
-    if changed := changed_songs(resumed.record["identity"], identity):
-        say(f"Note: going on with other values in {listing(changed)}")
-        song_changes = [*song_changes, {"step": resumed.step, "songs": changed}]
-    return record | {"changed_songs": song_changes}
 
 
 def about_adapters(data: Dataset, record: dict[str, Any]) -> dict[str, Any]:
@@ -959,10 +828,7 @@ def set_up(
 
     # The songs, the device and the other processes.
     config = with_absolute_paths(config if decoder is None else settings_for_external(decoder, config))
-    if extra := {"adamw8bit": ("8bit", ["bitsandbytes"]), "prodigy": ("prodigy", ["prodigyopt"])}.get(
-        config.optimizer_type
-    ):
-        require_extra(*extra, f"--optimizer-type {config.optimizer_type}")
+    require_optimizer(config)
     songs, problems = read_songs(config.tensor_dir)
     device = choose_device(config.device)
     undo.enter_context(engine.use_device(device))
@@ -989,13 +855,14 @@ def set_up(
         config = dataclasses.replace(config, model=source.name if source.repository else str(source.path))
         decoder = empty_decoder(source.config)
     sizes = source.config if source else external_config(decoder)
-    precision, reason = choose_precision(config.precision, device)
+    precision, reason = choose_precision(config.precision, device, sizes.family)
     songs = usable_songs(config.tensor_dir, songs, problems, sizes, config.skip_invalid)
     preserved = []
     if config.preserve_dir:
         preserved = usable_songs(config.preserve_dir, *read_songs(config.preserve_dir), sizes, config.skip_invalid)
     config = dataclasses.replace(inherited(config, initial, resumed), precision=precision)
-    config = with_recipe(config, sizes, source.name if source else None, songs)
+    config = with_recipe(config, sizes.is_turbo, source.name if source else "", any(song.has_hints for song in songs))
+    check_hints(songs, config)
     check_kernels(device, config)
     dataset = partial(Dataset, songs, preserved=preserved, model=sizes, config=config)
     if resumed:
@@ -1010,18 +877,22 @@ def set_up(
     folder = RunFolder(config)  # it records the device as it was asked for
     config = dataclasses.replace(config, device=str(device))
     say(f"Device: {device}, in {precision} ({reason})")
-    if launch().rank == 0:  # previews encode their prompts now, while the device is still empty
-        listeners = [
-            Console(config),
-            *hooks.listeners_for(config, lambda adapted: evaluating(run, adapted)),
-            *listeners,
-        ]
+    run: Run
+    # Previews encode their prompts now, while the device is still empty. Only the first process has listeners.
+    of_tools = hooks.listeners_for(config, lambda adapted: evaluating(run, adapted)) if launch().rank == 0 else []
+    listeners = [Console(config), *of_tools, *listeners] if launch().rank == 0 else []
 
     # The frozen model, the adapter on it, and the optimizer.
     engine.plan(config, decoder, targets, data, loss)
     model = engine.load(source, config) if source else wrap_external_decoder(decoder, null_condition, config)
     identity["base_model"] = {"name": model.name, "family": sizes.family, "fingerprint": model.fingerprint}
-    record = record_of(config, data, identity, resumed)
+    record: dict[str, Any] = {
+        "identity": identity,
+        "settings": settings_of(config, RECIPE),
+        "total_steps": total_steps_of(config, data),
+    }
+    check_processes_agree(record)
+    record["changed_songs"] = accept_resume(resumed, record, config.allow_changed_songs) if resumed else []
     undo.enter_context(frozen(model.decoder, config.gradient_checkpointing))
     adapter = undo.enter_context(injected(model.decoder, targets, config))
     model.decoder.train()
@@ -1034,7 +905,6 @@ def set_up(
     if resumed:
         state.load(resumed)
     about = about_adapters(data, record)
-    listeners = listeners if launch().rank == 0 else []
     run = Run(config, data, model, adapter, loss, state, scheduler, engine, folder, record, about, listeners, stop)
     undo.enter_context(engine.prepared(run))
 
@@ -1067,7 +937,7 @@ class Console:
         kind = event["event"]
         if kind == "start":
             self.total_steps = event["total_steps"]
-            self.introduce(event)
+            say(f"Training {event['parameters']:,} parameters for {self.total_steps} updates")
             self.bar = progress_bar(None, "Training", total=self.total_steps, initial=event["step"], unit="step")
         elif kind == "step":
             self.show_step(event)
@@ -1082,33 +952,6 @@ class Console:
         elif kind == "end":
             self.bar.close()
             self.conclude(event)
-
-    def introduce(self, start: Event) -> None:
-        config = self.config
-        kind = {"lora": f"rank-{config.rank} LoRA", "dora": f"rank-{config.rank} DoRA", "lokr": "LoKr"}
-        songs = [song for song in start["songs"] if not song["held_out"]]
-        minutes = sum(song["frames"] for song in songs) / FRAMES_PER_SECOND / 60
-        size = f"{start['parameters']:,} trainable parameters in {start['adapted_layers']} layers"
-        model = start["base_model"]["name"] or "the given decoder"
-        say(
-            f"Training a {kind.get(config.adapter_type, config.adapter_type)} ({size}) for {model} on {len(songs)} songs ({minutes:.1f} min)"
-        )
-        for song in songs[:5]:
-            say(f"  {song['title']}: {song['caption'] or '(no caption stored)'}")
-        if len(songs) > 5:
-            say(f"  and {len(songs) - 5} more")
-        epochs = round(start["total_steps"] / start["updates_an_epoch"], 1)
-        say(f"{start['total_steps']} updates of up to {start['songs_an_update']} songs, in {epochs:g} epochs")
-        hints = f", hints in {config.hint_ratio:.0%} of the passes" if config.hint_ratio else ""
-        say(f"Peak rate {config.lr:g}, {config.timestep_mode} times, condition dropout {config.cfg_ratio:g}{hints}")
-        if config.val_every:
-            held_out = [song["title"] for song in start["songs"] if song["held_out"]]
-            which = (
-                f"Held out: {listing(held_out)}; validating"
-                if held_out
-                else "No song is held out; measuring learned ones"
-            )
-            say(f"{which} every {config.val_every} updates and after the last")
 
     def show_step(self, event: Event) -> None:
         step = event["step"]
@@ -1249,6 +1092,11 @@ def run_training(arguments: list[str], signals: Signals) -> int:
 
 def main(arguments: list[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 a failed run, 2 wrong input, or 128 plus the signal that stopped the run."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(
+            stream, io.TextIOWrapper
+        ):  # redirected on Windows, it would have a code page that lacks most letters
+            stream.reconfigure(encoding="utf-8")
     signals = Signals()
     try:
         with signals.installed():

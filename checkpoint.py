@@ -26,6 +26,7 @@ from torch import Tensor
 from .settings import (
     ADAPTER_SHAPE,
     CONFIG_FILE,
+    DERIVED,
     INFO_FILE,
     OPTIMIZER_BYTES,
     OPTIONS,
@@ -33,6 +34,7 @@ from .settings import (
     RunError,
     Settings,
     TrainConfig,
+    filled_in,
     flag,
     is_lfs_pointer,
     listing,
@@ -121,7 +123,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
     except SafetensorError as error:
         raise OSError(f"{path}: {error}") from error
     # safetensors shuffles the metadata. With it sorted, equal adapters are equal files.
-    with patiently(path.open, "r+b") as file:
+    with patiently(lambda: path.open("r+b")) as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(header_bytes))
         header["__metadata__"] = dict(sorted(metadata.items()))
@@ -174,7 +176,7 @@ def checksum(name: str, tensor: Tensor, dtype: torch.dtype) -> int:
 
 
 def file_digest(path: Path) -> str:
-    with patiently(path.open, "rb") as file:
+    with patiently(lambda: path.open("rb")) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -264,9 +266,9 @@ def write_adapter(folder: Path, adapter: AdapterWeights) -> None:
         raise RunError("the adapter holds NaN or infinity and was not saved; resume with a lower --lr")
     folder.mkdir(parents=True, exist_ok=True)
     if adapter.is_lokr:
-        write_tensors(folder / LOKR_FILE, lycoris_tensors(adapter), metadata_of(adapter))
+        write_tensors(folder / LOKR_FILE, lycoris_tensors(adapter), adapter_metadata(adapter))
     else:
-        write_tensors(folder / LORA_FILE, peft_tensors(adapter), metadata_of(adapter))
+        write_tensors(folder / LORA_FILE, peft_tensors(adapter), adapter_metadata(adapter))
         (folder / LORA_CONFIG).write_bytes(json_text(peft_config(adapter)).encode())
 
 
@@ -288,7 +290,7 @@ def peft_config(adapter: AdapterWeights) -> dict[str, Any]:
 
 
 def lycoris_tensors(adapter: AdapterWeights) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, factors in adapter.modules.items():
         stem = "lycoris_" + name.replace(".", "_")
         tensors |= {f"{stem}.{part}": tensor for part, tensor in factors.items()}
@@ -301,7 +303,7 @@ def lycoris_options(shape: Settings) -> dict[str, Any]:
     return {name.removeprefix("lokr_"): shape[name] for name in ADAPTER_SHAPE["lokr"]}
 
 
-def metadata_of(adapter: AdapterWeights) -> dict[str, str]:
+def adapter_metadata(adapter: AdapterWeights) -> dict[str, str]:
     # By `learned`, which earlier releases put here, anyone who has a recording could prove that it was trained on.
     public = {name: value for name, value in adapter.about.items() if name != "learned"}
     about = json.dumps({"format_version": FORMAT_VERSION, **public})
@@ -462,7 +464,7 @@ class State:
 
     def optimizer_entries(self) -> dict[str, Any]:
         """Each weight's state, and what the optimizer has changed in its groups, such as Prodigy's step size."""
-        entries = {}
+        entries: dict[str, Any] = {}
         for name, weight in self.weights.items():
             entries |= {f"optimizer/{name}/{key}": one for key, one in self.optimizer.state.get(weight, {}).items()}
         for number, group in enumerate(self.optimizer.param_groups):
@@ -616,6 +618,33 @@ def check_same_run(resumed: Checkpoint, now: dict[str, Any], allow_changed_songs
             f"since {resumed.path} was saved, these songs changed: {listing(changed)}. If they were only prepared "
             "again, or their captions corrected, add --allow-changed-songs to go on with them."
         )
+
+
+def inherited(config: TrainConfig, initial: AdapterWeights | None, resumed: Checkpoint | None) -> TrainConfig:
+    """The adapter of --init-from gives its shape, and a resumed run keeps what it began with unless it is told."""
+    if not resumed:
+        return dataclasses.replace(config, **initial.shape) if initial else config
+    names = DERIVED if config.epochs else [*DERIVED, "max_steps"]
+    config = filled_in(config, **{name: resumed.record["settings"].get(name) for name in names})
+    return dataclasses.replace(config, **resumed.record["identity"]["shape"]) if config.init_from else config
+
+
+def accept_resume(resumed: Checkpoint, record: dict[str, Any], allow_changed_songs: bool) -> list[dict[str, Any]]:
+    """The checks that need the loaded model, and a note of all that differs. Returns the record's changed_songs."""
+    check_same_run(resumed, record["identity"], allow_changed_songs)
+    total_steps = record["total_steps"]
+    if resumed.step > total_steps:
+        raise InputError(f"{resumed.path} is past this run's {total_steps} updates; raise --epochs or --max-steps")
+    say(f"Resuming from {resumed.path}, after step {resumed.step}")
+    if (planned_steps := resumed.record["total_steps"]) != total_steps:
+        say(f"The schedule changes from {planned_steps} to {total_steps} updates; the rate follows the new one")
+    for change in differences(resumed.record["settings"], record["settings"]):
+        say(f"Note: {change}")
+    changed = changed_songs(resumed.record["identity"], record["identity"])
+    if not changed:
+        return resumed.record["changed_songs"]
+    say(f"Note: going on with other values in {listing(changed)}")
+    return [*resumed.record["changed_songs"], {"step": resumed.step, "songs": changed}]
 
 
 # Reading a run's folder

@@ -15,7 +15,7 @@ import warnings
 import zipfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import NormalDist
@@ -32,6 +32,7 @@ from .settings import (
     RunError,
     TrainConfig,
     checked_number,
+    filled_in,
     inline,
     is_lfs_pointer,
     launch,
@@ -39,6 +40,9 @@ from .settings import (
     patiently,
     progress_bar,
     read_json,
+    settings_of,
+    shape_of,
+    shell_lines,
     warn,
 )
 
@@ -183,7 +187,7 @@ def song_paths(folder: Path) -> list[Path]:
 def load_pickle(path: Path) -> Any:
     """Mapped rather than read, so that shapes can be judged before any value is in memory."""
     try:
-        patiently(path.open, "rb").close()
+        patiently(lambda: path.open("rb")).close()
         with warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # damaged bytes can make an unpickler raise anything
@@ -642,3 +646,77 @@ class Dataset:
         for slot, song in own_share([song for song in self.validated if song.has_hints or not hinted]):
             examples = self.examples(song, len(timesteps), Stream.VALIDATE, 0, self.songs.index(song), float(hinted))
             yield [replace(one, t=timesteps[draw], place=slot * 8 + draw) for draw, one in enumerate(examples)]
+
+
+# What follows from the songs: the split, the run's length, and how often it is validated
+
+
+def check_hints(songs: list[Song], config: TrainConfig) -> None:
+    if config.hint_ratio and (lacking := [song.title for song in songs if not song.has_hints]):
+        words = ["acestep-lora", "prepare", config.tensor_dir, "--tensor-dir", config.tensor_dir, "--hints"]
+        words += ["--model", config.model or "turbo"]
+        words += ["--checkpoint-dir", config.checkpoint_dir] if config.checkpoint_dir else []
+        remedy = f"To make them, run:\n{shell_lines(words)}"
+        if len(lacking) == len(songs):
+            raise InputError(f"--hint-ratio is {config.hint_ratio:g}, but no song has hints. {remedy}")
+        warn(f"{listing(lacking, 50)} lack hints, and are always used without. {remedy}")
+
+
+def total_steps_of(config: TrainConfig, data: Dataset) -> int:
+    usual_epochs = min(max(round(2000 / data.updates_per_epoch), 10), 800)
+    return config.max_steps or (config.epochs or usual_epochs) * data.updates_per_epoch
+
+
+def validation_interval(config: TrainConfig, data: Dataset) -> int | None:
+    """The updates between validations at which they take a tenth of the run. None if that is too little for one."""
+    # Eight forward passes of a song are about the work of four training passes.
+    passes = 4 * sum(1 + song.has_hints for song in data.validated)
+    cost_in_updates = passes / (min(data.songs_per_update, len(data.epoch_items)) * config.noise_draws)
+    total_steps = total_steps_of(config, data)
+    affordable = math.floor(total_steps / 10 / cost_in_updates) - 1  # the base model is measured once too
+    if affordable > 0:
+        return config.val_every or math.ceil(total_steps / affordable)
+    is_asked_for = config.val_split or config.early_stop_patience
+    return config.val_every or (math.ceil(10 * cost_in_updates) if is_asked_for else None)
+
+
+def split_songs(
+    config: TrainConfig, songs: list[Song], dataset: Callable[[list[Song]], Dataset], before: Learned
+) -> Dataset:
+    """dataset: makes one with these songs held out."""
+    if config.val_split is not None:
+        data = dataset(choose_held_out(songs, config.val_split, config.seed, before) if config.val_split else [])
+        if config.val_split and not data.held_out:
+            warn("no song can be held out, since the adapter has learned them; add two or more new ones")
+        return data
+    distinct_songs = len(audio_groups(songs, config.seed))
+    if distinct_songs >= 10:
+        data = dataset(choose_held_out(songs, 0.1 * distinct_songs / len(songs), config.seed, before))
+        if validation_interval(config, data):
+            return data
+    return dataset([])
+
+
+def with_length(config: TrainConfig, data: Dataset) -> TrainConfig:
+    epochs = math.ceil(total_steps_of(config, data) / data.updates_per_epoch)
+    config = filled_in(config, val_every=validation_interval(config, data))
+    config = filled_in(config, epochs=epochs, save_every=max(10, math.ceil(epochs / 10)))
+    config = filled_in(config, val_split=0.1 if data.held_out else 0.0)
+    return filled_in(config, sample_every=config.save_every if config.sample_prompts else None)
+
+
+def identity_of(config: TrainConfig, data: Dataset, targets: list[str], before: Learned) -> dict[str, Any]:
+    """What a checkpoint must share with the run that resumes it. The base model joins once it is loaded."""
+    songs = {song.name: song for song in data.songs}
+    songs |= {f"--preserve-dir's {song.name}": song for song in data.preserved}
+    return {
+        "shape": shape_of(config),
+        "targets": targets,
+        "fixed": settings_of(config, ["seed", "val_split", "optimizer_type"]),
+        "window_size": data.songs_per_update,
+        "songs": {name: song.checksum for name, song in songs.items()},
+        "hints": {name: song.hinted_checksum for name, song in songs.items() if config.hint_ratio},
+        "held_out": [song.name for song in data.held_out],
+        "repeats": {song.name: count for song, count in data.repeats.items() if count > 1},
+        "learned": learned_after(list(data.repeats), data.held_out, before),
+    }

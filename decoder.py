@@ -5,7 +5,6 @@ import dataclasses
 import inspect
 import math
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -482,11 +481,6 @@ def find_model(model: str, checkpoint_dir: str | None = None) -> Source:
     if variant == "turbo":
         return Source(folder, Path(folder), MAIN_REPOSITORY)
     return Source(folder, Path(), f"ACE-Step/{folder}")
-
-
-def usual_shift(model_name: str | None) -> float:
-    """The shift of the times at which a turbo model was distilled."""
-    return 1.0 if re.search(r"shift1(?!\d)", model_name or "") else 3.0
 
 
 # Loading it

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .checkpoint import AdapterWeights, Factors, lycoris_options
+from .checkpoint import AdapterWeights, Checkpoint, Factors, lycoris_options
 from .settings import ATTENTION_TARGETS, CPU, InputError, Settings, TrainConfig, listing, shape_of, suggestion
 
 MLP_TARGETS = ("gate_proj", "up_proj", "down_proj")
@@ -150,6 +150,19 @@ def match_modules(adapter: AdapterWeights, shapes: dict[str, tuple[int, ...]], o
     if all(re.sub(r"^layers\.\d+\.", "layers.0.", module) in shapes for module in lacking):
         raise InputError(f"{origin} changes {listing(lacking)}, which this model lacks. {other_size} Use its own base.")
     raise InputError(f"{origin} changes {listing(lacking)}, which cannot be adapted in this decoder; use another")
+
+
+def targets_of(
+    decoder: nn.Module, config: TrainConfig, initial: AdapterWeights | None, resumed: Checkpoint | None
+) -> list[str]:
+    """Those of --init-from, if it is given. Also gives the initial adapter's modules the decoder's names."""
+    if initial:
+        names = match_modules(initial, linear_shapes(decoder), config.init_from)
+        initial.modules = {names[module]: factors for module, factors in initial.modules.items()}
+        return [name for name in linear_shapes(decoder) if name in initial.modules]
+    if resumed and config.init_from:
+        return resumed.record["identity"]["targets"]
+    return choose_targets(decoder, config)
 
 
 # The adapted layers. Their factors are fp32, and are drawn on the CPU, so that every device starts alike.

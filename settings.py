@@ -1,4 +1,4 @@
-"""What goes in and what is said: TrainConfig and its checks, flags and config files, the device, errors and messages."""
+"""What goes in and what is said: TrainConfig, flags and config files, the device, errors and messages."""
 
 import argparse
 import contextlib
@@ -188,6 +188,26 @@ def filled_in(config: TrainConfig, **defaults: Any) -> TrainConfig:
     return dataclasses.replace(config, **{name: one for name, one in defaults.items() if getattr(config, name) is None})
 
 
+def usual_shift(model_name: str | None) -> float:
+    """The shift of the times at which a turbo model was distilled."""
+    return 1.0 if re.search(r"shift1(?!\d)", model_name or "") else 3.0
+
+
+def with_recipe(config: TrainConfig, is_turbo: bool, model_name: str, has_hints: bool) -> TrainConfig:
+    """The defaults that depend on other settings or on the model. data.py has those that depend on the songs."""
+    return filled_in(
+        config,
+        lr=1.0 if config.optimizer_type == "prodigy" else DEFAULT_LR[config.adapter_type],
+        target_mlp=not (config.target_modules or config.attention_type),
+        target_modules=ATTENTION_TARGETS,
+        attention_type="both",
+        timestep_mode="discrete" if is_turbo else "continuous",
+        shift=usual_shift(model_name),
+        cfg_ratio=0.0 if is_turbo else 0.15,
+        hint_ratio=0.5 if has_hints else 0.0,
+    )
+
+
 def with_absolute_paths(config: TrainConfig) -> TrainConfig:
     changes: Settings = {}
     for name in [*INPUT_PATHS, "output_dir", "resume_from"]:
@@ -290,6 +310,13 @@ def require_extra(extra: str, packages: list[str], needed_for: str) -> None:
         raise InputError(f"{needed_for} needs {listing(missing)}; {remedy}")
 
 
+def require_optimizer(config: TrainConfig) -> None:
+    if config.optimizer_type == "adamw8bit":
+        require_extra("8bit", ["bitsandbytes"], "--optimizer-type adamw8bit")
+    if config.optimizer_type == "prodigy":
+        require_extra("prodigy", ["prodigyopt"], "--optimizer-type prodigy")
+
+
 # The device and the precision
 
 AMD_WITH_BF16 = re.compile(r"gfx(908|90a|9[4-9]\d|1[1-9]\d\d)")  # CDNA, and RDNA from its third generation
@@ -298,8 +325,11 @@ AMD_WITH_BF16 = re.compile(r"gfx(908|90a|9[4-9]\d|1[1-9]\d\d)")  # CDNA, and RDN
 def choose_device(name: str) -> torch.device:
     available = [kind for kind in ("cuda", "xpu", "mps") if torch.get_device_module(kind).is_available()]
     available.append("cpu")
-    if name != "cpu" and not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
-        warn("there is an NVIDIA driver, but this PyTorch was built without CUDA; get its CUDA build from pytorch.org")
+    if name != "cpu" and "cuda" not in available and shutil.which("nvidia-smi"):
+        problem = "this PyTorch was built without CUDA; get its CUDA build from pytorch.org"
+        if torch.backends.cuda.is_built():
+            problem = f"PyTorch cannot use it. It may be too old for CUDA {torch.version.cuda}; update the driver"
+        warn(f"there is an NVIDIA driver, but {problem}")
     match = re.fullmatch(r"(?P<kind>[a-z]+)(:(?P<index>\d+))?", available[0] if name == "auto" else name.lower())
     if not match or match["kind"] not in available:
         raise InputError(f"--device {name} is not available; this machine offers {', '.join(available)}")
@@ -310,7 +340,20 @@ def choose_device(name: str) -> torch.device:
     count = torch.get_device_module(kind).device_count()
     if index >= count:
         raise InputError(f"there is no {kind}:{index}; this machine has {count}, numbered from 0")
+    if kind == "cuda" and not torch.version.hip:
+        check_architecture(index)
     return torch.device(kind, index)
+
+
+def check_architecture(index: int) -> None:
+    """A kernel for sm_80 runs on every 8.x card, and one for compute_80 on all later cards too."""
+    card = torch.cuda.get_device_properties(index)
+    capability = 10 * card.major + card.minor
+    built = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", str(torch.cuda.get_arch_list()))]
+    runs = any(number <= capability and (kind == "compute" or number // 10 == card.major) for kind, number in built)
+    if built and not runs:
+        build = "the newest build" if capability > built[-1][1] else "a build for CUDA 12.6"
+        raise InputError(f"this PyTorch has no kernels for the {card.name}; install {build} from pytorch.org")
 
 
 def best_cuda_precision(device: torch.device) -> tuple[Precision, str]:
@@ -339,9 +382,15 @@ def best_precision(device: torch.device) -> tuple[Precision, str]:
     return "fp32", "this CPU has no native bf16"
 
 
-def choose_precision(name: Precision, device: torch.device) -> tuple[Precision, str]:
+def choose_precision(name: Precision, device: torch.device, family: str = "2B") -> tuple[Precision, str]:
     """The precision and the reason for it."""
     best, reason = best_precision(device)
+    if name == "auto" and best == "fp16" and family == "XL":
+        if device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0):
+            return "bf16", "XL is reported to overflow fp16"
+        raise InputError(
+            "XL is reported to overflow fp16, and this device has no bf16; choose --precision fp32 or fp16"
+        )
     if name == "auto":
         return best, reason
     if name == "bf16" and best != "bf16" and device.type == "cuda":
@@ -488,21 +537,6 @@ def training_parser() -> Parser:
     return parser
 
 
-def unknown_name(word: str, kind: str, choices: Iterable[str]) -> str:
-    """Suggests a choice only if the word looks like a typo of it, since a far one would mislead."""
-    by_spelling = {flag(choice.lstrip("-")): choice for choice in choices}
-    close = difflib.get_close_matches(flag(word.lstrip("-").lower()), by_spelling, n=1, cutoff=0.82)
-    hint = f" (the nearest valid one is {by_spelling[close[0]]})" if close else ""
-    return f"{inline(word)} is not a {kind}{hint}"
-
-
-def unknown_flags(words: list[str], names: Iterable[str]) -> list[str]:
-    """A message for each flag among the words that argparse left over. The other words are mostly their values."""
-    choices = [flag(name) for name in names]
-    wrong = [word.partition("=")[0] for word in words if word.startswith("--")]
-    return [unknown_name(word, "flag", choices) for word in wrong or words[:1]]
-
-
 def our_settings(given: Settings) -> Settings:
     """The checked values under the names of TrainConfig."""
     settings: Settings = {}
@@ -515,7 +549,7 @@ def our_settings(given: Settings) -> Settings:
         elif name in OPTIONS:
             settings[name] = checked(name, value)
         else:
-            problems.append(unknown_name(key, "setting", OPTIONS))
+            problems.append(f"{inline(key)} is not a setting; {suggestion(spelling, OPTIONS)}")
     if problems:
         raise InputError("\n".join(problems))
     return settings
@@ -562,9 +596,7 @@ def overridden(stored: Settings, flags: Settings) -> Settings:
 def parse_flags(arguments: list[str]) -> TrainConfig:
     if any('" -' in word for word in arguments):
         raise InputError('a path that ends in \\" has swallowed the flags after it; leave out its last backslash')
-    namespace, left_over = training_parser().parse_known_args(arguments)
-    if left_over:
-        raise InputError("; ".join([*unknown_flags(left_over, [*OPTIONS, "config"]), "see --help"]))
+    namespace = training_parser().parse_args(arguments)
     flags = our_settings(without(vars(namespace), ["config"]))
     stored = {}
     if "config" in namespace:

@@ -4,14 +4,12 @@ import torch
 
 from acestep_lora import TrainConfig
 from acestep_lora.acestep_lora import make_optimizer
-from acestep_lora.tools.models import find_model
+from acestep_lora.data import live_tensors
 from acestep_lora.decoder import load_model
+from acestep_lora.injection import choose_targets, injected
 from acestep_lora.settings import CPU
 from acestep_lora.speed.kernels import relative_distance
-from acestep_lora.tools.models import use_fast_kernels
-from acestep_lora.injection import choose_targets
-from acestep_lora.injection import injected
-from acestep_lora.data import live_tensors
+from acestep_lora.tools.models import find_model, use_fast_kernels
 
 from .common import benchmark_parser, one_song, random_model
 

@@ -10,11 +10,9 @@ from pathlib import Path
 
 import torch
 
-from acestep_lora.checkpoint import AdapterWeights
+from acestep_lora.checkpoint import AdapterWeights, write_adapter
 from acestep_lora.injection import layer_number
-from acestep_lora.checkpoint import write_adapter
-from acestep_lora.settings import ADAPTER_SHAPE
-from acestep_lora.settings import OPTIONS
+from acestep_lora.settings import ADAPTER_SHAPE, OPTIONS
 from acestep_lora.tools.adapters.facts import published_shapes
 from acestep_lora.tools.synthetic import REAL_XL
 

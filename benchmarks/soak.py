@@ -12,10 +12,8 @@ import time
 from pathlib import Path
 
 from acestep_lora import train
-from acestep_lora.settings import parse_flags
-from acestep_lora.checkpoint import UNFINISHED
-from acestep_lora.settings import CONFIG_FILE
-from acestep_lora.checkpoint import read_history
+from acestep_lora.checkpoint import UNFINISHED, read_history
+from acestep_lora.settings import CONFIG_FILE, parse_flags
 from acestep_lora.tools.synthetic import SMALL, write_model, write_songs
 
 from .common import COMMAND, benchmark_parser

@@ -1,4 +1,4 @@
-"""Lean forward passes for the adapted layers. PEFT's and LyCORIS's are the definition, and these share their weights."""
+"""Lean forward passes for the adapted layers. The plain layers are the definition, and own the weights."""
 
 import contextlib
 import math

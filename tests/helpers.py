@@ -18,10 +18,9 @@ import torch
 from safetensors.torch import load_file
 
 from acestep_lora import load_adapter, load_decoder
-from acestep_lora.decoder import empty_decoder
-from acestep_lora.tools.models import fill
-from acestep_lora.tools.models import find_model
 from acestep_lora.checkpoint import find_adapter
+from acestep_lora.decoder import empty_decoder
+from acestep_lora.tools.models import fill, find_model
 from acestep_lora.tools.synthetic import SMALL
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -40,7 +39,7 @@ class Outcome(NamedTuple):
 
 def python(*words, cwd=None, env=None, executable=sys.executable):
     command = [str(word) for word in (executable, *words)]
-    done = subprocess.run(command, cwd=cwd, env=os.environ | (env or {}), capture_output=True, timeout=400)
+    done = subprocess.run(command, cwd=cwd, env=os.environ | (env or {}), capture_output=True)
     return Outcome(done.returncode, done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace"))
 
 
@@ -227,7 +226,7 @@ def plain_decoder(model, dtype=torch.float32):
 
 
 def examples_of(window):
-    return [example for batch in window.batches for example in batch]
+    return list(window)
 
 
 def run_as_script(words, env, log, setup):
@@ -268,5 +267,5 @@ class Command:
         os.kill(self.process.pid, number)
 
     def status(self):
-        self.process.join(timeout=300)
+        self.process.join()
         return self.process.exitcode

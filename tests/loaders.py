@@ -7,10 +7,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from acestep_lora.checkpoint import AdapterWeights
-from acestep_lora.checkpoint import write_adapter
-from acestep_lora.settings import ADAPTER_SHAPE
-from acestep_lora.settings import OPTIONS
+from acestep_lora.checkpoint import AdapterWeights, write_adapter
+from acestep_lora.settings import ADAPTER_SHAPE, OPTIONS
 
 
 def write_random_adapter(folder, kind, rows=64, columns=64, about=None):

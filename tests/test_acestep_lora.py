@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 import acestep_lora
 from acestep_lora import InputError, RunError, TrainConfig, load_adapter, load_decoder, run_folder, train
 from acestep_lora.acestep_lora import accumulate, flow_loss, make_scaler, make_schedule, min_snr_weight, noised, windows
-from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.data import Times
+from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.synthetic import write_songs
 from helpers import (
     FOREIGN,

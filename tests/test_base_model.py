@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from acestep_lora import InputError, load_decoder, train
-from acestep_lora.tools.models import find_model
 from acestep_lora.base_model import load_null_condition
-from acestep_lora.tools.tensor_file import TensorFile
+from acestep_lora.tools.models import find_model
 from acestep_lora.tools.synthetic import write_model
+from acestep_lora.tools.tensor_file import TensorFile
 from helpers import (
     FOREIGN,
     SCRIPT,

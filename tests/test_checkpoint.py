@@ -10,11 +10,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from acestep_lora import InputError, load_adapter, load_decoder, train
-from acestep_lora.checkpoint import AdapterWeights
+from acestep_lora.checkpoint import AdapterWeights, write_adapter
 from acestep_lora.injection import LoadedFactors
 from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.adapters.rebuilding import rebuildable
-from acestep_lora.checkpoint import write_adapter
 from helpers import (
     decoder_inputs,
     distance,

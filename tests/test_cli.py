@@ -10,11 +10,8 @@ import sys
 import pytest
 
 from acestep_lora import InputError, TrainConfig, train
-from acestep_lora.acestep_lora import Signals
-from acestep_lora.settings import parse_flags
-from acestep_lora.acestep_lora import resume_advice
-from acestep_lora.settings import shell_lines
-from acestep_lora.settings import DEFAULT_LR
+from acestep_lora.acestep_lora import Signals, resume_advice
+from acestep_lora.settings import DEFAULT_LR, parse_flags, shell_lines
 from acestep_lora.tools.commands import COMMANDS
 from helpers import ROOT, posix_only, same_adapter, snapshot, stop_after
 

@@ -10,10 +10,8 @@ import torch
 
 from acestep_lora import train
 from acestep_lora.acestep_lora import flow_loss
+from acestep_lora.settings import Launch, launch, listing
 from acestep_lora.tools.adapters.reading import read_adapter
-from acestep_lora.settings import Launch
-from acestep_lora.settings import launch
-from acestep_lora.settings import listing
 from helpers import (
     edit_song,
     stop_after,

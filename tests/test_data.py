@@ -16,12 +16,7 @@ import torch
 
 from acestep_lora import InputError, RunError, base_model, train
 from acestep_lora.acestep_lora import windows
-from acestep_lora.data import Times
-from acestep_lora.data import choose_held_out
-from acestep_lora.data import UNFINISHED_PREPARE
-from acestep_lora.data import check_songs
-from acestep_lora.data import live_tensors
-from acestep_lora.data import song_paths
+from acestep_lora.data import UNFINISHED_PREPARE, Times, check_songs, choose_held_out, live_tensors, song_paths
 from acestep_lora.tools.songs.facts import stored_sizes
 from acestep_lora.tools.songs.tensor_folder import is_being_read
 from helpers import (

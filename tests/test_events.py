@@ -3,8 +3,8 @@
 import pytest
 
 from acestep_lora import train
-from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.checkpoint import read_checkpoint
+from acestep_lora.tools.adapters.reading import read_adapter
 from helpers import checkpoint_steps, metrics
 
 # Two updates an epoch, and a better validation at each.

@@ -8,8 +8,8 @@ import torch
 
 from acestep_lora import InputError, load_adapter, load_decoder, train
 from acestep_lora.acestep_lora import windows
-from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.data import live_tensors
+from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.synthetic import write_songs
 from helpers import ROOT, SONG_FRAMES, edit_song, examples_of, metrics, plain_loss, same_adapter, snapshot, stop_after
 

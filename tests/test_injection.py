@@ -7,10 +7,8 @@ import torch
 
 from acestep_lora import TrainConfig, load_decoder, train
 from acestep_lora.decoder import Decoder
-from acestep_lora.speed.adapter_layers import KroneckerProduct
-from acestep_lora.speed.adapter_layers import Lora
-from acestep_lora.injection import choose_targets
-from acestep_lora.injection import injected
+from acestep_lora.injection import choose_targets, injected
+from acestep_lora.speed.adapter_layers import KroneckerProduct, Lora
 from acestep_lora.speed.plan import parameter_count
 from acestep_lora.tools.synthetic import REAL_2B, config_of
 from helpers import (

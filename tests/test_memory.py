@@ -9,15 +9,13 @@ import torch.nn.functional as F
 
 from acestep_lora import InputError, TrainConfig, load_decoder, memory, train
 from acestep_lora.acestep_lora import predict, windows
-from acestep_lora.speed.loading import PackedLinear
-from acestep_lora.decoder import empty_decoder
-from acestep_lora.tools.models import find_model
-from acestep_lora.decoder import load_model
 from acestep_lora.data import to_batch
-from acestep_lora.decoder import Decoder
-from acestep_lora.settings import CPU
+from acestep_lora.decoder import Decoder, empty_decoder, load_model
 from acestep_lora.injection import choose_targets
+from acestep_lora.settings import CPU
 from acestep_lora.speed.batches import BatchSize
+from acestep_lora.speed.loading import PackedLinear
+from acestep_lora.tools.models import find_model
 from acestep_lora.tools.synthetic import REAL_2B, REAL_XL, SMALL, config_of, write_model, write_songs
 from helpers import (
     assert_alike,

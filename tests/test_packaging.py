@@ -8,8 +8,7 @@ import sys
 
 import pytest
 
-from acestep_lora.settings import OPTIONS
-from acestep_lora.settings import flag
+from acestep_lora.settings import OPTIONS, flag
 from helpers import (
     ROOT,
     metrics,

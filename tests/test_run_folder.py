@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from acestep_lora import InputError, RunError, files, run_folder, train
-from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.checkpoint import read_checkpoint
+from acestep_lora.tools.adapters.reading import read_adapter
 from helpers import (
     SCRIPT,
     Command,

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from acestep_lora import InputError, train
-from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.checkpoint import write_adapter
+from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.synthetic import write_songs
 from helpers import edit_song, stop_after
 

@@ -2,10 +2,11 @@
 
 import argparse
 import codecs
-from collections.abc import Callable
+import difflib
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ..settings import OPTIONS, InputError, Parser, checked_number
+from ..settings import OPTIONS, InputError, Parser, checked_number, flag, inline
 
 
 def command_parser(name: str, description: str | None) -> Parser:
@@ -51,3 +52,18 @@ def code_page(name: str) -> str:
 
 def add_encoding_flag(parser: Parser) -> None:
     parser.add_argument("--encoding", type=code_page, help="the code page of text files that are not Unicode")
+
+
+def unknown_name(word: str, kind: str, choices: Iterable[str]) -> str:
+    """Suggests a choice only if the word looks like a typo of it, since a far one would mislead."""
+    by_spelling = {flag(choice.lstrip("-")): choice for choice in choices}
+    close = difflib.get_close_matches(flag(word.lstrip("-").lower()), by_spelling, n=1, cutoff=0.82)
+    hint = f" (the nearest valid one is {by_spelling[close[0]]})" if close else ""
+    return f"{inline(word)} is not a {kind}{hint}"
+
+
+def unknown_flags(words: list[str], names: Iterable[str]) -> list[str]:
+    """A message for each flag among the words that argparse left over. The other words are mostly their values."""
+    choices = [flag(name) for name in names]
+    wrong = [word.partition("=")[0] for word in words if word.startswith("--")]
+    return [unknown_name(word, "flag", choices) for word in wrong or words[:1]]

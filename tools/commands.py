@@ -3,7 +3,8 @@
 import importlib
 
 from ..acestep_lora import Signals, run_training
-from ..settings import InputError, unknown_name
+from ..settings import InputError
+from .arguments import unknown_name
 from .switching import command_lines
 
 # Each command, and its module here. That is imported only when it runs.

@@ -2,12 +2,14 @@
 
 import contextlib
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from ..acestep_lora import Event, Listener
 from ..settings import InputError, TrainConfig, require_extra, say, warn
+from .introduction import introduce
 from .peak_memory import PeakMemory
 from .readers import being_read
 from .report.history import History
@@ -117,7 +119,11 @@ class Reading:
 def listeners_for(config: TrainConfig, evaluating: Evaluating) -> list[Listener]:
     """Is called before the model loads, so that previews can check their input and use the empty device."""
     device = torch.device(config.device)
-    listeners = [Reading(config), harmless(PeakMemory(device), "measuring the memory")]
+    listeners: list[Listener] = [
+        Reading(config),
+        partial(introduce, config),
+        harmless(PeakMemory(device), "measuring the memory"),
+    ]
     if config.sample_every:
         require_extra("audio", ["diffusers", "av"], "making previews")
         previews = Previews(config, device)

@@ -11,7 +11,7 @@ from torch import nn
 from .. import decoder
 from ..acestep_lora import extensions
 from ..decoder import INDEX_FILE, VARIANTS, WEIGHTS_FILE, ModelConfig, set_frozen, stored_weights
-from ..settings import InputError, inline, say
+from ..settings import InputError, inline, listing, say
 from .tensor_file import TensorFile
 
 SILENCE_FILE = "silence_latent.pt"
@@ -94,9 +94,7 @@ def find_model_to_train(model: str, checkpoint_dir: str | None = None) -> Source
             if source.config.is_turbo
             else ("base or sft", "discrete --cfg-ratio 0")
         )
-        say(
-            f"{inline(source.name)} has no config, and its name suggests {kind}. If not, train with --timestep-mode {flags}"
-        )
+        say(f"{inline(source.name)} has no config. By its name it is {kind}; if not, add --timestep-mode {flags}")
     return source
 
 

@@ -25,11 +25,10 @@ from ..settings import (
     read_config_file,
     say,
     training_parser,
-    unknown_flags,
-    unknown_name,
     warn,
     without,
 )
+from .arguments import unknown_flags, unknown_name
 
 
 class Defaults(NamedTuple):
@@ -343,7 +342,7 @@ def song_folder(settings: Settings) -> str:
 
 
 def prepare_line(settings: Settings, songs: str, tensors: str) -> list[str]:
-    if launch().processes > 1:
+    if launch().world_size > 1:
         raise InputError("every process of torchrun would prepare the songs; run `prepare` once, and then train")
     flags = {"tensor_dir": tensors} | only(settings, [*SHARED_WITH_PREPARE, *PREPARE_FLAGS])
     if is_on(settings, "dry_run"):

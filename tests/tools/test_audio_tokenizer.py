@@ -6,11 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from acestep_lora.tools.models import find_model
 from acestep_lora.settings import InputError
 from acestep_lora.tools.encoders import hints
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.hints import Hinter, HintModel
+from acestep_lora.tools.models import find_model
 from acestep_lora.tools.songs.prompts import SongText
 from acestep_lora.tools.synthetic import REAL_2B, REAL_XL, config_of, write_songs
 from helpers import distance

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from acestep_lora import InputError, train
-from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.adapters.choice import add_adapter_flags, chosen_adapters, note_on_choice, shared_base_model
+from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.arguments import command_parser
 from helpers import Page, stop_after
 from loaders import write_random_adapter

@@ -8,8 +8,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from acestep_lora import InputError, load_adapter, load_decoder
-from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.settings import checked
+from acestep_lora.tools.adapters.reading import read_adapter
 from helpers import decoder_inputs, distance, output_of, snapshot
 from loaders import through_comfyui, write_random_adapter
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from acestep_lora.tools.models import find_model
 from acestep_lora.decoder import load_model
 from acestep_lora.tools.encoders import vae
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.encoder import context_for
 from acestep_lora.tools.encoders.parts import find_part
+from acestep_lora.tools.models import find_model
 from acestep_lora.tools.songs.prompts import SongText
 from acestep_lora.tools.sound.sampler import Sampling, generate
 from helpers import distance

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from acestep_lora import train
-from acestep_lora.tools.models import find_model
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.hints import Hinter
+from acestep_lora.tools.models import find_model
 from acestep_lora.tools.songs.hinting import HINT_KEYS, RECORD_FILE
 from acestep_lora.tools.songs.prompts import SongText
 from helpers import edit_song, same_adapter, snapshot, stop_after

@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 import torch
 
-from acestep_lora.tools.models import find_model
-from acestep_lora.tools.readers import being_read
 from acestep_lora.data import UNFINISHED_PREPARE
 from acestep_lora.tools.encoders import conditioning, vae
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.encoder import context_for
+from acestep_lora.tools.models import find_model
+from acestep_lora.tools.readers import being_read
 from acestep_lora.tools.songs import jobs, preparation, prepare
 from acestep_lora.tools.songs.audio import read_audio, survey
 from acestep_lora.tools.songs.prompts import SongText

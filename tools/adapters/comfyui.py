@@ -11,9 +11,9 @@ from ...checkpoint import (
     FORMAT_VERSION,
     PEFT_STEM,
     AdapterWeights,
+    adapter_metadata,
     atomic_write,
     lycoris_tensors,
-    metadata_of,
     peft_tensors,
     write_tensors,
 )
@@ -56,7 +56,7 @@ def comfyui_tensors(adapter: AdapterWeights, lengths: dict[str, Tensor]) -> dict
 
 
 def comfyui_metadata(adapter: AdapterWeights) -> dict[str, str]:
-    metadata = metadata_of(adapter)
+    metadata = adapter_metadata(adapter)
     if not adapter.is_decomposed:
         return metadata
     # The trained values travel in the metadata, since ComfyUI complains of every tensor that it does not know.

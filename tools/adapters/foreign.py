@@ -215,8 +215,8 @@ def group_by_module(file: AdapterFile, config: dict[str, Any]) -> dict[str, Stor
     other_parts = set()
     for name in file.tensors:
         key = parse_key(name)
-        if key and (part := OTHER_PARTS.match(key.module)):
-            other_parts.add(part[0].strip("._"))
+        if key and (other := OTHER_PARTS.match(key.module)):
+            other_parts.add(other[0].strip("._"))
         elif key is None or (key.module, key.part) in keys:
             unknown.append(name)
         else:

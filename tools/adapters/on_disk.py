@@ -16,7 +16,7 @@ from ...checkpoint import (
     LORA_FILE,
     AdapterWeights,
     Factors,
-    metadata_of,
+    adapter_metadata,
     peft_config,
     peft_tensors,
     write_json,
@@ -90,7 +90,7 @@ def write_lora(
     outline = dataclasses.replace(adapter, modules=empty)
     folder.mkdir()
     write_json(folder / LORA_CONFIG, peft_config(outline))
-    places = reserve(folder / LORA_FILE, peft_tensors(outline), metadata_of(outline)).spans
+    places = reserve(folder / LORA_FILE, peft_tensors(outline), adapter_metadata(outline)).spans
     with (folder / LORA_FILE).open("r+b") as file:
         for module, factors in modules:
             for key, tensor in peft_tensors(AdapterWeights(adapter.shape, {module: factors})).items():

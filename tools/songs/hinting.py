@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...checkpoint import metadata_of, remove, write_json
-from ...data import live_values, load_pickle, plain_name, stored_tensor
+from ...checkpoint import remove, write_json
+from ...data import live_values, load_pickle, metadata_of, plain_name, stored_tensor
 from ...settings import InputError, inline, listing, read_json, warn
 from ..encoders.conditioning import Conditioner, release
 from ..encoders.hints import Hinter

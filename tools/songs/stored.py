@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...checkpoint import metadata_of
-from ...data import has_trigger, load_pickle, plain_name, stored_tensor
+from ...data import has_trigger, load_pickle, metadata_of, plain_name, stored_tensor
 from ...decoder import LATENT_CHANNELS
 from ...settings import InputError
 from .record import Entry, Notes, Origin, known_fields

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...checkpoint import atomic_write, metadata_of, remove, write_json, write_tensors
+from ...checkpoint import atomic_write, remove, write_json, write_tensors
 from ...data import (
     MANIFEST_FILE,
     UNFINISHED_PREPARE,
@@ -22,6 +22,7 @@ from ...data import (
     live_tensors,
     load_pickle,
     manifest_names,
+    metadata_of,
     plain_name,
     tensor_files_in,
 )

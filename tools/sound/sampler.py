@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...decoder import LATENT_CHANNELS, BaseModel, usual_shift
-from ...settings import progress_bar
+from ...decoder import LATENT_CHANNELS, BaseModel
+from ...settings import progress_bar, usual_shift
 
 MOMENTUM = -0.75
 LARGEST_PUSH = 2.5

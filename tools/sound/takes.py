@@ -115,7 +115,7 @@ def latents_of(
     device: torch.device,
     options: argparse.Namespace,
 ) -> list[Tensor]:
-    precision, reason = choose_precision(options.precision, device)
+    precision, reason = choose_precision(options.precision, device, source.config.family)
     flags = {"steps": options.steps, "guidance": options.guidance, "shift": options.shift}
     given = {name: value for name, value in flags.items() if value is not None}
     rows = max(len(inputs.condition), len(cover.condition) if cover else 0)
