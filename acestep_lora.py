@@ -254,9 +254,7 @@ def make_optimizer(weights: list[Tensor], config: TrainConfig) -> Optimizer:
     if config.optimizer_type == "prodigy":
         from prodigyopt import Prodigy
 
-        # The warm-up would otherwise be mistaken for a step size that is too small.
-        options = {"safeguard_warmup": True, "use_bias_correction": True}
-        return Prodigy(weights, lr=config.lr, weight_decay=config.weight_decay, **options)
+        return Prodigy(weights, lr=config.lr, weight_decay=config.weight_decay)
     # On MPS, the fused kernel does not take a GradScaler's arguments in every version of torch.
     fused = weights[0].device.type in ("cpu", "cuda", "xpu")
     return AdamW(weights, lr=config.lr, weight_decay=config.weight_decay, fused=fused)

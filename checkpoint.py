@@ -386,6 +386,11 @@ def read_lokr(file: SafetensorsFile, about: dict[str, Any]) -> AdapterWeights:
     modules = read_modules(file, r"lycoris_(?P<module>\w+)\.(?P<part>lokr_w[12](_[ab])?|dora_scale|alpha)", {})
     for factors in modules.values():
         factors.pop("alpha", None)  # the official app goes by the config
+    # The official trainer stores every module, with those outside its targets at zero.
+    targets = tuple(config.get("target_modules") or ())
+    modules = {
+        name: one for name, one in modules.items() if name.endswith(targets) or all(map(torch.any, one.values()))
+    }
     shape = {name: config.get(name.removeprefix("lokr_"), OPTIONS[name].default) for name in ADAPTER_SHAPE["lokr"]}
     return AdapterWeights({"adapter_type": "lokr", **shape}, modules, about)
 
@@ -872,7 +877,7 @@ class RunFolder:
         }
         best_step = saved_step(self.path / "best")
         # After a kill best/ may be ahead of the checkpoint, and the same run is about to get there again.
-        is_ahead = best_step > resumed.step and not (later or songs or settings)
+        is_ahead = best_step >= resumed.step and not (later or songs or settings)
         validated = record["identity"]["held_out"] or songs
         has_same_draws = not set(songs) & set(validated) and not settings & {"chunk_duration", "timestep_mode", "shift"}
         best_counts = is_ahead or (has_same_draws and best_step == resumed.record["progress"]["best_step"])

@@ -159,7 +159,7 @@ def inside(configure, monkeypatch):
     def run(function, **changes):
         with monkeypatch.context() as patch:
             patch.setattr(acestep_lora, "fit", function)
-            return train(configure("inside", **changes))
+            return train(configure("inside", overwrite=True, **changes))
 
     return run
 

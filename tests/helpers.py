@@ -225,37 +225,33 @@ def plain_decoder(model, dtype=torch.float32):
     return decoder
 
 
-def examples_of(window):
-    return list(window)
-
-
-def run_as_script(words, env, log, setup):
+def run_as_script(words, env, log, setup, script):
     os.environ.update(env)
     with open(log, "w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     exec(setup, {})
-    sys.argv = [str(SCRIPT), *words]
-    runpy.run_path(str(SCRIPT), run_name="__main__")
+    sys.argv = [str(script), *words]
+    runpy.run_path(str(script), run_name="__main__")
 
 
 class Command:
     """The command in a process of its own. It is forked from a server that has done the slow imports once."""
 
-    def __init__(self, words, log, env=None, setup=""):
+    def __init__(self, words, log, env=None, setup="", script=SCRIPT):
         self.log = log
-        log.touch()
+        log.write_bytes(b"")
         context = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
         if os.name != "nt":
             context.set_forkserver_preload(["peft", "lycoris", "torch._dynamo", "pytest"])
         env = {name: str(value) for name, value in (env or {}).items()}
-        arguments = ([str(word) for word in words], env, log, setup)
+        arguments = ([str(word) for word in words], env, log, setup, script)
         self.process = context.Process(target=run_as_script, args=arguments, daemon=True)
         self.process.start()
 
     @property
     def output(self):
-        return self.log.read_text()
+        return self.log.read_text(encoding="utf-8", errors="replace")
 
     def wait_for(self, text):
         while text not in self.output:

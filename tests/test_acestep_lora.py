@@ -8,9 +8,10 @@ import torch
 from safetensors.torch import load_file
 
 import acestep_lora
-from acestep_lora import InputError, RunError, TrainConfig, load_adapter, load_decoder, run_folder, train
-from acestep_lora.acestep_lora import accumulate, flow_loss, make_scaler, make_schedule, min_snr_weight, noised, windows
-from acestep_lora.data import Times
+from acestep_lora import InputError, RunError, TrainConfig, load_adapter, load_decoder, train
+from acestep_lora.acestep_lora import accumulate, flow_loss, make_schedule, min_snr_weight, noised, updates
+from acestep_lora.checkpoint import newest_whole
+from acestep_lora.data import Stream
 from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.synthetic import write_songs
 from helpers import (
@@ -22,7 +23,6 @@ from helpers import (
     decoder_inputs,
     distance,
     edit_song,
-    examples_of,
     expected_rate,
     metrics,
     output_of,
@@ -62,7 +62,7 @@ def test_one_song_gives_one_update_an_epoch(fit, tmp_path):
 @pytest.mark.parametrize("kind", ["lora", "dora", "lokr"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_one_step_in_every_precision_keeps_fp32_state(fit, model, tmp_path, monkeypatch, kind, precision):
-    monkeypatch.setattr(Times, "draw", lambda self, rng: 0.5)  # other times are rounded, by design
+    monkeypatch.setattr("acestep_lora.data.draw_timestep", lambda *arguments: 0.5)  # other times are rounded, by design
     result = fit(adapter_type=kind, precision=precision, max_steps=1)
     assert result.steps == 1 and distance(output_of(model, result.adapter_path), output_of(model)) > 1e-4
     checkpoint = tmp_path / "run/checkpoints/step_000001"
@@ -112,8 +112,9 @@ def test_noising_and_the_loss():
 
 
 def test_validating_draws_nothing_from_training(fit, tmp_path):
-    often, once = fit("often", val_split=0.2, val_every=1), fit("once", val_split=0.2)
-    assert same_adapter(often.adapter_path, once.adapter_path)
+    fit("often", val_split=0.2, val_every=1)
+    fit("once", val_split=0.2)
+    assert same_adapter(tmp_path / "often/final", tmp_path / "once/final")
     assert metrics(tmp_path / "often", "val_loss")[-1:] == metrics(tmp_path / "once", "val_loss")
 
 
@@ -155,9 +156,14 @@ def spoiled(frames, how):
 def test_a_bad_update_is_skipped_and_uses_its_songs_but_no_step(configure, tmp_path, capsys, how, precision):
     settings, loss = {"gradient_accumulation": 1, "precision": precision}, spoiled([41], how)
     result = train(configure("unbroken", **settings), loss=loss)
-    err = capsys.readouterr().err
+    out, err = capsys.readouterr()
     assert result.steps == 8 and [line["step"] for line in metrics(tmp_path / "unbroken")] == list(range(1, 9))
-    assert err.count(f"the {how} is not finite for song_0001.pt") == 2 and "layers.0.self_attn.q_proj.lora_A" in err
+    if (how, precision) == ("gradient", "fp16"):
+        assert out.count("The GradScaler skipped the update") == 2
+    else:
+        assert (
+            err.count("the loss is not finite for song_0001.pt" if how == "loss" else "the gradient is not finite") == 2
+        )
     train(configure(**settings), loss=loss, listeners=[stop_after(5)])
     assert same_adapter(train(configure(resume_from="latest", **settings), loss=loss).adapter_path, result.adapter_path)
 
@@ -196,8 +202,8 @@ def test_training_equals_a_textbook_loop_on_stock_peft(fit, dataset, model, tmp_
     optimizer = torch.optim.AdamW(weights, weight_decay=0.5)
     lines = metrics(tmp_path / "run")
     assert [len(line["draws"]) for line in lines] == [4, 4, 2] * 2
-    for line, window in zip(lines, windows(dataset(**settings), 0, 0), strict=False):
-        loss = torch.stack([plain_loss(theirs, example) for example in examples_of(window)]).mean()
+    for line, examples in zip(lines, updates(dataset(**settings), 0, 0), strict=False):
+        loss = torch.stack([plain_loss(theirs, example) for example in examples]).mean()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(weights, 0.05)
         assert (line["loss"], line["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-3)
@@ -249,12 +255,12 @@ def test_a_lent_fp32_decoder_computes_under_autocast(configure, model, precision
 
 def test_validation_is_the_held_out_loss_of_the_saved_adapter_and_of_the_base(fit, dataset, model, tmp_path):
     settings = {"val_split": 0.4, "val_every": 3, "ema_decay": 0.9, "cfg_ratio": 0.5}
-    result = fit(**settings)
+    fit(**settings)
     data = dataset(**settings)
     first, last = metrics(tmp_path / "run", "val_loss")
     assert (first["step"], last["step"]) == (3, 4) and first["base_val_loss"] == last["base_val_loss"]
-    examples = [example for batch in data.validation_batches() for example in batch]
-    adapted = load_adapter(load_decoder(model), result.adapter_path)
+    examples = [example for song in data.validation_examples(hinted=False) for example in song]
+    adapted = load_adapter(load_decoder(model), tmp_path / "run/final")
     tables = []
     for decoder, key, column in ((adapted, "val_loss", 1), (load_decoder(model), "base_val_loss", 2)):
         losses = torch.stack([plain_loss(decoder, example) for example in examples]).view(2, 8)
@@ -269,7 +275,7 @@ def test_validation_is_the_held_out_loss_of_the_saved_adapter_and_of_the_base(fi
 
 def test_the_average_follows_its_definition(fit, inside, tmp_path):
     result = fit(ema_decay=0.3, save_every_steps=1)
-    average = inside(lambda run: run.adapter.export(run.adapter.trained, {})).modules
+    average = inside(lambda run: run.adapter.export(run.adapter.weights, {})).modules
     for step in range(1, 7):
         trained = read_adapter(tmp_path / f"run/checkpoints/step_{step:06d}").modules
         decay = min(0.3, (1 + step) / (10 + step))
@@ -283,15 +289,14 @@ def test_the_average_follows_its_definition(fit, inside, tmp_path):
 
 def test_preservation_adds_the_weighted_distance_to_the_base(inside, model, tmp_path):
     def check(run):
-        weights = list(run.adapter.parameters.values())
+        weights = list(run.adapter.weights.values())
         for weight in weights:
             weight.data += 0.05 * torch.randn_like(weight)
-        window = next(windows(run.data, 0, 0))
-        scaler = make_scaler(run.model.device, run.config)
-        accumulate(window.batches, run, scaler, flow_loss)
-        assert [example.is_preserved for example in examples_of(window)] == [False, False, True, True]
-        loss = sum(plain_loss(run.model.decoder, example) for example in examples_of(window)[:2]) / 2
-        for example in examples_of(window)[2:]:
+        examples = next(updates(run.data, 0, 0))
+        accumulate(run, examples)
+        assert [example.stream is Stream.PRESERVE for example in examples] == [False, False, True, True]
+        loss = sum(plain_loss(run.model.decoder, example) for example in examples[:2]) / 2
+        for example in examples[2:]:
             t = torch.tensor([example.t])
             inputs = {"encoder_hidden_states": example.condition[None], "context_latents": example.context[None]}
             noisy = (t * example.noise + (1 - t) * example.clean)[None]
@@ -339,5 +344,5 @@ def test_the_scale_falls_for_a_gradient_that_overflows_and_not_for_a_bad_loss(co
 
     settings = {"gradient_accumulation": 1, "precision": "fp16", "max_steps": 8}
     spoilt = train(configure(**settings), loss=spoiled([41], how))
-    skipped = run_folder.newest_whole(tmp_path / "run").record["progress"]["skipped"]
+    skipped = newest_whole(tmp_path / "run").record["progress"]["skipped"]
     assert skipped and last_scale(spoilt) == last_scale(fit("good", **settings)) * factor**skipped

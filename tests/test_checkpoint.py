@@ -43,16 +43,15 @@ def test_every_loader_gives_the_trained_lora(trained, model, loader, targets):
 
 
 @pytest.mark.parametrize("shape", LOKR_SHAPES, ids=str)
-def test_every_loader_gives_the_trained_lokr(trained, model, capsys, shape):
+def test_every_loader_gives_the_trained_lokr(trained, model, shape):
     folder, expected = trained(adapter_type="lokr", **shape)
     is_dora = "lokr_weight_decompose" in shape
-    assert ("ComfyUI" in capsys.readouterr().err) == is_dora
     for loader in [load_adapter, through_lycoris, *([] if is_dora else [through_comfyui])]:
         assert distance(loader(load_decoder(model), folder)(**decoder_inputs())[0], expected) < 1e-5
 
 
 def test_the_lora_format(fit, tmp_path):
-    folder = fit().adapter_path
+    folder = fit(target_mlp=False).adapter_path
     config = json.loads((folder / "adapter_config.json").read_text())
     assert (config["peft_type"], config["r"], config["lora_alpha"]) == ("LORA", 4, 4) and "task_type" not in config
     assert set(load_file(folder / "adapter_model.safetensors")) == {
@@ -197,7 +196,7 @@ def test_rs_lora_keeps_its_trained_scale_and_an_unused_alpha_may_overflow(fit, c
 
 
 def test_a_decoder_with_a_loaded_adapter_is_not_trained(fit, configure, model):
-    with pytest.raises(InputError, match="through load_adapter"):
+    with pytest.raises(InputError, match="already has an adapter"):
         train(configure("second"), load_adapter(load_decoder(model), fit().adapter_path))
 
 

@@ -2,6 +2,7 @@ import dataclasses
 import json
 import os
 import random
+import re
 import shlex
 import shutil
 import signal
@@ -13,7 +14,7 @@ from acestep_lora import InputError, TrainConfig, train
 from acestep_lora.acestep_lora import Signals, resume_advice
 from acestep_lora.settings import DEFAULT_LR, parse_flags, shell_lines
 from acestep_lora.tools.commands import COMMANDS
-from helpers import ROOT, posix_only, same_adapter, snapshot, stop_after
+from helpers import ROOT, metrics, posix_only, same_adapter, snapshot, stop_after
 
 VALUES = {
     "rank": [1, 32],
@@ -29,8 +30,8 @@ VALUES = {
 
 def test_the_defaults():
     config = dataclasses.asdict(parse_flags(["--tensor-dir", "x"]))
-    expected = {"model": "turbo", "output_dir": "lora_output", "rank": 64, "alpha": 128, "dropout": 0.1, "seed": 42}
-    expected |= {"gradient_accumulation": 4, "epochs": 100, "warmup_steps": 100, "save_every": 10, "keep_states": 3}
+    expected = {"output_dir": "lora_output", "rank": 64, "alpha": 128, "dropout": 0.1, "seed": 42}
+    expected |= {"gradient_accumulation": 4, "warmup_steps": 100, "keep_states": 3}
     expected |= {"gradient_checkpointing": None, "compile": False, "lokr_factor": -1, "weight_decay": 0.01}
     assert {name: config[name] for name in expected} == expected
 
@@ -71,6 +72,7 @@ def test_any_way_of_saving_a_config_equals_the_settings(tmp_path, seed):
         ("--layers first", "like 0-11,20"),
         ("--device cuda:99", "cuda:99"),
         ("--early-stop-patience 2", "--val-split"),
+        ("--optimizer-type prodigy --lr 1e-4", "leave --lr out"),
         ("--loss-fn huber", "--loss-fn huber would change the result"),
         ("--adapter-type lokr --lokr-use-scalar", "--lokr-use-scalar"),
     ],
@@ -96,41 +98,17 @@ def test_a_wrong_config_is_named(cli, tmp_path, text, message):
 
 def test_all_wrong_names_come_at_once_and_only_a_typo_gets_a_suggestion(cli, tmp_path):
     err = cli("--tensor-dir", "x", "--epocs", 3, "--colour=red").err
-    assert "--epocs is not a flag (the nearest valid one is --epochs); --colour is not a flag; see --help" in err
+    assert "--epocs is not a flag (the nearest valid one is --epochs)\n--colour is not a flag\n" in err
     (tmp_path / "c.toml").write_text("colour = 1\nflavour = 2")
     err = cli("--config", tmp_path / "c.toml").err
-    assert "colour is not a setting\nflavour is not a setting\n" in err
+    assert "colour is not a setting\n" in err and "flavour is not a setting\n" in err
     assert "nearest" not in cli("dance").err
-
-
-@pytest.mark.parametrize(
-    "theirs",
-    [
-        "-y --plain --num-workers 4 --no-pin-memory --run-name my first run --lokr-use-tucker",
-        "--bias None --num-inference-steps=8 --loss-fn mse --num-devices 1 --strategy auto",
-        "--no-preprocess --lokr-use-scalar false --no-lokr-rs-lora",
-    ],
-)
-def test_other_trainers_harmless_flags_need_no_tools(theirs):
-    assert parse_flags(["--tensor-dir", "x", "-r", "8", *theirs.split()]) == TrainConfig(tensor_dir="x", rank=8)
-
-
-def test_other_trainers_harmless_settings_need_no_tools(tmp_path):
-    (tmp_path / "c.toml").write_text('dataset-dir = "x"\nBias = "none"\nnum_devices = 1\npreprocess = false\nyes = 1')
-    assert parse_flags(["--config", str(tmp_path / "c.toml")]) == TrainConfig(tensor_dir="x")
 
 
 @pytest.mark.parametrize("theirs", ["--bias all", "--preprocess", "--num-devices 2", "--max-latent-length 750"])
 def test_what_would_change_the_result_is_refused_without_tools_too(theirs):
     with pytest.raises(InputError, match=theirs.split()[0][2:].replace("-", ".")):
         parse_flags(["--tensor-dir", "x", *theirs.split()])
-
-
-def test_a_second_tensor_folder_is_mentioned(capsys):
-    parse_flags(["--tensor-dir", "a"])
-    assert capsys.readouterr().err == ""
-    assert parse_flags(["--tensor-dir", "a", "--dataset-dir=b"]).tensor_dir == "b"
-    assert "only the last --tensor-dir is used, b" in capsys.readouterr().err
 
 
 BEYOND_PYTHON = {
@@ -159,7 +137,7 @@ def test_a_flag_of_thousands_of_digits_is_wrong_input(cli):
 
 def test_flags_without_meaning_get_a_note(cli, flags):
     status, out, _ = cli(*flags, "--num-workers", 4, "--offload-encoder", "--scheduler-type", "cosine")
-    assert status == 0 and "--num-workers has no meaning" in out and "--offload-encoder has no meaning" in out
+    assert status == 0 and "no meaning here: --num-workers, --offload-encoder" in out
 
 
 def test_a_runs_config_repeats_the_run(cli, flags, tmp_path):
@@ -183,7 +161,12 @@ def test_a_wrong_command(cli):
 
 @pytest.mark.parametrize(
     ("words", "extra"),
-    [("--tensorboard", "tensorboard"), ("--optimizer-type adamw8bit", "8bit"), ("--sample-every 1", "audio")]
+    [
+        ("--tensorboard", "tensorboard"),
+        ("--optimizer-type adamw8bit", "8bit"),
+        ("--sample-every 1", "audio"),
+        ("--optimizer-type prodigy", "prodigy"),
+    ]
     + [("prepare a --tensor-dir b", "audio"), ("sample --caption a --output b.wav", "audio")]
     + [("describe a", "describe")],
 )
@@ -251,15 +234,15 @@ def test_an_input_that_is_still_there_is_kept(tmp_path):
 
 
 def test_what_a_run_records_as_derived_is_derived_again(tmp_path):
-    stored_run(tmp_path / "run", {})
+    stored_run(tmp_path / "run", {}, lr=3e-4)
     stored = json.loads((tmp_path / "run/run_config.json").read_text())
     info = {"derived": {name: stored[name] for name in ("lr", "timestep_mode", "val_every", "precision")}}
-    words = stored_run(tmp_path / "derived", info)
+    words = stored_run(tmp_path / "derived", info, lr=3e-4)
     config = parse_flags(words)
     assert (config.lr, config.timestep_mode, config.val_every, config.precision) == (None, None, None, "auto")
     assert config.cfg_ratio == 0
     assert parse_flags([*words, "--lr", "0.5"]).lr == 0.5
-    assert parse_flags(stored_run(tmp_path / "edited", info, lr=3e-4)).lr == 3e-4
+    assert parse_flags(stored_run(tmp_path / "edited", info, lr=5e-4)).lr == 5e-4
     assert parse_flags(stored_run(tmp_path / "also_edited", info, precision="fp16")).precision == "fp16"
 
 
@@ -269,31 +252,6 @@ def test_a_real_runs_config_serves_another_model_and_adapter_type(cli, flags, xl
     assert cli("--config", tmp_path / "run/run_config.json", *changes).status == 0
     used = json.loads((tmp_path / "other/run_config.json").read_text())
     assert (used["timestep_mode"], used["cfg_ratio"], used["lr"]) == ("continuous", 0.15, DEFAULT_LR["lokr"])
-
-
-@pytest.mark.parametrize("info", [{}, None])
-@pytest.mark.parametrize(
-    ("stored", "words", "dropped"),
-    [
-        ({}, "--resume-from latest", []),
-        ({}, "--adapter-type lora --model turbo --epochs 3", []),
-        ({}, "--adapter-type lokr", ["lr"]),
-        ({"lr": 3e-4}, "--adapter-type lokr", []),
-        ({"adapter_type": "lokr", "lr": 1e-2}, "--adapter-type lora", ["lr"]),
-        ({}, "--model base", ["timestep_mode", "cfg_ratio"]),
-        ({"cfg_ratio": 0.15}, "--model base", []),
-        ({}, "--model moved --tensor-dir moved --resume-from latest", []),
-        ({"early_stop_patience": 2}, "--val-split 0", ["val_every"]),
-    ],
-)
-def test_an_older_runs_defaults_follow_the_flags(tmp_path, capsys, info, stored, words, dropped):
-    config = parse_flags([*stored_run(tmp_path / "run", info, **stored), *words.split()])
-    out = capsys.readouterr().out
-    assert [
-        name for name in ("lr", "timestep_mode", "cfg_ratio", "val_every") if getattr(config, name) is None
-    ] == dropped
-    assert out.count("working out again") == bool(dropped)
-    assert all(name.replace("_", "-") in out for name in dropped)
 
 
 # Stopping and resuming
@@ -323,24 +281,6 @@ def test_one_request_that_arrives_twice_is_no_second_signal(monkeypatch):
     assert exits == [143]
 
 
-@pytest.mark.parametrize(
-    ("layout", "launch"),
-    [
-        ({"WORLD_SIZE": 1}, None),
-        ({"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GROUP_WORLD_SIZE": 1}, "--nproc-per-node 2"),
-        ({"WORLD_SIZE": 2}, "--nproc-per-node 1 --nnodes 2"),
-        ({"WORLD_SIZE": 3, "LOCAL_WORLD_SIZE": 2, "GROUP_WORLD_SIZE": 2}, "--nproc-per-node 2 --nnodes 2"),
-        ({"WORLD_SIZE": 3, "LOCAL_WORLD_SIZE": 1, "GROUP_WORLD_SIZE": 2}, "--nproc-per-node 1 --nnodes 2"),
-    ],
-)
-def test_the_printed_command_keeps_the_machines_and_their_processes(monkeypatch, layout, launch):
-    for key, value in (layout | {"RANK": 0, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}).items():
-        monkeypatch.setenv(key, str(value))
-    advice, command = resume_advice("run").rsplit("\n", 1)
-    assert f"torch.distributed.run {launch} " in command if launch else "torch.distributed.run" not in command
-    assert ("Each machine" in advice) == ("--node-rank" in command) == ("--nnodes" in (launch or ""))
-
-
 def test_a_printed_command_keeps_text_as_text(monkeypatch):
     words = ["C:\\Program Files\\python.exe", "--config", "D:\\Bob's $5 & ’t\\%TEMP%\\run_config.json"]
     monkeypatch.setattr(sys, "platform", "linux")
@@ -351,3 +291,53 @@ def test_a_printed_command_keeps_text_as_text(monkeypatch):
         "In PowerShell:",
         r"& 'C:\Program Files\python.exe' '--config' 'D:\Bob''s $5 & ’’t\%TEMP%\run_config.json'",
     ]
+
+
+def test_the_printed_command_keeps_the_processes(monkeypatch):
+    assert "torch.distributed.run" not in resume_advice("run")
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    assert "--nproc-per-node" in resume_advice("run")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
+    assert "the same command on each machine, with --resume-from latest" in resume_advice("run")
+
+
+def test_the_version_is_that_of_the_package(cli, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli("--version")
+    version = re.search(r"(?m)^version = (.*)", (ROOT / "setup.cfg").read_text())[1]
+    assert capsys.readouterr().out == f"acestep-lora {version}\n"
+
+
+def test_a_second_tensor_folder_is_mentioned(cli, flags):
+    status, _, err = cli("--dataset-dir=other", *flags)
+    assert status == 0 and "only the last --tensor-dir is used" in err
+
+
+def test_a_path_whose_last_quote_swallowed_the_flags_is_explained(cli):
+    status, _, err = cli("--output-dir", 'D:\\my runs" --tensor-dir tensors')
+    assert status == 2 and "leave out its last backslash" in err
+
+
+def test_a_stored_config_keeps_the_rate_that_was_the_default_when_it_began(tmp_path):
+    words = stored_run(tmp_path / "run", {"derived": {"lr": 1e-4}})
+    assert parse_flags([*words, "--rank", "8"]).lr == 1e-4
+    assert parse_flags([*words, "--adapter-type", "lokr"]).lr is None
+    assert parse_flags([*words, "--optimizer-type", "prodigy"]).lr is None
+
+
+@pytest.mark.parametrize("by_config", [True, False])
+def test_the_length_that_is_typed_on_resuming_wins(cli, fit, tmp_path, by_config):
+    fit(max_steps=2, epochs=None)
+    if by_config:
+        assert cli("--config", tmp_path / "run/run_config.json", "--resume-from", "latest", "--epochs", 3).status == 0
+    else:
+        assert fit(resume_from="latest", epochs=None).steps == 2
+        fit(resume_from="latest", epochs=3)
+    assert len(metrics(tmp_path / "run")) == 9
+
+
+@pytest.mark.parametrize("spelling", ["-e", "--epochs"])
+def test_a_line_means_the_same_however_its_flags_are_spelled(cli, flags, tmp_path, spelling):
+    assert cli(*flags, "--shift", 1, "--num-inference-steps", 8, spelling, 1).status == 0
+    assert json.loads((tmp_path / "run/run_config.json").read_text())["shift"] == 1

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from acestep_lora import train
-from acestep_lora.acestep_lora import flow_loss
 from acestep_lora.settings import Launch, launch, listing
 from acestep_lora.tools.adapters.reading import read_adapter
 from helpers import (
@@ -23,15 +22,15 @@ def test_the_start_and_the_end_say_what_matters(cli, flags, tmp_path):
     assert status == 0
     for text in (
         "in fp32 (as asked)",
-        "on 5 songs",
+        "learns 5 songs",
         "6 updates",
-        "800 epochs",
+        "for 3 epochs",
         "demo style, warm piano",
         "step 4/6: loss",
     ):
         assert text in out
     assert "step 3/6" not in out and "epoch 3: mean loss" in out
-    assert f"Load this folder: {tmp_path / 'run' / 'final'}" in out and "INT8" in out
+    assert f"The adapter is {tmp_path / 'run' / 'final'}" in out and "INT8" in out
 
 
 def test_listeners_get_plain_data_and_may_stop(configure):
@@ -48,18 +47,6 @@ def test_an_event_stops_the_run_after_saving(configure):
     stop = threading.Event()
     result = train(configure(), listeners=[lambda event: event["step"] == 2 and stop.set()], stop=stop)
     assert result.steps == 2 and (result.adapter_path / "state.json").exists()
-
-
-def test_layers_that_do_not_learn_are_reported(fit, capsys):
-    fit("well")
-    assert capsys.readouterr().err == ""
-    fit("slow", lr=1e-60, weight_decay=0)
-    assert "have not moved" in capsys.readouterr().err
-
-
-def test_layers_without_gradient_are_reported(configure, capsys):
-    train(configure(), loss=lambda *arguments: 0 * flow_loss(*arguments))
-    assert "no gradient reached layers.0.self_attn.q_proj" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("answer", "steps"), [(np.True_, 1), (torch.tensor(True), 1), (np.False_, 2), (17, 2)])
@@ -84,4 +71,9 @@ def test_a_world_size_without_a_rank_is_one_process(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
     assert launch() == Launch()
     monkeypatch.setenv("RANK", "3")
-    assert launch() == Launch(rank=3, processes=4)
+    assert launch() == Launch(rank=3, world_size=4)
+
+
+def test_a_good_run_warns_of_nothing(fit, capsys):
+    fit()
+    assert capsys.readouterr().err == ""

@@ -1,6 +1,5 @@
 """Tensor folders as people have them."""
 
-import dataclasses
 import json
 import math
 import os
@@ -14,21 +13,31 @@ import numpy as np
 import pytest
 import torch
 
-from acestep_lora import InputError, RunError, base_model, train
-from acestep_lora.acestep_lora import windows
-from acestep_lora.data import UNFINISHED_PREPARE, Times, check_songs, choose_held_out, live_tensors, song_paths
+from acestep_lora import InputError, RunError, TrainConfig, train
+from acestep_lora.acestep_lora import updates
+from acestep_lora.data import (
+    NOTHING_LEARNED,
+    UNFINISHED_PREPARE,
+    check_songs,
+    choose_held_out,
+    draw_timestep,
+    live_tensors,
+    song_paths,
+    validation_timesteps,
+)
+from acestep_lora.decoder import ModelConfig
+from acestep_lora.tools.readers import is_being_read
 from acestep_lora.tools.songs.facts import stored_sizes
-from acestep_lora.tools.songs.tensor_folder import is_being_read
 from helpers import (
     SCRIPT,
     checkpoint_steps,
     edit_song,
-    examples_of,
     metrics,
     python,
     same_adapter,
 )
 
+SIZES = ModelConfig(64, 64, 1, 1, 1)
 NAMES = [f"song_000{i}.pt" for i in range(5)]
 PREFIXES = ["", "./datasets/preprocessed_tensors/", "D:\\music\\tensors\\", "/kaggle/working/x/", "..\\", "\\\\nas\\a/"]
 
@@ -73,7 +82,9 @@ def test_any_way_of_saving_a_manifest_chooses_the_same_songs(tmp_path, seed):
 def test_a_manifest_that_is_out_of_date_gets_warnings(cli, flags, songs):
     (songs / "manifest.json").write_text(json.dumps({"samples": [*NAMES[:4], "deleted.pt"]}))
     status, out, err = cli(*flags)
-    assert status == 0 and "on 4 songs" in out and "not there: deleted.pt" in err and "leaves out song_0004.pt" in err
+    assert (
+        status == 0 and "learns 4 songs" in out and "not there: deleted.pt" in err and "leaves out song_0004.pt" in err
+    )
 
 
 def test_litter_is_ignored(songs, assert_same_run):
@@ -132,7 +143,7 @@ class NeedsCode:
 
 
 def test_all_bad_files_are_named_at_once_before_the_weights_load(cli, flags, songs, tmp_path, monkeypatch, fit):
-    clean = fit("clean", epochs=1, lr=1e-4, alpha=128, gradient_accumulation=4).adapter_path
+    clean = fit("clean", epochs=1, lr=None, alpha=128, gradient_accumulation=4).adapter_path
     edits = {
         "nan": (
             {"target_latents": lambda old: old.index_fill(0, torch.tensor(3), torch.nan)},
@@ -156,7 +167,7 @@ def test_all_bad_files_are_named_at_once_before_the_weights_load(cli, flags, son
     messages = {name: message for name, (_, message) in edits.items()}
     messages |= {"cut": "cut off", "empty": "cut off", "lfs": "git lfs pull", "list": "holds a list"}
     with monkeypatch.context() as patch:
-        patch.setattr(base_model, "stored_weights", lambda *arguments: pytest.fail("the weights were loaded"))
+        patch.setattr("acestep_lora.decoder.stored_weights", lambda *arguments: pytest.fail("the weights were loaded"))
         status, _, err = cli(*flags)
     assert status == 2 and "--skip-invalid" in err and not (tmp_path / "ran").exists()
     for name, message in messages.items():
@@ -178,7 +189,7 @@ def test_any_caption_on_a_cp1252_console(flags, songs, tmp_path):
     env = {"PYTHONIOENCODING": "cp1252", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "LC_ALL": "C"}
     status, out, err = python(SCRIPT, *flags, env=env)
     assert status == 0, err
-    assert "zz, \\u043f" in out and "\x1b" not in out
+    assert "zz, песня 曲" in out and "\x1b" not in out
     assert "песня 曲" in (tmp_path / "run/report.html").read_text(encoding="utf-8")
 
 
@@ -189,19 +200,21 @@ def test_the_reference_tensors_are_good(reference):
 
 def test_discrete_times_are_uniform_over_turbos_eight():
     rng = np.random.default_rng(0)
-    counts = Counter(Times(True, 3, 0, 1).draw(rng) for _ in range(8000))
+    counts = Counter(
+        draw_timestep(rng, TrainConfig(tensor_dir="x", timestep_mode="discrete", shift=3), SIZES) for _ in range(8000)
+    )
     assert sorted(counts) == pytest.approx(sorted(3 * u / (1 + 2 * u) for u in np.arange(1, 9) / 8))
     assert all(abs(count - 1000) < 110 for count in counts.values())
 
 
 def test_continuous_times_are_the_larger_of_two_draws():
-    rng, times = np.random.default_rng(0), Times(False, 3, -0.4, 1.0)
-    draws = np.array([times.draw(rng) for _ in range(20000)])
+    rng, config = np.random.default_rng(0), TrainConfig(tensor_dir="x", timestep_mode="continuous")
+    draws = np.array([draw_timestep(rng, config, SIZES) for _ in range(20000)])
     assert np.median(draws) == pytest.approx(0.54, abs=0.01)
     for t in (0.2, 0.5, 0.8):
         single = (1 + math.erf((math.log(t / (1 - t)) + 0.4) / math.sqrt(2))) / 2
         assert (draws < t).mean() == pytest.approx(single**2, abs=0.01)
-    assert times.for_validation() == pytest.approx(np.quantile(draws, (np.arange(8) + 0.5) / 8), abs=0.01)
+    assert validation_timesteps(config, SIZES) == pytest.approx(np.quantile(draws, (np.arange(8) + 0.5) / 8), abs=0.01)
 
 
 def test_a_split_must_leave_songs_to_train_on(fit):
@@ -238,18 +251,18 @@ def test_a_folder_that_prepare_has_not_finished_is_refused(cli, flags, songs):
     assert status == 2 and "finish `prepare` first" in err
 
 
-def test_a_run_marks_its_folders_as_in_use_and_writes_nothing_there(configure, songs, tmp_path):
+def test_a_run_marks_its_folders_as_in_use_and_leaves_nothing_there(configure, songs, tmp_path):
     other = shutil.copytree(songs, tmp_path / "other")
     marks = set()
     train(
         configure(max_steps=1, preserve_dir=other),
-        listeners=[lambda event: marks.update(map(is_being_read, (songs, other)))],
+        listeners=[lambda event: event["event"] != "end" and marks.update(map(is_being_read, (songs, other)))],
     )
     assert marks == {True} and not is_being_read(songs) and sorted(os.listdir(songs)) == NAMES
 
 
 def test_noise_draws_are_fresh_draws_of_the_same_song(dataset):
-    single, several = (examples_of(next(windows(dataset(noise_draws=draws), 0, 0))) for draws in (1, 3))
+    single, several = (next(updates(dataset(noise_draws=draws), 0, 0)) for draws in (1, 3))
     examples = [example for example in several if example.song == single[0].song]
     assert len({example.noise.sum().item() for example in examples}) == 3
     assert all(torch.equal(example.clean, single[0].clean) for example in examples)
@@ -262,8 +275,8 @@ def test_a_chunk_crops_latents_and_context_together(dataset, songs):
     data = dataset(chunk_duration=1.0, gradient_accumulation=5)
     starts = set()
     for epoch in range(4):
-        for example in examples_of(next(windows(data, epoch, 0))):
-            whole = live_tensors(torch.load(songs / example.song))
+        for example in next(updates(data, epoch, 0)):
+            whole = live_tensors(torch.load(example.song.path))
             start = int(example.context[0, 0])
             assert len(example.clean) == min(25, len(whole.latents))
             assert torch.equal(example.clean, whole.latents[start : start + 25])
@@ -274,7 +287,7 @@ def test_a_chunk_crops_latents_and_context_together(dataset, songs):
 
 def test_turbo_shift1_trains_on_its_own_times(dataset, model, tmp_path):
     shifted = shutil.copytree(model, tmp_path / "acestep-v15-turbo-shift1")
-    assert dataset(model=shifted).times.for_validation() == [eighth / 8 for eighth in range(1, 9)]
+    assert validation_timesteps(dataset(model=shifted).config, SIZES) == [eighth / 8 for eighth in range(1, 9)]
 
 
 def test_the_same_audio_is_never_on_both_sides_of_a_split(dataset, songs, capsys):
@@ -284,19 +297,18 @@ def test_the_same_audio_is_never_on_both_sides_of_a_split(dataset, songs, capsys
     assert "the same audio more than once" in capsys.readouterr().err
     for seed in range(20):
         for share in (0.1, 0.4):
-            config = dataclasses.replace(data.config, seed=seed, val_split=share)
-            held_out = [song.name for song in choose_held_out(data.songs, config, {"songs": [], "held_out": []})]
+            held_out = [song.name for song in choose_held_out(data.songs, share, seed, NOTHING_LEARNED)]
             assert held_out and all((name in held_out) == (f"copy of {name}" in held_out) for name in NAMES[:3])
 
 
 def test_a_songs_repeat_counts_only_when_asked_and_each_has_fresh_draws(dataset, songs):
     def epoch(**changes):
-        return examples_of(next(windows(dataset(gradient_accumulation=99, **changes), 0, 0)))
+        return next(updates(dataset(gradient_accumulation=99, **changes), 0, 0))
 
     edit_song(songs / NAMES[1], metadata={"repeat": 3})
     assert len(epoch()) == 5 and len(epoch(dataset_repeats=2)) == 10
     examples = epoch(song_repeats=True, dataset_repeats=2)
-    assert Counter(example.song for example in examples) == dict.fromkeys(NAMES, 2) | {NAMES[1]: 6}
+    assert Counter(example.song.name for example in examples) == dict.fromkeys(NAMES, 2) | {NAMES[1]: 6}
     assert len({example.noise.sum().item() for example in examples}) == 14
     edit_song(songs / NAMES[1], metadata={"repeat": "often"})
     assert len(epoch()) == 5

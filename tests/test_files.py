@@ -8,8 +8,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from acestep_lora import InputError, files
-from acestep_lora.tools.songs.tensor_folder import is_being_read
+from acestep_lora import InputError
+from acestep_lora.checkpoint import locked, write_text
+from acestep_lora.tools.readers import is_being_read
+from acestep_lora.tools.tensor_file import STORED_DTYPES, TensorFile
 from helpers import (
     Command,
     checkpoint_steps,
@@ -26,22 +28,22 @@ def test_a_rename_waits_for_a_file_that_windows_holds(tmp_path, monkeypatch):
         replace(*paths)
 
     monkeypatch.setattr(os, "replace", held)
-    files.write_text(tmp_path / "a.txt", "é")
+    write_text(tmp_path / "a.txt", "é")
     assert (tmp_path / "a.txt").read_bytes() == "é".encode() and not refusals
 
 
 def test_tensors_are_read_by_offset_as_the_library_reads_them(tmp_path):
-    tensors = {name: (9 * torch.rand(3, 2)).to(dtype) for name, dtype in files.STORED_DTYPES.items()}
+    tensors = {name: (9 * torch.rand(3, 2)).to(dtype) for name, dtype in STORED_DTYPES.items()}
     tensors |= {"scalar": torch.tensor(2.5), "empty": torch.zeros(0, 4)}
     save_file(tensors, tmp_path / "a.safetensors", {"note": "é"})
-    file = files.TensorFile(tmp_path / "a.safetensors")
+    file = TensorFile(tmp_path / "a.safetensors")
     assert file.metadata == {"note": "é"}
     torch.testing.assert_close(file.read_all(), tensors, rtol=0, atol=0)
     whole = file.path.read_bytes()
     for length in (0, 5, 20, len(whole) - 1):
         file.path.write_bytes(whole[:length])
         with pytest.raises(InputError, match="a.safetensors is not a whole safetensors file"):
-            files.TensorFile(file.path)
+            TensorFile(file.path)
 
 
 def test_a_running_folder_is_locked_and_a_killed_one_is_not(cli, flags, songs, tmp_path):
@@ -61,5 +63,5 @@ def test_a_running_folder_is_locked_and_a_killed_one_is_not(cli, flags, songs, t
 def test_a_lock_file_that_outlived_a_kill_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(filelock, "FileLock", filelock.SoftFileLock)  # as on a drive without flock
     (tmp_path / ".lock").touch()
-    with pytest.raises(InputError, match=f"delete {re.escape(str(tmp_path / '.lock'))}"), files.locked(tmp_path):
+    with pytest.raises(InputError, match=f"delete {re.escape(str(tmp_path / '.lock'))}"), locked(tmp_path):
         pass

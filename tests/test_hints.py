@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from acestep_lora import InputError, load_adapter, load_decoder, train
-from acestep_lora.acestep_lora import windows
+from acestep_lora.acestep_lora import updates
 from acestep_lora.data import live_tensors
 from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.synthetic import write_songs
-from helpers import ROOT, SONG_FRAMES, edit_song, examples_of, metrics, plain_loss, same_adapter, snapshot, stop_after
+from helpers import ROOT, SONG_FRAMES, edit_song, metrics, plain_loss, same_adapter, snapshot, stop_after
 
 HINTED_KEYS = ["hinted_context_latents", "hinted_encoder_hidden_states", "hinted_encoder_attention_mask"]
 
@@ -28,7 +28,7 @@ def add_hints(path):
 
 
 def test_with_ratio_0_the_run_is_that_without_hints(fit, hinted, tmp_path):
-    settings = {"val_split": 0.2, "cfg_ratio": 0.3, "chunk_duration": 0.9, "batch_size": 2}
+    settings = {"val_split": 0.2, "val_every": 2, "cfg_ratio": 0.3, "chunk_duration": 0.9, "batch_size": 2}
     fit(tensor_dir=hinted, hint_ratio=0, **settings)
     fit("without", **settings)
     assert metrics(tmp_path / "run") == metrics(tmp_path / "without")
@@ -38,7 +38,7 @@ def test_with_ratio_0_the_run_is_that_without_hints(fit, hinted, tmp_path):
 @pytest.mark.parametrize("ratio", [None, 0.2, 1])
 def test_hints_come_at_their_rate_cropped_with_the_latents_and_change_no_other_draw(dataset, hinted, ratio):
     settings = {"tensor_dir": hinted, "chunk_duration": 0.8, "noise_draws": 80, "gradient_accumulation": 5}
-    ours, plain = (examples_of(next(windows(dataset(hint_ratio=one, **settings), 0, 0))) for one in (ratio, 0))
+    ours, plain = (next(updates(dataset(hint_ratio=one, **settings), 0, 0)) for one in (ratio, 0))
     with_hints = {path.name: live_tensors(torch.load(path), hinted=True) for path in hinted.glob("*.pt")}
     count = 0
     for example, without in zip(ours, plain, strict=True):
@@ -47,7 +47,7 @@ def test_hints_come_at_their_rate_cropped_with_the_latents_and_change_no_other_d
             assert torch.equal(example.condition, without.condition)
             continue
         count += 1
-        latents, context, condition = with_hints[example.song]
+        latents, context, condition = with_hints[example.song.name]
         start = int((latents == example.clean[0]).all(1).nonzero()[0])
         assert torch.equal(example.context, context[start : start + 20]) and torch.equal(example.condition, condition)
     assert count / len(ours) == pytest.approx(0.5 if ratio is None else ratio, abs=0.06)
@@ -78,7 +78,7 @@ def test_a_stored_run_resumes_as_it_was_after_its_folder_gained_hints(cli, tmp_p
                 if "silence" not in path.name:
                     add_hints(path)
         assert cli("--config", "run/run_config.json", "--resume-from", "latest").status == 0
-    assert same_adapter(tmp_path / "before/run", tmp_path / "after/run")
+    assert same_adapter(tmp_path / "before/run/final", tmp_path / "after/run/final")
     assert json.loads((tmp_path / "after/run/run_config.json").read_text())["hint_ratio"] == 0
 
 
@@ -109,10 +109,11 @@ def test_bad_hints_are_bad_input(fit, hinted, change, message):
 
 def test_validation_scores_both_modes_on_the_same_draws(fit, dataset, hinted, model, tmp_path):
     settings = {"tensor_dir": hinted, "val_split": 0.4}
-    adapted = load_adapter(load_decoder(model), fit(**settings).adapter_path)
+    fit(**settings)
+    adapted = load_adapter(load_decoder(model), tmp_path / "run/final")
     line = metrics(tmp_path / "run", "val_loss")[-1]
     data = dataset(**settings)
-    plain, with_hints = ([batch[0] for batch in data.validation_batches(mode)] for mode in (False, True))
+    plain, with_hints = (sum(data.validation_examples(mode), []) for mode in (False, True))
     for one, other in zip(plain, with_hints, strict=True):
         assert torch.equal(one.noise, other.noise) and one.t == other.t and not torch.equal(one.context, other.context)
     for key, decoder in (("val_loss", adapted), ("base_val_loss", load_decoder(model))):

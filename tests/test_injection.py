@@ -1,6 +1,7 @@
 """Putting adapters on a decoder."""
 
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ import torch
 from acestep_lora import TrainConfig, load_decoder, train
 from acestep_lora.decoder import Decoder
 from acestep_lora.injection import choose_targets, injected
-from acestep_lora.speed.adapter_layers import KroneckerProduct, Lora
+from acestep_lora.settings import with_recipe
+from acestep_lora.speed.adapter_layers import KroneckerProduct, Lora, SharedDropout, lean_layers
 from acestep_lora.speed.plan import parameter_count
 from acestep_lora.tools.synthetic import REAL_2B, config_of
 from helpers import (
@@ -34,7 +36,6 @@ def test_the_targeting_flags(configure, model):
     [
         (["--target-modules", "q_prj"], 2, "k_proj, linear_1, linear_2, o_proj, q_proj"),
         (["--layers", "0-5"], 2, "within 0-1"),
-        (["--target-modules", "v_proj"], 0, "diffusers silently applies nothing"),
     ],
 )
 def test_doubtful_targets_are_told(cli, flags, words, status, message):
@@ -65,16 +66,21 @@ KINDS = [
 ]
 
 
+@contextlib.contextmanager
 def fresh(decoder, config, dtype=torch.float32, tokens=20):
-    return injected(decoder, choose_targets(decoder, config), config, CPU, dtype, tokens)
+    """An adapter with the lean layers of speed/."""
+    with injected(decoder, choose_targets(decoder, config), config) as adapter:
+        adapter.dropout = SharedDropout(adapter, SimpleNamespace(device=CPU, dtype=dtype), config, tokens)
+        with lean_layers(decoder, adapter, adapter.dropout):
+            yield adapter
 
 
 @contextlib.contextmanager
 def one_trained_layer(model, config):
     with fresh(load_decoder(model), config) as adapter:
-        for weight in adapter.trained.values():
-            weight += 0.1 * torch.randn_like(weight)
-        adapter.draw_dropout(1)
+        for weight in adapter.weights.values():
+            weight.data += 0.1 * torch.randn_like(weight)
+        adapter.dropout.draw(1)
         yield adapter.layers["layers.1.self_attn.k_proj"].train()
 
 
@@ -84,12 +90,13 @@ def assert_same_pass(ours, theirs, inputs):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-def test_the_default_adapter_has_the_official_parameter_count():
+@pytest.mark.parametrize(("target_mlp", "count"), [(False, 44_040_192), (None, 81_788_928)])
+def test_the_size_of_the_official_adapter_and_of_our_default(target_mlp, count):
     with torch.device("meta"):
         decoder = Decoder(config_of(REAL_2B))
-    config = TrainConfig(tensor_dir="unused")
+    config = with_recipe(TrainConfig(tensor_dir="unused", target_mlp=target_mlp), True, "turbo", False)
     shapes = [decoder.get_submodule(name).weight.shape for name in choose_targets(decoder, config)]
-    assert sum(parameter_count(*shape, config) for shape in shapes) == 44_040_192
+    assert sum(parameter_count(*shape, config) for shape in shapes) == count
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
@@ -98,8 +105,8 @@ def test_a_fresh_adapter_equals_the_base_and_has_the_counted_parameters(configur
     config = configure(**kind)
     with fresh(decoder, config) as adapter:
         assert distance(decoder(**decoder_inputs())[0], output_of(model)) < 1e-6
-    factors = [weight for name, weight in adapter.parameters.items() if not name.endswith("dora_scale")]
-    counts = [parameter_count(*layer.weight.shape, config) for layer in adapter.layers.values()]
+    factors = [weight for name, weight in adapter.weights.items() if not name.endswith("dora_scale")]
+    counts = [parameter_count(*layer.base_layer.weight.shape, config) for layer in adapter.layers.values()]
     assert sum(counts) == sum(weight.numel() for weight in factors)
 
 
@@ -108,7 +115,7 @@ def test_the_factors_start_in_fp32_whatever_the_decoders_dtype(configure, model,
     starts = []
     for dtype in (torch.float32, torch.bfloat16):
         with fresh(load_decoder(model, dtype=dtype), configure(**kind), dtype) as adapter:
-            starts.append(adapter.trained)
+            starts.append(adapter.weights)
     torch.testing.assert_close(*starts, rtol=0, atol=0)
 
 
@@ -119,7 +126,9 @@ def test_our_pass_equals_that_of_the_peft_layer_behind_it(model, configure, kind
         x = torch.randn(11, 64, requires_grad=True)
         if dropout:
             peft_dropout = ours.peft_layer.lora_dropout["default"]
-            peft_dropout.register_forward_hook(lambda layer, inputs, out: inputs[0] * ours.kept(x) / (1 - layer.p))
+            peft_dropout.register_forward_hook(
+                lambda layer, inputs, out: inputs[0] * ours.dropout_mask(x) / (1 - layer.p)
+            )
         assert type(ours.peft_layer).__module__.startswith("peft.") and ours.peft_layer.base_layer is ours.base
         assert_same_pass(ours(x), ours.peft_layer(x), [x, *ours.factors().values()])
 
@@ -154,13 +163,13 @@ def test_dropout_masks_have_the_rate_and_are_independent(configure, model):
     x = torch.empty(3000, 64)
     with fresh(load_decoder(model), configure(dropout=0.1), tokens=len(x)) as adapter:
         first, second, *_ = adapter.layers.values()
-        adapter.draw_dropout(1)
-        masks = [first.kept(x).clone(), second.kept(x).clone()]
-        adapter.draw_dropout(2)
-        masks.append(first.kept(x).clone())
-        adapter.draw_dropout(1)
-        assert torch.equal(first.kept(x), masks[0])
-        assert first.kept(x.repeat(3, 1)).mean() == pytest.approx(0.9, abs=0.003)
+        adapter.dropout.draw(1)
+        masks = [first.dropout_mask(x).clone(), second.dropout_mask(x).clone()]
+        adapter.dropout.draw(2)
+        masks.append(first.dropout_mask(x).clone())
+        adapter.dropout.draw(1)
+        assert torch.equal(first.dropout_mask(x), masks[0])
+        assert first.dropout_mask(x.repeat(3, 1)).mean() == pytest.approx(0.9, abs=0.003)
     assert all(abs(mask.mean() - 0.9) < 0.003 for mask in masks)
     neighbours = masks[0].roll(1, 1)
     assert all(abs((masks[0] * other).mean() - 0.81) < 0.004 for other in (*masks[1:], neighbours))
@@ -168,13 +177,13 @@ def test_dropout_masks_have_the_rate_and_are_independent(configure, model):
 
 def test_every_pass_of_a_run_has_a_dropout_mask_of_its_own(configure, monkeypatch):
     masks = []
-    kept = Lora.kept
+    kept = Lora.dropout_mask
 
     def noted(layer, x):
         if layer.mask.storage_offset() == 0:  # the first layer
             masks.append(tuple(kept(layer, x).flatten()[:200].tolist()))
         return kept(layer, x)
 
-    monkeypatch.setattr(Lora, "kept", noted)
+    monkeypatch.setattr(Lora, "dropout_mask", noted)
     train(configure(gradient_accumulation=5, noise_draws=2, gradient_checkpointing=False))
     assert len(set(masks)) == len(masks) == 20

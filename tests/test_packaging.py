@@ -19,7 +19,8 @@ from helpers import (
 @pytest.fixture
 def checkout(tmp_path):
     folder = tmp_path / "acestep-lora"
-    shutil.copytree(ROOT / "tools", folder / "tools", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("speed", "tools"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for file in [*ROOT.glob("*.py"), *(ROOT / name for name in ("setup.cfg", "pyproject.toml", "README.md"))]:
         shutil.copy(file, folder)
     return folder
@@ -100,7 +101,7 @@ assert not {{"av", "bitsandbytes", "diffusers", "librosa"}} & set(sys.modules)
     assert python("-c", code, "--not-a-flag", cwd=tmp_path) == (0, "", "") and not os.listdir(tmp_path)
 
 
-def test_the_flat_modules_import_no_framework():
+def test_the_six_files_import_no_framework():
     lines = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("*.py"))
     imported = set(re.findall(r"(?m)^\s*(?:from|import) (\w+)", lines)) - sys.stdlib_module_names
     assert imported == {
@@ -113,7 +114,7 @@ def test_the_flat_modules_import_no_framework():
         "huggingface_hub",
         "bitsandbytes",
         "filelock",
-        "psutil",
+        "prodigyopt",
     }
 
 
@@ -124,13 +125,10 @@ def test_the_docs_name_every_flag_and_their_links_hold():
     assert links and not [link for link in links if not link.exists()]
 
 
-def test_imports_point_only_down_the_list_in_the_docs():
-    paragraph = re.search(
-        r"Imports point only down this list: (.*?)\.\n", (ROOT / "docs/debugging.md").read_text("utf-8"), re.DOTALL
-    )
-    order = re.findall(r"`(\w+)`", paragraph[1])
+def test_imports_point_one_way():
+    order = ["acestep_lora", "injection", "data", "decoder", "checkpoint", "settings"]
     assert set(order) == {file.stem for file in ROOT.glob("*.py")} - {"__init__"}
     for place, name in enumerate(order):
-        imports = re.findall(r"(?m)^\s*from \.(\w*) import (.*)", (ROOT / f"{name}.py").read_text("utf-8"))
-        imported = [one for module, names in imports for one in (module or names).split(", ")]
+        imported = re.findall(r"(?m)^\s*from \.(\w*)", (ROOT / f"{name}.py").read_text("utf-8"))
         assert set(imported) <= set(order[place + 1 :]), name
+    assert not [file for file in ROOT.glob("speed/*.py") if "..tools" in file.read_text("utf-8")]

@@ -1,4 +1,7 @@
-"""What commit 9301b96 computed and stored. That commit wrote all of format_1/; never write those files again."""
+"""What the releases computed and stored. They wrote all of format_1/; never write those files again.
+
+Commit fd934ac wrote second_release/, with the folder of its paths renamed to /stored. Commit 9301b96 wrote the rest.
+"""
 
 import json
 import shutil
@@ -12,7 +15,12 @@ from acestep_lora.tools.adapters.reading import read_adapter
 from helpers import ROOT, adapter_vector, checkpoint_steps, distance, metrics, snapshot
 
 STORED = ROOT / "tests/format_1"
-RECORDED = json.loads((STORED / "recorded/runs.json").read_text())
+RECORDED = {
+    (folder, name): run
+    for folder in ("recorded", "second_release")
+    for name, run in json.loads((STORED / folder / "runs.json").read_text()).items()
+}
+needs_the_same_masks = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="MKL drew the dropout masks")
 
 
 @pytest.fixture
@@ -25,18 +33,20 @@ def flat(value):
     return [leaf for part in value for leaf in flat(part)] if isinstance(value, list) else [value]
 
 
-@pytest.mark.parametrize("name", RECORDED)
-def test_the_same_settings_learn_the_same(stored, name):
-    settings = RECORDED[name]["settings"]
+@pytest.mark.parametrize(
+    ("folder", "name"), [pytest.param(*key, marks=[needs_the_same_masks] * (key[0] != "recorded")) for key in RECORDED]
+)
+def test_the_same_settings_learn_the_same(stored, folder, name):
+    settings = RECORDED[folder, name]["settings"]
     # CPUs round 16-bit products differently from each other.
     tolerance = 1e-4 if settings["precision"] == "fp32" else 0.05
-    result = train(TrainConfig(**settings, output_dir="new"))
-    for line, expected in zip(metrics("new", "step"), RECORDED[name]["history"], strict=True):
+    train(TrainConfig(**{"target_mlp": False} | settings, output_dir="new"))
+    for line, expected in zip(metrics("new", "step"), RECORDED[folder, name]["history"], strict=True):
         for key, value in expected.items():
             close = [one if isinstance(one, str) else pytest.approx(one, rel=tolerance) for one in flat(value)]
             assert flat(line[key]) == close, (line["step"], key)
-    expected = load_file(STORED / "recorded/adapters.safetensors")[name]
-    assert distance(adapter_vector(result.adapter_path), expected) < tolerance
+    expected = load_file(STORED / folder / "adapters.safetensors")[name]
+    assert distance(adapter_vector("new/final"), expected) < tolerance
 
 
 def test_a_stored_run_without_dropout_resumes_to_the_same_end(cli, stored):
@@ -67,3 +77,22 @@ def test_a_stored_run_keeps_its_times_on_a_model_that_now_gets_others(cli, store
     model = (stored / "model").rename(stored / "acestep-v15-turbo-shift1")
     assert cli("--config", "run/run_config.json", "--resume-from", "latest", "--model", model).status == 0
     assert json.loads((stored / "run/run_config.json").read_text())["shift"] == 3
+
+
+@needs_the_same_masks
+@pytest.mark.parametrize("output_dir", [[], ["--output-dir", "again"]], ids=["resumed", "repeated"])
+def test_a_run_that_began_with_the_old_defaults_keeps_them(cli, stored, output_dir):
+    words = ["--config", "second_release/run/run_config.json", *(output_dir or ["--resume-from", "latest"])]
+    assert cli(*words).status == 0
+    final = stored / ("again" if output_dir else "second_release/run") / "final"
+    assert distance(adapter_vector(final), load_file(STORED / "second_release/adapters.safetensors")["run"]) < 1e-4
+    assert "learned" not in read_adapter(final).about
+
+
+def test_what_an_older_adapter_records_of_its_songs_still_keeps_the_split(stored):
+    shared = shutil.copytree(stored / "second_release/run/best", stored / "shared")
+    train(TrainConfig(tensor_dir="songs", model="model", init_from=shared, val_split=0.3, max_steps=1, seed=5))
+    then, now = (
+        json.loads((stored / run / "run_info.json").read_text()) for run in ("second_release/run", "lora_output")
+    )
+    assert now["split_is_trusted"] and now["songs"] == then["songs"]

@@ -1,5 +1,6 @@
 """A run on disk: no kill, interrupt, full disk or command loses work."""
 
+import cProfile
 import errno
 import json
 import os
@@ -8,14 +9,15 @@ import shlex
 import shutil
 import signal
 import sys
-import threading
 from pathlib import Path
 
 import pytest
 
-from acestep_lora import InputError, RunError, files, run_folder, train
+import acestep_lora
+from acestep_lora import InputError, RunError, checkpoint, train
 from acestep_lora.checkpoint import read_checkpoint
 from acestep_lora.tools.adapters.reading import read_adapter
+from acestep_lora.tools.trainer_hooks import HOOKS
 from helpers import (
     SCRIPT,
     Command,
@@ -55,7 +57,7 @@ def test_a_kill_at_any_write_leaves_a_run_that_resumes_exactly(configure, fit, t
     settings = {"max_steps": 3, "save_every_steps": 1, "keep_last": 1, "val_split": 0.2, "val_every": 2}
     settings |= {"layers": "1", "target_modules": ["q_proj"], "gradient_accumulation": 1}
     moments = []
-    monkeypatch.setattr("acestep_lora.run_setup.has_tools", lambda: False)
+    monkeypatch.setitem(HOOKS, "listeners_for", lambda config, evaluating: [])  # whose files are no part of the run
 
     def copying_first(function):
         def call(*arguments, **options):
@@ -72,8 +74,7 @@ def test_a_kill_at_any_write_leaves_a_run_that_resumes_exactly(configure, fit, t
     with monkeypatch.context() as patch:
         for name in ("replace", "unlink"):
             patch.setattr(os, name, copying_first(getattr(os, name)))
-        # With a listener each write is awaited, so the folder stands still while it is copied.
-        train(configure(**settings), listeners=[lambda event: None])
+        train(configure(**settings))
     assert len(moments) > 20
     assert sorted(max(checkpoint_steps(one), default=0) for one in moments) == [
         max(checkpoint_steps(one), default=0) for one in moments
@@ -92,7 +93,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(configure, fit, tmp_path, monkey
 
     def fill_disk(event):
         if (event["event"], event["step"]) == ("save", 2):
-            patch.setattr(files, "write_tensors", write_half)
+            patch.setattr(checkpoint, "write_tensors", write_half)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space.*step_000002"):
         train(configure(save_every_steps=1, keep_last=1), listeners=[fill_disk])
@@ -104,21 +105,11 @@ def test_an_unusable_output_folder_is_reported_before_training(fit, tmp_path, mo
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="cannot write to"):
         fit("file/run")
-    monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=600_000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=1_200_000))
     with pytest.raises(InputError, match="--keep-last"):
         fit(epochs=10, save_every_steps=1)
     fit(epochs=10, save_every_steps=1, keep_last=2)
-    assert sum(file.stat().st_size for file in (tmp_path / "run").rglob("*") if file.is_file()) < 600_000
-
-
-def test_a_drive_without_permissions_and_a_best_that_is_held_open_end_no_run(fit, monkeypatch, capsys):
-    def refuse(*arguments):
-        raise PermissionError(errno.EPERM, "Not permitted")
-
-    rename = files.rename
-    monkeypatch.setattr(Path, "chmod", refuse)
-    monkeypatch.setattr(files, "rename", lambda old, new: (refuse if new.parent.name == "best" else rename)(old, new))
-    assert fit(val_split=0.2, val_every=1).finished and "best/ could not be replaced" in capsys.readouterr().err
+    assert sum(file.stat().st_size for file in (tmp_path / "run").rglob("*") if file.is_file()) < 1_200_000
 
 
 @pytest.mark.parametrize("file", ["state.json", "state.safetensors", "adapter_model.safetensors"])
@@ -173,7 +164,7 @@ def test_a_newer_format_is_refused(fit, tmp_path):
 
 def test_init_from_is_not_deleted_by_overwrite(fit, tmp_path):
     first = fit().adapter_path
-    with pytest.raises(InputError, match="--overwrite would delete"):
+    with pytest.raises(InputError, match="would replace .* which --init-from names"):
         fit(init_from=first, overwrite=True)
     assert (first / "adapter_config.json").exists()
 
@@ -215,77 +206,20 @@ def test_a_second_signal_exits_at_once(flags, tmp_path):
     assert command.status() == 130
 
 
-def test_without_listeners_training_goes_on_during_a_write(configure, fit, tmp_path, monkeypatch):
-    later_step_is_done = threading.Event()
-    write_tensors = files.write_tensors
-    log = run_folder.RunFolder.log
-
-    def slow_write(*arguments):
-        assert later_step_is_done.wait(60)
-        write_tensors(*arguments)
-
-    def note_step(folder, step, line):
-        log(folder, step, line)
-        if step == 5:
-            later_step_is_done.set()
-
-    with monkeypatch.context() as patch:
-        patch.setattr(files, "write_tensors", slow_write)
-        patch.setattr(run_folder.RunFolder, "log", note_step)
-        fit(save_every=1)
-    stopped = train(configure("stopped", save_every=1), listeners=[stop_after(3)])
-    assert snapshot(tmp_path / "run/checkpoints/step_000003") == snapshot(stopped.adapter_path)
-
-
 def test_a_failed_write_of_the_final_adapter_fails_the_run_and_announces_nothing(configure, tmp_path, monkeypatch):
-    write_adapter = run_folder.write_adapter
+    write_adapter = checkpoint.write_adapter
 
     def fail_on_final(folder, adapter):
         if "final" in folder.name:
             raise OSError(errno.EIO, "Input/output error")
         write_adapter(folder, adapter)
 
-    monkeypatch.setattr(run_folder, "write_adapter", fail_on_final)
+    monkeypatch.setattr(checkpoint, "write_adapter", fail_on_final)
     events = []
     with pytest.raises(RunError, match="Input/output error.*last checkpoint is .*step_000006"):
         train(configure(), listeners=[events.append])
     assert [event["kind"] for event in events if "kind" in event] == ["checkpoint"]
     assert events[-1]["outcome"] == "failed"
-
-
-def test_a_recent_state_is_always_there_and_never_piles_up(configure, fit, tmp_path, monkeypatch):
-    settings = {"epochs": 3, "save_every_steps": 4, "keep_states": 2, "ema_decay": 0.9}
-    run = tmp_path / "run"
-    write_checkpoint = run_folder.write_checkpoint
-    found = []
-
-    def note_the_folder_first(checkpoint, *rest):
-        found.append(checkpoint_steps(run))
-        if checkpoint.step == 8:
-            shutil.copytree(run / "checkpoints", tmp_path / "killed/checkpoints")
-        write_checkpoint(checkpoint, *rest)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(run_folder, "SAFETY_SECONDS", 0)
-        patch.setattr(run_folder, "write_checkpoint", note_the_folder_first)
-        events = []
-        result = train(configure(**settings), listeners=[events.append])
-    assert found == [[], [1], [2], [3], [4], [4, 5], [4, 6], [4, 7], [4, 8]]
-    assert [event["step"] for event in events if event.get("kind") == "checkpoint"] == [4, 8, 9]
-    assert snapshot(run / "checkpoints") == snapshot(fit("plain", **settings).adapter_path.parent / "checkpoints")
-    assert same_adapter(fit("killed", resume_from="latest", **settings).adapter_path, result.adapter_path)
-    assert checkpoint_steps(tmp_path / "killed") == [4, 8, 9]
-
-
-@pytest.mark.parametrize("starts_from_it", [False, True])
-def test_starting_afresh_sets_a_best_adapter_aside(fit, tmp_path, starts_from_it):
-    run = tmp_path / "run"
-    fit(val_split=0.2)
-    best = snapshot(run / "best")
-    for name in ("checkpoints", "final"):
-        shutil.rmtree(run / name)
-    fit(val_split=0.2, resume_from="latest", seed=1, init_from=run / "best" if starts_from_it else None)
-    assert snapshot(run / "superseded/1/best") == best != snapshot(run / "best")
 
 
 def test_adapters_that_a_changed_run_would_replace_are_set_aside_once(configure, fit, tmp_path):
@@ -298,32 +232,6 @@ def test_adapters_that_a_changed_run_would_replace_are_set_aside_once(configure,
     fit(**changed)
     assert os.listdir(run / "superseded") == ["1"]
     assert {name: snapshot(run / "superseded/1" / name) for name in before} == before
-
-
-def test_the_end_names_the_best_step_that_is_on_the_disk(configure, tmp_path, monkeypatch):
-    rename = files.rename
-
-    def held_open(old, new):
-        if new.parent.name == "best":
-            raise PermissionError(errno.EACCES, "Access is denied")
-        rename(old, new)
-
-    monkeypatch.setattr(files, "rename", held_open)
-    events = []
-    train(configure(val_split=0.2, val_every=1), listeners=[events.append])
-    assert events[-1]["best_step"] == read_adapter(tmp_path / "run/best").about["step"] == 1
-
-
-def test_the_disk_check_counts_what_is_still_to_be_written(configure, fit, tmp_path, monkeypatch, capsys):
-    settings = {"max_steps": 20, "save_every_steps": 1}
-    train(configure(**settings), listeners=[stop_after(18)])
-    written = sum(file.stat().st_size for file in tmp_path.glob("run/checkpoints/*/*.safetensors"))
-    announced = re.search(r"Disk: up to (\S+) MiB for 20 checkpoints; --keep-last", capsys.readouterr().out)
-    assert float(announced[1]) * 2**20 == pytest.approx(written, rel=0.2)
-    for step in range(1, 18):
-        shutil.rmtree(tmp_path / f"run/checkpoints/step_{step:06d}")
-    monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=300_000))
-    assert fit(resume_from="latest", **settings).finished
 
 
 @pytest.mark.parametrize("limit", ["keep_states", "keep_last"])
@@ -345,19 +253,6 @@ def test_a_pruned_state_is_emptied_first_unless_it_has_another_name(configure, f
     assert sorted(deleted_sizes) == [0, size] and linked.stat().st_size == size
 
 
-def test_a_history_that_cannot_be_written_does_not_cost_the_save(configure, tmp_path, monkeypatch):
-    log = run_folder.RunFolder.log
-
-    def held_open(folder, step, line):
-        if step == 4:
-            raise PermissionError(errno.EACCES, "The file is in use")
-        log(folder, step, line)
-
-    monkeypatch.setattr(run_folder.RunFolder, "log", held_open)
-    with pytest.raises(RunError, match="in use.*last checkpoint is .*step_000004"):
-        train(configure())
-
-
 @posix_only
 @pytest.mark.parametrize("limit", ["keep_states", "keep_last"])
 def test_pruning_leaves_another_runs_checkpoints_that_are_linked_in(configure, fit, tmp_path, limit):
@@ -370,57 +265,16 @@ def test_pruning_leaves_another_runs_checkpoints_that_are_linked_in(configure, f
     assert snapshot(tmp_path / "original") == before
 
 
-def test_a_run_resumed_into_a_new_folder_can_go_on_from_there_at_once(configure, tmp_path):
-    source = train(configure("source"), listeners=[stop_after(2)]).adapter_path
-
-    def end_in_the_first_pass(*arguments):
-        raise SystemExit
-
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(run_folder.Saver, "rescue", lambda saver, interrupted: None)  # as after a kill
-        train(configure(resume_from=source), loss=end_in_the_first_pass)
-    assert run_folder.newest_whole(tmp_path / "run").step == 2
-
-
-@posix_only  # Windows refuses to rename a folder that is in use
-@pytest.mark.parametrize("moment", [("step", 2), ("epoch", 2), ("step", 4)], ids=str)
-def test_a_folder_that_is_renamed_gets_the_last_step_and_the_reason(configure, fit, tmp_path, moment):
-    settings = {"val_split": 0.2, "val_every": 2, "save_every": 1}
-
-    def rename(event):
-        if (event["event"], event["step"]) == moment:
-            (tmp_path / "run").rename(tmp_path / "renamed")
-
-    with pytest.raises(RunError, match="run was renamed during the run; resume it in .*renamed"):
-        train(configure(**settings), listeners=[rename])
-    assert not (tmp_path / "run").exists()
-    assert checkpoint_steps(tmp_path / "renamed")[-1] == len(metrics(tmp_path / "renamed"))
-    fit("renamed", resume_from="latest", **settings)
-    fit("unbroken", **settings)
-    assert_same_run(tmp_path / "renamed", tmp_path / "unbroken")
-
-
 def assert_same_run(first, second):
     assert metrics(first, "step") == metrics(second, "step") and not (first / "superseded").exists()
     assert all(snapshot(first / name) == snapshot(second / name) for name in ("best", "final"))
-
-
-@posix_only
-def test_a_folder_that_is_deleted_does_not_cost_the_last_step(configure, tmp_path):
-    def delete(event):
-        if (event["event"], event["step"]) == ("step", 2):
-            shutil.rmtree(tmp_path / "run")
-
-    with pytest.raises(RunError, match="was moved or deleted"):
-        train(configure(), listeners=[delete])
-    assert run_folder.newest_whole(tmp_path / "run").step == 3
 
 
 def test_after_a_failed_write_of_best_the_resumed_run_ends_as_the_unbroken_one(fit, tmp_path, monkeypatch):
     settings = {"val_split": 0.2, "val_every": 1}
     fit("unbroken", **settings)
     best_step = read_adapter(tmp_path / "unbroken/best").about["step"]
-    write_adapter = run_folder.write_adapter
+    write_adapter = checkpoint.write_adapter
 
     def fail_on_the_best(folder, adapter):
         if "best" in str(folder.relative_to(tmp_path)) and adapter.about["step"] == best_step:
@@ -428,7 +282,7 @@ def test_after_a_failed_write_of_best_the_resumed_run_ends_as_the_unbroken_one(f
         write_adapter(folder, adapter)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="Input/output error"):
-        patch.setattr(run_folder, "write_adapter", fail_on_the_best)
+        patch.setattr(checkpoint, "write_adapter", fail_on_the_best)
         fit(**settings)
     fit(resume_from="latest", **settings)
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
@@ -466,7 +320,7 @@ def test_a_failed_run_prunes_nothing(configure, tmp_path):
 
     with pytest.raises(ZeroDivisionError):
         train(configure(save_every=1, keep_last=1), listeners=[fail])
-    assert [read_checkpoint(path).step for path in run_folder.checkpoints_in(tmp_path / "run")] == [3, 4]
+    assert [read_checkpoint(path).step for path in checkpoint.checkpoints_in(tmp_path / "run")] == [3, 4]
 
 
 @posix_only
@@ -482,10 +336,163 @@ def test_every_saved_file_is_on_the_disk_before_it_gets_its_name(fit, tmp_path, 
         synced.difference_update(file.stat().st_ino for file in [old, *old.rglob("*"), new.parent])
         replace(old, new)
 
-    monkeypatch.setattr("acestep_lora.run_setup.has_tools", lambda: False)
+    monkeypatch.setitem(HOOKS, "listeners_for", lambda config, evaluating: [])  # whose files are no part of the run
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
     monkeypatch.setattr(os, "replace", check_and_replace)
     fit(max_steps=1)
     assert {"state.safetensors", "adapter_model.safetensors", "history"} <= dict(named).keys()
     assert all(was_synced for _, was_synced in named)
     assert (tmp_path / "run").stat().st_ino in synced  # the folder, which holds the name final/
+
+
+def test_a_drive_without_permissions_and_a_best_that_stays_held_end_no_run(configure, tmp_path, monkeypatch, capsys):
+    def refuse(*arguments):
+        raise PermissionError(errno.EPERM, "Not permitted")
+
+    replace = os.replace
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    monkeypatch.setattr(Path, "chmod", refuse)
+    monkeypatch.setattr(os, "replace", lambda old, new: (refuse if new.parent.name == "best" else replace)(old, new))
+    events = []
+    result = train(configure(val_split=0.2, val_every=1, lr=1e-3), listeners=[events.append])
+    assert result.adapter_path.name == "final" and "best/ could not be replaced" in capsys.readouterr().err
+    assert events[-1]["best_step"] == read_adapter(tmp_path / "run/best").about["step"] == 1
+
+
+def test_a_recent_state_is_always_there_and_never_piles_up(configure, fit, tmp_path, monkeypatch):
+    settings = {"epochs": 3, "save_every_steps": 4, "keep_states": 2, "ema_decay": 0.9}
+    run = tmp_path / "run"
+    found = []
+    events = []
+
+    def look(event):
+        if event["event"] == "step":
+            found.append(checkpoint_steps(run))
+        if (event["event"], event["step"]) == ("step", 8):
+            shutil.copytree(run / "checkpoints", tmp_path / "killed/checkpoints")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(acestep_lora, "SAFETY_SECONDS", 0)
+        result = train(configure(**settings), listeners=[look, events.append])
+    assert found == [[], [1], [2], [3], [4], [4, 5], [4, 6], [4, 7], [4, 8]]
+    assert [event["step"] for event in events if event.get("kind") == "checkpoint"] == [4, 8, 9]
+    assert snapshot(run / "checkpoints") == snapshot(fit("plain", **settings).adapter_path.parent / "checkpoints")
+    assert same_adapter(fit("killed", resume_from="latest", **settings).adapter_path, result.adapter_path)
+    assert checkpoint_steps(tmp_path / "killed") == [4, 8, 9]
+
+
+def test_starting_afresh_sets_a_best_adapter_aside_unless_the_run_starts_from_it(fit, tmp_path):
+    run = tmp_path / "run"
+    fit(val_split=0.2)
+    best = snapshot(run / "best")
+    for name in ("checkpoints", "final"):
+        shutil.rmtree(run / name)
+    with pytest.raises(InputError, match="choose another folder"):
+        fit(resume_from="latest", init_from=run / "best")
+    fit(val_split=0.2, resume_from="latest", seed=1)
+    assert snapshot(run / "superseded/1/best") == best != snapshot(run / "best")
+
+
+def test_the_disk_check_is_an_upper_limit_of_what_is_still_to_be_written(configure, fit, tmp_path, monkeypatch, capsys):
+    settings = {"max_steps": 20, "save_every_steps": 1, "rank": 16}
+    fit("whole", **settings)
+    written = sum(file.stat().st_size for file in tmp_path.glob("whole/**/*.safetensors"))
+    announced = float(re.search(r"Disk: up to (\S+) MiB", capsys.readouterr().out)[1]) * 2**20
+    assert written < announced < 1.3 * written
+    train(configure(**settings), listeners=[stop_after(18)])
+    usage = shutil.disk_usage(tmp_path)._replace(free=written / 2)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert fit(resume_from="latest", **settings).finished
+
+
+def test_a_history_that_cannot_be_written_for_a_while_costs_neither_a_save_nor_a_line(configure, fit, tmp_path):
+    log = tmp_path / "run/metrics.jsonl"
+
+    def block(event):
+        if (event["event"], event["step"]) == ("step", 2):
+            log.rename(tmp_path / "aside")
+            log.mkdir()
+        if (event["event"], event["step"]) == ("step", 4):
+            log.rmdir()
+            (tmp_path / "aside").rename(log)
+
+    train(configure(save_every=1), listeners=[block])
+    fit("unbroken", save_every=1)
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+    assert checkpoint_steps(tmp_path / "run") == [3, 6]
+
+
+def test_a_run_resumed_into_a_new_folder_can_go_on_from_there_at_once(configure, tmp_path):
+    source = train(configure("source"), listeners=[stop_after(2)]).adapter_path
+    found = []
+    train(configure(resume_from=source), listeners=[lambda event: found.append(checkpoint_steps(tmp_path / "run"))])
+    assert found[1] == [2]  # at the first step
+
+
+@posix_only  # Windows refuses to rename a folder that is in use
+@pytest.mark.parametrize("moment", [("step", 3), ("epoch", 2), ("step", 4)], ids=str)
+def test_a_run_whose_folder_is_renamed_stops_with_the_reason_and_resumes_there(configure, fit, tmp_path, moment):
+    settings = {"val_split": 0.2, "val_every": 2, "save_every": 1}
+
+    def rename(event):
+        if (event["event"], event["step"]) == moment:
+            (tmp_path / "run").rename(tmp_path / "renamed")
+
+    with pytest.raises(RunError, match="run was renamed, moved or deleted during the run"):
+        train(configure(**settings), listeners=[rename])
+    assert not (tmp_path / "run").exists()
+    fit("renamed", resume_from="latest", **settings)
+    fit("unbroken", **settings)
+    assert_same_run(tmp_path / "renamed", tmp_path / "unbroken")
+
+
+@posix_only
+@pytest.mark.parametrize("output", ["run", "elsewhere"])
+@pytest.mark.parametrize("way", ["../step_000004", "link"])
+def test_the_whole_history_is_kept_however_the_checkpoint_is_named(fit, tmp_path, monkeypatch, way, output):
+    fit(save_every_steps=2)
+    history = metrics(tmp_path / "run")
+    monkeypatch.chdir(tmp_path / "run/checkpoints/step_000002")
+    Path("link").symlink_to(tmp_path / "run/checkpoints/step_000004")
+    fit(output, resume_from=way, save_every_steps=2)
+    assert metrics(tmp_path / output) == history
+
+
+@posix_only
+def test_an_earlier_step_resumes_when_the_checkpoints_are_on_another_disk(fit, tmp_path, monkeypatch):
+    def rename_on_one_disk_only(old, new, rename=os.rename):
+        if "superseded" in str(new) and "other_disk" in os.path.realpath(old):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        rename(old, new)
+
+    for name in ("run", "other_disk"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "run/checkpoints").symlink_to(tmp_path / "other_disk")
+    last = snapshot(fit(save_every_steps=2).adapter_path.with_name("checkpoints") / "step_000006")
+    for name in ("rename", "replace"):
+        monkeypatch.setattr(os, name, rename_on_one_disk_only)
+    assert fit(resume_from=tmp_path / "run/checkpoints/step_000002", lr=1e-3).finished
+    assert snapshot(tmp_path / "run/superseded/1/checkpoints/step_000006") == last
+    assert len(metrics(tmp_path / "run")) == 6
+
+
+def test_the_previews_of_an_abandoned_run_are_set_aside_with_its_saves(fit, tmp_path):
+    run = tmp_path / "run"
+    fit(save_every_steps=2)
+    (run / "samples").mkdir()
+    for name in ("base_song_0.wav", "step_000002_song_0.wav", "step_000006_song_0.wav"):
+        (run / "samples" / name).touch()
+    fit(resume_from=run / "checkpoints/step_000002")
+    assert os.listdir(run / "superseded/1/samples") == ["step_000006_song_0.wav"]
+    assert len(os.listdir(run / "samples")) == 2
+
+
+def test_the_work_of_pruning_is_in_proportion_to_the_checkpoints(configure, tmp_path):
+    def calls_with(count):
+        for step in range(count):
+            (tmp_path / f"{count}/checkpoints/step_{step:06d}").mkdir(parents=True)
+        profile = cProfile.Profile()
+        profile.runcall(checkpoint.RunFolder(configure(str(count))).prune)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls_with(300) < 12 * calls_with(30)

@@ -7,6 +7,7 @@ import pytest
 
 from acestep_lora import InputError, train
 from acestep_lora.checkpoint import write_adapter
+from acestep_lora.data import NOTHING_LEARNED, choose_held_out, read_songs
 from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.synthetic import write_songs
 from helpers import edit_song, stop_after
@@ -22,7 +23,7 @@ def held_out(run):
 
 def add_songs(songs, count, seed):
     for path in write_songs(songs.with_name(f"new_{seed}"), [20] * count, 64, seed=seed).glob("*.pt"):
-        path.rename(songs / f"new_{seed}_{path.name}")
+        edit_song(path.rename(songs / f"new_{seed}_{path.name}"), metadata={"filename": f"new {seed} {path.stem}.wav"})
 
 
 def test_learned_songs_are_never_held_out_and_the_earlier_split_is_kept(fit, songs, tmp_path):
@@ -51,10 +52,10 @@ def test_a_learned_song_is_known_under_another_name_and_when_prepared_again(fit,
         assert [name[:3] for name in held_out(tmp_path / "run")] == ["new"]
 
 
-def test_without_new_songs_the_run_goes_on_without_validation_and_says_why(configure, fit, tmp_path, capsys):
+def test_without_new_songs_none_is_held_out_and_the_run_says_why(configure, fit, tmp_path, capsys):
     settings = {"init_from": fit("first", max_steps=1).adapter_path, "val_split": 0.2, "val_every": 1, "max_steps": 2}
     train(configure(**settings), listeners=[stop_after(1)])
-    assert "going on without validation" in capsys.readouterr().err
+    assert "no song can be held out" in capsys.readouterr().err
     assert fit(resume_from="latest", **settings).finished and not held_out(tmp_path / "run")
 
 
@@ -129,12 +130,12 @@ def test_the_pieces_of_a_song_are_never_on_both_sides(dataset, tmp_path):
         dataset(tensor_dir=pieces, val_split=0.3)
 
 
-def test_two_trigger_words_are_said(fit, songs, capsys):
+def test_two_trigger_words_are_recorded(fit, songs, tmp_path):
     for number, path in enumerate(sorted(songs.glob("*.pt"))):
         edit_song(path, metadata={"custom_tag": "aa" if number else "bb"})
     about = read_adapter(fit(max_steps=1).adapter_path).about
     assert "trigger" not in about and about["triggers"] == ["aa", "bb"]
-    assert "several trigger words (aa, bb)" in capsys.readouterr().err
+    assert start_of(tmp_path / "run")["triggers"] == ["aa", "bb"]
 
 
 @pytest.mark.parametrize("size", ["epochs", "max_steps", "batch_size", "gradient_accumulation", "warmup_steps"])
@@ -146,14 +147,55 @@ def test_an_absurd_size_starts_at_once(configure, songs, size):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--epochs 1e15", "checkpoints need"),
+        ("--epochs 1e15 --save-every 10", "checkpoints need"),
         ("--epochs 1e300", "at most 9223372036854775807"),
         ("--noise-draws 1e9", "at most 1000"),
         ("--dataset-repeats 10000", "at most 9999"),
-        ("--dataset-repeats 9999 --song-repeats", "limit of 10,000,000 songs"),
+        ("--dataset-repeats 9999 --song-repeats", "limit of 10,000,000"),
     ],
 )
 def test_an_absurd_size_is_refused_at_a_stated_limit(cli, flags, songs, words, message):
     edit_song(songs / "song_0000.pt", metadata={"repeat": 9999})
     status, _, err = cli(*flags, *words.split())
     assert status == 2 and message in err
+
+
+SHARING_AUDIO = {
+    "two formats": [{"filename": "s1.mp3", "song_id": "lossy"}, {"filename": "S1.flac", "song_id": "lossless"}],
+    "one group": [{"song_id": "a", "song_group": "same"}, {"song_id": "b", "song_group": "same"}],
+    "a track and its recording": [{"song_id": "track", "recording_id": "set"}, {"song_id": "set"}],
+}
+
+
+@pytest.mark.parametrize("pair", SHARING_AUDIO)
+def test_what_shares_audio_stays_on_one_side(songs, pair):
+    names = ["song_0000.pt", "song_0001.pt"]
+    for name, metadata in zip(names, SHARING_AUDIO[pair], strict=True):
+        edit_song(songs / name, metadata=metadata)
+    checked, _ = read_songs(songs)
+    splits = [choose_held_out(checked, share, seed, NOTHING_LEARNED) for seed in range(20) for share in (0.2, 0.4)]
+    assert all(len({song.name for song in split} & set(names)) != 1 for split in splits)
+
+
+def test_a_track_that_was_held_out_is_no_longer_once_its_whole_recording_is_learned(fit, songs, tmp_path):
+    for number, path in enumerate(songs.glob("*.pt")):
+        edit_song(path, metadata={"song_id": f"track {number}", "recording_id": "live set"})
+    uncut = write_songs(tmp_path / "uncut", [50], 64, seed=7)
+    edit_song(uncut / "song_0000.pt", metadata={"song_id": "live set", "filename": "set.flac"})
+    fit("first", max_steps=1, val_split=0.2)
+    second = fit("second", tensor_dir=uncut, init_from=tmp_path / "first/final", max_steps=1).adapter_path
+    add_songs(songs, 2, seed=1)
+    fit(init_from=second, val_split=0.2, max_steps=1)
+    assert [name[:3] for name in held_out(tmp_path / "run")] == ["new"]
+
+
+def test_no_adapter_holds_anything_of_the_songs_and_a_copy_has_an_unknown_past(fit, tmp_path):
+    fit("first", val_split=0.2, ema_decay=0.5)
+    learned = start_of(tmp_path / "first")["learned"]
+    files = [path for path in (tmp_path / "first").rglob("*.safetensors") if path.name != "state.safetensors"]
+    marks = [mark.encode() for mark in learned["songs"] + learned["held_out"]]
+    assert len(files) >= 4 and marks and not any(mark in file.read_bytes() for file in files for mark in marks)
+    shared = shutil.copytree(tmp_path / "first/final", tmp_path / "shared")
+    for name, first in {"inside": tmp_path / "first/checkpoints/step_000004/ema", "copy": shared}.items():
+        fit(name, init_from=first, val_split=0.2, max_steps=1)
+        assert start_of(tmp_path / name)["split_is_trusted"] == (name == "inside")

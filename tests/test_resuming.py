@@ -10,7 +10,6 @@ import torch
 
 import acestep_lora
 from acestep_lora import InputError, train
-from acestep_lora.run_folder import Saver
 from acestep_lora.tools.synthetic import write_model, write_songs
 from helpers import (
     TINY,
@@ -51,7 +50,7 @@ def test_resumed_equals_unbroken(configure, fit, tmp_path, seed):
         "max_steps": 7,
         "target_modules": ["q_proj"],
     }
-    settings |= rng.choice([{}, {"val_split": 0.2, "val_every": 3}])
+    settings |= rng.choice([{}, {"val_split": 0.2, "val_every": 3}, {"val_every": 2}])
     fit("unbroken", **settings)
     for step in sorted(rng.sample(range(1, 7), 2)):
         plan = {"gradient_checkpointing": rng.random() < 0.5, "offload_layers": rng.choice([0, 2])}
@@ -83,7 +82,7 @@ def test_another_run_is_refused_by_its_difference(fit, songs, tmp_path):
         ({"rank": 5}, "--rank was 4 and is now 5"),
         ({"seed": 7}, "--seed was 42 and is now 7"),
         ({"adapter_type": "lokr"}, "--adapter-type was lora"),
-        ({"target_mlp": True}, "target modules differ"),
+        ({"target_mlp": False}, "target modules differ"),
         ({"gradient_accumulation": 3}, "an update had 2 songs"),
         ({"model": write_model(tmp_path / "other", TINY, seed=9)}, "base model"),
         ({"tensor_dir": fewer}, "songs missing: song_0001.pt"),
@@ -156,12 +155,12 @@ def test_on_resuming_what_is_unset_comes_from_the_checkpoint(configure, fit, tmp
 @pytest.mark.parametrize(
     ("owner", "name", "call", "saved_step"),
     [
-        (acestep_lora, "accumulate", 5, 3),  # the first call is the rehearsal's
+        (acestep_lora, "accumulate", 4, 3),
         (torch.amp.GradScaler, "step", 3, 3),
         (acestep_lora, "step_line", 2, 2),
         (acestep_lora, "validation_pass", 19, 2),
-        (Saver, "save_adapter", 2, 2),
-        (Saver, "save_checkpoint", 1, 2),
+        (acestep_lora, "save_adapter", 2, 2),
+        (acestep_lora, "save_checkpoint", 1, 2),
     ],
 )
 def test_ctrl_c_anywhere_saves_a_whole_step_that_resumes_exactly(
@@ -212,3 +211,40 @@ def test_a_hosts_own_interrupt_handler_is_never_replaced(configure, monkeypatch)
             assert train(configure(max_steps=1)).finished
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_prodigy_finds_a_rate_and_resumes_exactly(configure, fit, tmp_path, precision):
+    pytest.importorskip("prodigyopt")
+    settings = {"optimizer_type": "prodigy", "lr": None, "max_steps": 30, "precision": precision}
+    fit("unbroken", **settings)
+    rates = [line["lr"] for line in metrics(tmp_path / "unbroken")]
+    assert max(rates) > 10 * rates[3]  # the warm-up is over by then
+    train(configure(**settings), listeners=[stop_after(17)])
+    fit(resume_from="latest", **settings)
+    last = "checkpoints/step_000030"
+    assert snapshot(tmp_path / "run" / last) == snapshot(tmp_path / "unbroken" / last)
+
+
+class Slowing(torch.optim.RMSprop):
+    """Keeps a number and a tensor in its groups, as schedule-free optimizers do."""
+
+    def step(self):
+        for group in self.param_groups:
+            group["eps"] *= 3
+            group["count"] = group.get("count", torch.zeros(())) + 1
+            group["params"][0].grad /= group["count"]
+        super().step()
+
+
+def test_any_optimizer_put_into_the_loop_resumes_exactly(configure, fit, monkeypatch):
+    monkeypatch.setattr(acestep_lora, "make_optimizer", lambda weights, config: Slowing(weights, 1e-3, momentum=0.9))
+    train(configure(), listeners=[stop_after(3)])
+    assert same_adapter(fit(resume_from="latest").adapter_path, fit("unbroken").adapter_path)
+
+
+def test_a_changed_weight_decay_counts_on_resuming(configure, fit):
+    for name in ("kept", "changed"):
+        train(configure(name), listeners=[stop_after(3)])
+    changed = fit("changed", resume_from="latest", weight_decay=5)
+    assert not same_adapter(changed.adapter_path, fit("kept", resume_from="latest").adapter_path)
