@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...base_model import fill
+from ...base_model import Source, fill
 from ...console import InputError
 from ...decoder import LATENT_CHANNELS, ModelConfig
-from .conditioning import Conditioner
+from .conditioning import Conditioner, encoder_fields
 from .encoder import Encoder, context_for, encoder_sizes
-from .parts import stamp
+from .parts import read_silence, silence_file, stamp
 
 FRAMES_A_CODE = 5
 LEVELS = (8, 8, 8, 5, 5, 5)  # a code is a number with six digits, each in its own base
@@ -89,7 +89,7 @@ class HintModel(nn.Module):
         """[T, 64] -> a code for each five frames, on the CPU. Silence completes the last five."""
         frames = torch.cat([latents.float().cpu(), self.silence[: -len(latents) % FRAMES_A_CODE]])
         groups = frames.unflatten(0, (-1, FRAMES_A_CODE))
-        device = self.detokenizer.special_tokens.device
+        device = self.tokenizer.audio_acoustic_proj.weight.device
         return torch.cat([self.tokenizer(part.to(device)).cpu() for part in groups.split(CODES_A_PASS)])
 
     @torch.no_grad()
@@ -107,12 +107,14 @@ class HintModel(nn.Module):
         return context_for(self.hints(latents), len(latents))
 
 
-class Hinter:
+class HintWeights:
     """Finds and checks its tensors at once, and loads them only when asked."""
 
-    def __init__(self, conditioner: Conditioner) -> None:
-        self.conditioner = conditioner
-        model = conditioner.model
+    def __init__(self, model: Source, fields: dict[str, Any], silence: Tensor, device: torch.device) -> None:
+        self.model = model
+        self.fields = fields
+        self.silence = silence
+        self.device = device
         shapes = {name: tuple(weight.shape) for name, weight in self.empty_model().named_parameters()}
         if missing := [name for name in shapes if name not in model.index]:
             raise InputError(
@@ -126,11 +128,32 @@ class Hinter:
 
     def empty_model(self) -> HintModel:
         with torch.device("meta"):
-            return HintModel(self.conditioner.model.config, self.conditioner.fields, self.conditioner.silence)
+            return HintModel(self.model.config, self.fields, self.silence)
+
+    def load_tokenizer(self) -> HintModel:
+        """The half that makes codes. In fp32, because rounding to codes makes small errors large."""
+        network = self.empty_model()
+        fill(network.tokenizer, self.model, "tokenizer.", self.device, torch.float32)
+        return network
 
     def load(self) -> HintModel:
-        """In fp32, because rounding to codes makes small errors large."""
-        network = self.empty_model()
-        for name, part in network.named_children():
-            fill(part, self.conditioner.model, f"{name}.", self.conditioner.device, torch.float32)
+        network = self.load_tokenizer()
+        fill(network.detokenizer, self.model, "detokenizer.", self.device, torch.float32)
         return network
+
+
+def find_hint_weights(model: Source, checkpoint_dir: str | None, device: torch.device) -> HintWeights:
+    """Without a Conditioner, which would download the text encoder."""
+    try:
+        fields = encoder_fields(model)
+    except KeyError as error:
+        raise InputError(f"{model} has no encoders (it lacks {error}); give --model a whole model") from error
+    return HintWeights(model, fields, read_silence(silence_file(model, checkpoint_dir)), device)
+
+
+class Hinter(HintWeights):
+    """Those of a Conditioner's model."""
+
+    def __init__(self, conditioner: Conditioner) -> None:
+        super().__init__(conditioner.model, conditioner.fields, conditioner.silence, conditioner.device)
+        self.conditioner = conditioner
