@@ -10,7 +10,7 @@ from acestep_lora.base_model import find_model
 from acestep_lora.console import InputError
 from acestep_lora.tools.encoders import hints
 from acestep_lora.tools.encoders.conditioning import Conditioner
-from acestep_lora.tools.encoders.hints import Hinter, HintModel
+from acestep_lora.tools.encoders.hints import Hinter, HintModel, find_hint_weights
 from acestep_lora.tools.songs.prompts import SongText
 from acestep_lora.tools.synthetic import REAL_2B, REAL_XL, config_of, write_songs
 from helpers import distance
@@ -49,6 +49,14 @@ def test_a_comfyui_file_gives_the_official_hints_too(reference, name, tmp_path):
     save_file(tensors, tmp_path / "aio.safetensors")
     shutil.copy(folder / "silence_latent.pt", tmp_path)
     assert_official(Hinter(conditioner_of(tmp_path / "aio.safetensors", folder.parent)).load(), reference, name)
+
+
+@pytest.mark.parametrize("name", ["acestep-v15-turbo", "acestep-v15-xl-base"])
+def test_the_tokenizer_alone_gives_the_official_codes(reference, name):
+    expected = load_file(reference / "expected/hints.safetensors")
+    network = find_hint_weights(find_model(str(reference / "checkpoints" / name)), None, CPU).load_tokenizer()
+    assert torch.equal(network.codes(expected[f"{name}.latents"]), expected[f"{name}.codes"])
+    assert all(weight.is_meta for weight in network.detokenizer.parameters())
 
 
 @pytest.mark.parametrize(("size", "fields"), [("2b", REAL_2B), ("xl", REAL_XL)])

@@ -16,7 +16,7 @@ librosa = pytest.importorskip("librosa")
 numba = pytest.importorskip("numba")
 pytest.importorskip("av")
 
-from acestep_lora.tools.describe import drafts, music  # noqa: E402
+from acestep_lora.tools.describe import draft_file, music  # noqa: E402
 from benchmarks import describe as made_up  # noqa: E402
 
 VERSE = ["The river runs beside the old stone wall.", "I walk alone and watch the morning light."]
@@ -98,7 +98,9 @@ def test_only_what_is_lacking_and_clear_is_drafted(cli, album, rng):
 )
 def test_an_edited_draft_stays(cli, album, edit):
     path = album / "a.1.draft.TXT"
-    path.write_text(edit(drafts.extended(drafts.HEADER, {"bpm": "104", "key": "D major"})), "utf-16", newline="\r\n")
+    path.write_text(
+        edit(draft_file.extended(draft_file.HEADER, {"bpm": "104", "key": "D major"})), "utf-16", newline="\r\n"
+    )
     before = path.read_bytes()
     assert cli("describe", album).status == 0 and path.read_bytes() == before
     assert len(os.listdir(album)) == 2
@@ -106,7 +108,7 @@ def test_an_edited_draft_stays(cli, album, edit):
 
 def test_a_draft_grows_around_an_edit_made_meanwhile(cli, album, monkeypatch):
     def edit_while_listening(audio):
-        (album / "a.1.draft.txt").write_text(drafts.HEADER + "BPM : 52\nLyrics:\nmy ówn words", encoding="utf-8")
+        (album / "a.1.draft.txt").write_text(draft_file.HEADER + "BPM : 52\nLyrics:\nmy ówn words", encoding="utf-8")
         return 104
 
     monkeypatch.setattr(music, "tempo_of", edit_while_listening)
@@ -146,6 +148,20 @@ def test_whisper_out_of_memory_gives_the_remedy(cli, album, monkeypatch, stage):
     assert "out of memory" in err and "--device cpu" in err
 
 
+@pytest.mark.parametrize(
+    ("given", "drafted"), [("", ["lyrics:", "[Instrumental]"]), ("lyrics: la la", [])], ids=["no lyrics", "no language"]
+)
+def test_no_words_make_an_instrumental_and_whisper_listens_only_once(cli, album, monkeypatch, given, drafted):
+    from acestep_lora.tools.describe import lyrics
+
+    (album / "a.1.txt").write_text(f"caption: mine\nbpm: 90\nkey: Am\n{given}")
+    monkeypatch.setattr(lyrics, "Whisper", lambda *arguments: SimpleNamespace(hear=lambda *arguments: lyrics.Heard()))
+    assert cli("describe", album, "--lyrics").status == 0
+    assert values_in(album / "a.1.draft.txt") == drafted
+    monkeypatch.delattr(lyrics, "Whisper")
+    assert cli("describe", album, "--lyrics").status == 0
+
+
 def test_remarks_and_credits_are_no_lyrics():
     from acestep_lora.tools.describe.lyrics import cleaned
 
@@ -163,9 +179,10 @@ def test_words_are_drafted_after_a_long_intro_and_none_over_music(cli, album, rn
     song = 0.1 * made_up.play(made_up.Piece(104, 2, "major"), 40, rng)
     song[31 * music.RATE :][: len(voice)] += voice
     save(album / "sung.wav", song)
-    (album / "sung.draft.txt").write_text(drafts.extended(drafts.HEADER, {"bpm": "52", "key": "B minor"}))
+    (album / "sung.draft.txt").write_text(draft_file.extended(draft_file.HEADER, {"bpm": "52", "key": "B minor"}))
     status, out, _ = cli("describe", album, "--lyrics", "--whisper-model", whisper, "--device", "cpu")
-    assert status == 0 and "a.1.wav: bpm 104, key D major, no clear language, no clear lyrics" in out
+    assert status == 0 and "a.1.wav: no clear language, no words, so an instrumental" in out
+    assert values_in(album / "a.1.draft.txt") == ["bpm: 104", "key: D major", "lyrics:", "[Instrumental]"]
     lines = values_in(album / "sung.draft.txt")
     assert lines[:4] == ["bpm: 52", "key: B minor", "language: en", "lyrics:"]
     heard = " ".join(lines[4:]).lower().split()
@@ -176,7 +193,7 @@ def test_words_are_drafted_after_a_long_intro_and_none_over_music(cli, album, rn
 def test_prepare_reads_a_draft_below_what_a_person_gave(cli, album):
     cli("describe", album)
     path = album / "a.1.draft.txt"
-    path.write_text(drafts.extended(path.read_text(), {"language": "de", "lyrics": "Key: to my heart\nla la"}))
+    path.write_text(draft_file.extended(path.read_text(), {"language": "de", "lyrics": "Key: to my heart\nla la"}))
     (album / "a.1.txt").write_text("caption: mine\nbpm: 52")
     (entry,) = read_song_folder(album)
     expected = SongText(caption="mine", lyrics="Key: to my heart\nla la", bpm=52, keyscale="D major", language="de")

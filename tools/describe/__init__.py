@@ -1,1 +1,1 @@
-"""Drafting what songs lack: their tempo, key, language and lyrics."""
+"""Drafting what songs lack: their caption, tempo, key, language and lyrics."""

@@ -1,169 +1,186 @@
-"""Drafts the tempo, key and lyrics that songs lack, in NAME.draft.txt beside each song. `prepare` reads these files."""
+"""Drafts the caption, tempo, key and lyrics that songs lack, in NAME.draft.txt beside each song, for `prepare`."""
 
 import argparse
-import os
-import re
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+import torch
+from huggingface_hub.utils import HFValidationError, validate_repo_id
+
+from ...base_model import install_folder
 from ...cli import require_extra
-from ...console import InputError, RunError, inline, listing, say, warn
+from ...console import InputError, RunError, inline, listing, progress_bar, say, warn
 from ...device import choose_device, is_out_of_memory
-from ...files import read_text, write_text
-from ..arguments import add_device_flag, add_encoding_flag, command_parser, user_path
-from ..songs.audio import SAMPLE_RATE, read_audio
-from ..songs.languages import CODE_OF
-from ..songs.record import Entry, meaning
-from ..songs.sidecars import DRAFT_SUFFIX, read_song_folder
+from ...files import write_text
+from ..arguments import add_device_flag, add_encoding_flag, add_model_flags, command_parser, user_path
+from ..encoders.conditioning import release
+from ..encoders.parts import require_audio_extra
+from ..songs.record import Entry
+from ..songs.sidecars import read_song_folder
+from .captions import DEFAULT_SIZE, PLANNERS, planner_name
+from .draft_file import draft_path, extended, open_keys, read_draft, with_miss_note
+from .stages import DEFAULT_MODEL, DEFAULT_WHISPER, NO_WORDS, Listen, Stage, stages_for, wants_captions, wants_lyrics
 
-if TYPE_CHECKING:
-    from .lyrics import Whisper
+# The keys of a draft, each with its name in a song's record.
+FIELD_OF = {"caption": "caption", "bpm": "bpm", "key": "keyscale", "language": "language", "lyrics": "lyrics"}
 
-DEFAULT_WHISPER = "openai/whisper-large-v3-turbo"
-# The keys of a draft in their order, each with its name in a song's record.
-FIELD_OF = {"bpm": "bpm", "key": "keyscale", "language": "language", "lyrics": "lyrics"}
-HEADER = """\
-# This is a draft that `describe` estimated from the audio. Listen, and correct or delete what is wrong.
-# The song's tags and its other files win over it. `describe` keeps your edits, and drafts each value only once.
-# Drafted so far:
-"""
-DRAFTED_LINE = re.compile(r"^# Drafted so far:(.*)$", re.MULTILINE)
-KEYED_LINE = re.compile(r"^[ \t]*(\w+)[ \t]*:", re.MULTILINE)
-LYRICS_LINE = re.compile(r"^[ \t]*lyrics?[ \t]*:", re.MULTILINE | re.IGNORECASE)
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that `describe` does not share with `prepare`."""
+    add = parser.add_argument
+    add("--captions", action="store_true", help="also draft a caption, with the official app's planner")
+    sizes = ", ".join(PLANNERS)
+    add("--caption-model", help=f"its size ({sizes}) or folder; implies --captions (default: {DEFAULT_SIZE})")
+    add("--lyrics", action="store_true", help="also draft the words and their language, with Whisper")
+    add("--whisper-model", help=f"a name on the Hub or a folder; implies --lyrics (default: {DEFAULT_WHISPER})")
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
     parser = command_parser("describe", __doc__)
-    add = parser.add_argument
-    add("folder", metavar="AUDIO_DIR", type=user_path, help="the songs")
-    add("--lyrics", action="store_true", help="also draft the words and their language, with Whisper")
-    add("--whisper-model", help=f"a name on the Hub or a folder; implies --lyrics (default: {DEFAULT_WHISPER})")
-    add("--dataset-json", type=user_path, help="the official app's dataset file; its values count as given")
+    parser.add_argument("folder", metavar="AUDIO_DIR", type=user_path, help="the songs")
+    add_flags(parser)
+    add_model_flags(parser, DEFAULT_MODEL)
+    parser.add_argument("--dataset-json", type=user_path, help="the official app's dataset; its values count as given")
     add_encoding_flag(parser)
     add_device_flag(parser)
     return parser.parse_args(arguments)
 
 
-def draft_path(song: Path) -> Path:
-    """`prepare` reads a draft whose suffix is in capitals too, so no second one may appear beside it."""
-    for name in os.listdir(song.parent):
-        if name.startswith(song.stem) and name.removeprefix(song.stem).lower() == DRAFT_SUFFIX:
-            return song.with_name(name)
-    return song.with_name(song.stem + DRAFT_SUFFIX)
+def check_whisper_model(name: str) -> None:
+    folder = Path(name).expanduser()
+    if (folder / "config.json").is_file():
+        return
+    with contextlib.suppress(HFValidationError):
+        if not folder.is_dir():
+            validate_repo_id(name)
+            return
+    raise InputError(
+        f"--whisper-model {inline(name)} cannot be loaded; name a Whisper model on the Hub, or a folder with its "
+        "config.json"
+    )
 
 
-def read_draft(song: Path) -> str:
-    return read_text(draft_path(song)) if draft_path(song).exists() else HEADER
-
-
-def open_keys(draft: str) -> list[str]:
-    """The keys that may be added. One that was drafted and is gone was deleted by a person, and stays away."""
-    drafted = DRAFTED_LINE.search(draft)
-    if not drafted:
-        return []
-    taken = re.findall(r"\w+", drafted[1]) + KEYED_LINE.findall(draft.lower())
-    return [key for key in FIELD_OF if key not in taken]
-
-
-def extended(draft: str, values: dict[str, str]) -> str:
-    """Changes no line but the list of what was drafted. All after `lyrics:` is lyrics, so that key stays last."""
-    draft = DRAFTED_LINE.sub(lambda line: " ".join([line[0].rstrip(), *values]), draft, count=1)
-    if not draft.endswith("\n"):
-        draft += "\n"
-    lyrics_line = LYRICS_LINE.search(draft)
-    place = lyrics_line.start() if lyrics_line else len(draft)
-    lines = [f"lyrics:\n{value}\n" if key == "lyrics" else f"{key}: {value}\n" for key, value in values.items()]
-    return draft[:place] + "".join(lines) + draft[place:]
-
-
-def is_instrumental(entry: Entry) -> bool:
-    return not entry.has_lyrics and (entry.is_marked_instrumental or "lyrics" in entry.fields)
-
-
-def lacking_keys(entry: Entry, with_lyrics: bool) -> list[str]:
-    wanted = list(FIELD_OF) if with_lyrics and not is_instrumental(entry) else ["bpm", "key"]
-    return [key for key in wanted if not entry.fields.get(FIELD_OF[key])]
-
-
-def estimate(entry: Entry, keys: list[str], whisper: "Whisper | None") -> dict[str, str]:
-    """The values of those keys that are clear."""
-    from .music import key_of, mono, tempo_of
-
-    audio = mono(read_audio(entry.path).numpy(), SAMPLE_RATE)
-    found: dict[str, object] = {}
-    if "bpm" in keys:
-        found["bpm"] = tempo_of(audio)
-    if "key" in keys:
-        found["key"] = key_of(audio)
-    if whisper and ("language" in keys or "lyrics" in keys):
-        given_language = meaning("language", entry.fields.get("language", ""))
-        heard = whisper.hear(audio, given_language)
-        found["language"] = CODE_OF.get(heard.language)  # Whisper knows more languages than the model
-        found["lyrics"] = "\n".join(heard.lines)
-    return {key: str(found[key]) for key in keys if found.get(key)}
-
-
-def summary(key: str, values: dict[str, str]) -> str:
-    if key not in values:
-        return f"no clear {key}"
-    return f"lyrics of {len(values[key].splitlines())} lines" if key == "lyrics" else f"{key} {values[key]}"
-
-
-def describe_song(entry: Entry, lacking: list[str], whisper: "Whisper | None") -> str:
-    """Writes or extends the song's draft, and returns what to tell of it."""
-    if entry.problem:
-        raise InputError(entry.problem)
-    if not lacking:
-        return "lacks nothing"
-    keys = [key for key in lacking if key in open_keys(read_draft(entry.path))]
-    if not keys:
-        return f"its draft stays as it is; delete that file to draft {', '.join(lacking)} again"
-    values = estimate(entry, keys, whisper)
-    # Listening takes a while, in which a person may have edited the draft.
-    draft = read_draft(entry.path)
-    values = {key: value for key, value in values.items() if key in open_keys(draft)}
-    if values:
-        write_text(draft_path(entry.path), extended(draft, values))
-    return ", ".join(summary(key, values) for key in keys)
-
-
-def describe_folder(options: argparse.Namespace) -> None:
-    with_lyrics = options.lyrics or options.whisper_model is not None
-    require_extra("describe", ["av", "librosa", *(["transformers"] if with_lyrics else [])], "`describe`")
+def check(options: argparse.Namespace) -> None:
+    """The extras and the flags, as far as they can be judged without a download."""
+    require_extra("describe", ["av", "librosa", *(["transformers"] if wants_lyrics(options) else [])], "`describe`")
     if not options.folder.is_dir():
         raise InputError(f"{options.folder} is not a folder; name the folder that holds the songs")
-    entries = read_song_folder(options.folder, options.dataset_json, options.encoding)
-    if not entries:
-        raise InputError(f"{options.folder} holds no songs; name the folder of the audio files")
-
-    whisper = None
-    if any({"language", "lyrics"} & set(lacking_keys(entry, with_lyrics)) for entry in entries):
-        from .lyrics import Whisper
-
-        whisper = Whisper(options.whisper_model or DEFAULT_WHISPER, choose_device(options.device))
-    failed = []
-    for number, entry in enumerate(entries, 1):
-        try:
-            outcome = describe_song(entry, lacking_keys(entry, with_lyrics), whisper)
-        except InputError as error:
-            warn(f"{inline(entry.name)}: {error}")
-            failed.append(entry.name)
-        else:
-            say(f"{number}/{len(entries)} {inline(entry.name)}: {outcome}")
-    if any(draft_path(entry.path).exists() for entry in entries if not entry.problem):
-        say("These are drafts. Check NAME.draft.txt beside each song, and then run `prepare`.")
-    if failed:
-        raise InputError(f"{listing(failed)} could not be described, for the reasons above")
+    if wants_captions(options):
+        require_audio_extra("describe --captions")
+        install_folder(options.checkpoint_dir)
+        planner_name(options.caption_model or DEFAULT_SIZE)
+    if options.whisper_model:
+        check_whisper_model(options.whisper_model)
 
 
-def main(arguments: list[str]) -> int:
+@dataclass
+class Song:
+    entry: Entry
+    place: str  # such as 3/20
+    keys: list[str]  # those to draft
+    has_failed: bool = False
+
+    def keys_in(self, stage: Stage) -> list[str]:
+        return [key for key in stage.keys if key in self.keys]
+
+    def tell(self, outcome: str) -> None:
+        say(f"{self.place} {inline(self.entry.name)}: {outcome}")
+
+
+@contextlib.contextmanager
+def left_out_if_bad(song: Song) -> Iterator[None]:
     try:
-        describe_folder(parse(arguments))
+        yield
+    except InputError as error:
+        warn(f"{inline(song.entry.name)}: {error}")
+        song.has_failed = True
+
+
+def lacks(entry: Entry, key: str) -> bool:
+    is_instrumental = not entry.has_lyrics and (entry.is_marked_instrumental or "lyrics" in entry.fields)
+    if is_instrumental and key in ("language", "lyrics"):
+        return False
+    return not entry.fields.get(FIELD_OF[key])
+
+
+def plan(song: Song, stages: list[Stage]) -> None:
+    """Chooses the song's keys, and says why if there are none."""
+    if song.entry.problem:
+        raise InputError(song.entry.problem)
+    lacking = [key for stage in stages for key in stage.keys if lacks(song.entry, key)]
+    if not lacking:
+        song.tell("lacks nothing")
+        return
+    draft = read_draft(song.entry.path)
+    song.keys = [key for stage in stages for key in open_keys(draft, stage.keys, stage.model) if key in lacking]
+    if not song.keys:
+        song.tell(f"its draft stays as it is; delete that file to draft {', '.join(lacking)} again")
+
+
+def summary(key: str, value: object) -> str:
+    if not value:
+        return "the planner's answer has no caption" if key == "caption" else f"no clear {key}"
+    if key != "lyrics":
+        return f"{key} {value}"
+    return "no words, so an instrumental" if value == NO_WORDS else f"lyrics of {len(str(value).splitlines())} lines"
+
+
+def describe_song(song: Song, stage: Stage, listen: Listen) -> None:
+    found = listen(song.entry, song.keys_in(stage))
+    # Listening takes a while, in which a person may have edited the draft.
+    before = read_draft(song.entry.path)
+    keys = open_keys(before, song.keys_in(stage), stage.model)
+    draft = before
+    for key in keys:
+        if found[key]:
+            draft = extended(draft, {key: str(found[key])})
+        elif stage.model:
+            draft = with_miss_note(draft, stage.model, key)
+    if draft != before:
+        write_text(draft_path(song.entry.path), draft)
+    song.tell(", ".join(summary(key, found[key]) for key in keys) or "its draft stays as it is")
+
+
+def run_stage(stage: Stage, songs: list[Song], device: torch.device) -> None:
+    waiting = [song for song in songs if not song.has_failed and song.keys_in(stage)]
+    if not waiting:
+        return
+    say(f"{stage.title}: listening to {len(waiting)} of {len(songs)} songs")
+    try:
+        listen = stage.load(device)
+        for song in progress_bar(waiting, stage.title, unit="song"):
+            with left_out_if_bad(song):
+                describe_song(song, stage, listen)
     except (RuntimeError, MemoryError, OSError) as error:
         if not is_out_of_memory(error):
             raise
-        raise RunError(
-            "out of memory; close other programs, or add --device cpu or --whisper-model openai/whisper-small. "
-            "The drafts so far are kept"
-        ) from error
+        raise RunError(f"out of memory; {stage.less_memory}. The drafts so far are kept") from error
+
+
+def run(options: argparse.Namespace) -> list[str]:
+    """Takes options that `check` has passed. Returns the songs that could not be read, each named in a warning."""
+    device = choose_device(options.device)
+    entries = read_song_folder(options.folder, options.dataset_json, options.encoding)
+    if not entries:
+        raise InputError(f"{options.folder} holds no songs; name the folder of the audio files")
+    stages = stages_for(options)
+    songs = [Song(entry, f"{number}/{len(entries)}", keys=[]) for number, entry in enumerate(entries, 1)]
+    for song in songs:
+        with left_out_if_bad(song):
+            plan(song, stages)
+    for stage in stages:
+        run_stage(stage, songs, device)
+        release(device)
+    if any(draft_path(entry.path).exists() for entry in entries if not entry.problem):
+        say("These are drafts, which `prepare` reads. Check NAME.draft.txt beside each song.")
+    return [song.entry.name for song in songs if song.has_failed]
+
+
+def main(arguments: list[str]) -> int:
+    options = parse(arguments)
+    check(options)
+    if failed := run(options):
+        raise InputError(f"{listing(failed)} could not be described, for the reasons above")
     return 0
