@@ -12,7 +12,7 @@ from torch import Tensor
 from ...base_model import Source, find_model
 from ...console import InputError, inline
 from ...device import emulates, is_out_of_memory
-from ...files import TensorFile
+from ...files import TensorFile, read_json, read_text
 from ..encoders.conditioning import release
 from ..encoders.hints import find_hint_weights
 from ..encoders.parts import VAE_FOLDER, find_part
@@ -25,7 +25,7 @@ INSTRUCTION = "# Instruction\nUnderstand the given musical conditions and descri
 CODE_TOKEN_START = "<|audio_code_"
 LONGEST_SECONDS = 600  # bounds the memory
 MOST_ANSWER_TOKENS = 512  # twice what a prompt can hold of a caption
-END_OF_FIELDS = "</think>"
+END_OF_FIELDS = re.compile(r"</think>|<\|im_end\|>|<\|endoftext\|>")
 # A caption goes on over indented lines, so only a line that is not indented shows that it is whole.
 WHOLE_CAPTION = re.compile(r"^caption:(.*?)\n\S", re.MULTILINE | re.DOTALL)
 REMEDY = f"give --caption-model a size ({', '.join(PLANNERS)}) or a whole acestep-5Hz-lm folder"
@@ -51,11 +51,13 @@ def find_planner(name: str, checkpoint_dir: str | None, model: Source) -> Source
     return source
 
 
-def local_folder(source: Source) -> Path:
-    """Downloads the files that the planner needs, among which is no code, and checks that its weights are whole."""
-    source.file("tokenizer.json")
-    source.file("tokenizer_config.json")
-    source.file("chat_template.jinja", "tokenizer_config.json")  # the template is in either
+def chat_template(source: Source) -> str | None:
+    path = source.file("chat_template.jinja", "tokenizer_config.json")
+    return read_text(path) if path.suffix == ".jinja" else read_json(path).get("chat_template")
+
+
+def weights_folder(source: Source) -> Path:
+    """Downloads the weights and their config, but no code, and checks that the files are whole."""
     for shard in sorted(set(source.index.values())):
         TensorFile(source.file(shard))
     return source.file("config.json").parent
@@ -74,8 +76,9 @@ def unquoted(value: str) -> str:
 
 def caption_in(answer: str) -> str | None:
     """None while more of the answer is needed, and empty if it has no caption."""
-    fields, end, _ = answer.partition(END_OF_FIELDS)
-    if found := WHOLE_CAPTION.search(f"{fields}\n{end}"):
+    end = END_OF_FIELDS.search(answer)
+    fields = f"{answer[: end.start()]}\n{end[0]}" if end else answer
+    if found := WHOLE_CAPTION.search(fields):
         return " ".join(unquoted(found[1].strip()).split())
     return "" if end else None
 
@@ -84,17 +87,19 @@ class Planner:
     """Finds its files and reads its vocabulary at once. Its weights are in memory only while it answers."""
 
     def __init__(self, source: Source, device: torch.device) -> None:
-        from transformers import AutoTokenizer
+        from transformers import PreTrainedTokenizerFast
 
         self.source = source
         self.device = device
-        self.folder = local_folder(source)
-        with self.loading():
-            self.tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        template = chat_template(source)
+        tokenizer_file = str(source.file("tokenizer.json"))
+        with self.loading():  # from_pretrained would take most of a minute to register the codes a second time
+            self.tokenizer = PreTrainedTokenizerFast(tokenizer_file=tokenizer_file, chat_template=template)
         vocabulary = self.tokenizer.get_vocab()
         self.code_tokens = [number for word, number in vocabulary.items() if word.startswith(CODE_TOKEN_START)]
-        if not self.code_tokens or not self.tokenizer.chat_template:
+        if not self.code_tokens or not template:
             raise InputError(f"{source} is no planner, since it lacks the audio codes or a chat template; {REMEDY}")
+        self.folder = weights_folder(source)
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
@@ -138,10 +143,7 @@ class Planner:
         prompt = torch.tensor([self.prompt(codes)], device=self.device)
 
         def caption_so_far(tokens: Tensor) -> str | None:
-            answer = tokens[0, prompt.shape[1] :].tolist()
-            if answer[-1] == self.tokenizer.eos_token_id:
-                return caption_in(self.tokenizer.decode(answer[:-1]) + END_OF_FIELDS)
-            return caption_in(self.tokenizer.decode(answer))
+            return caption_in(self.tokenizer.decode(tokens[0, prompt.shape[1] :].tolist()))
 
         def is_settled(tokens: Tensor, scores: Tensor, **others: object) -> Tensor:
             return torch.tensor([caption_so_far(tokens) is not None], device=self.device)

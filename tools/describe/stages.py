@@ -13,7 +13,7 @@ from ..songs.record import Entry, meaning
 from .captions import DEFAULT_SIZE, Captioner, planner_name
 
 DEFAULT_MODEL = "turbo"
-DEFAULT_WHISPER = "openai/whisper-large-v3-turbo"
+DEFAULT_WHISPER = "openai/whisper-large-v3-turbo"  # the largest one's encoder, with a decoder that fits a home GPU
 NO_WORDS = "[Instrumental]"
 # From a song and the keys that it lacks to a value for each, or None where that is not clear.
 Listen = Callable[[Entry, list[str]], dict[str, object]]
