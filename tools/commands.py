@@ -14,6 +14,7 @@ COMMANDS = {
     "prepare": "songs.prepare",
     "sample": "sound.sample",
     "compare": "sound.compare",
+    "score": "adapters.score",
     "inspect": "inspect",
     "convert": "adapters.convert",
     "merge": "adapters.merge",

@@ -35,7 +35,8 @@ def main(arguments: list[str]) -> int:
         val_every=16,
     )
     train(config)
-    last = History.read(folder).validations[-1]
+    history = History.read(folder)
+    last = history.validations[history.step].plain
     say(f"The report is {folder / REPORT_FILE}")
     losses = f"{last.loss:.4f} with the adapter, {last.base_loss:.4f} for the base model"
     say(f"Held-out loss: {losses} ({last.gain:.0%} lower)")

@@ -8,7 +8,6 @@ from typing import Any
 
 from ..data import Song
 from ..settings import INFO_FILE, InputError, inline, say
-from .adapters.choice import note_on_choice
 from .adapters.facts import describe_adapter
 from .adapters.foreign import PEFT_PICKLE
 from .arguments import command_parser, user_path
@@ -21,11 +20,6 @@ def holds_an_adapter(path: Path) -> bool:
     return path.is_file() or any(any(path.glob(pattern)) for pattern in patterns)
 
 
-def choice_in(path: Path) -> dict[str, str]:
-    note = note_on_choice(path)
-    return {"as_an_adapter": note} if note else {}
-
-
 def hints_in(songs: list[Song]) -> dict[str, list[str]]:
     return {
         "songs_with_hints": [song.name for song in songs if song.has_hints],
@@ -36,14 +30,13 @@ def hints_in(songs: list[Song]) -> dict[str, list[str]]:
 def describe(path: Path) -> tuple[dict[str, Any], list[str]]:
     """The facts, and the tables that show a tensor folder's songs."""
     if (path / INFO_FILE).is_file():
-        facts = describe_run(path)
-        return facts | choice_in(path) if facts["final_adapter_step"] else facts, []
+        return describe_run(path), []
     if not path.exists():
         raise InputError(f"{path} does not exist; name a tensor folder, an adapter or a run")
     if path.suffix.lower() == ".pt" and path.is_file():
         raise InputError(f"{path} is a single tensor file; name its folder")
     if holds_an_adapter(path):
-        return describe_adapter(path) | choice_in(path), []
+        return describe_adapter(path), []
     tensors = TensorFacts(path)
     return tensors.as_dict() | hints_in(tensors.songs), tensors.tables()
 

@@ -8,28 +8,28 @@ from pathlib import Path
 import torch
 
 from ..acestep_lora import Event, Listener
-from ..settings import InputError, TrainConfig, require_extra, say, warn
+from ..settings import TrainConfig, require_extra, say, warn
+from .adapters.export import Export
 from .introduction import introduce
 from .peak_memory import PeakMemory
 from .readers import being_read
-from .report.history import History
+from .report.history import History, add_to_info
 from .report.page import write_report
-from .report.verdict import advice, planning, training_loss_rose, verdict
+from .report.verdict import choice_by_ear, verdict
 from .sound.previews import Evaluating, Previews
 
 REPORT_SECONDS = 30
 REPORT_TIME_SHARE = 0.02  # of the run's time, at most
 
 
-def conclude(history: History) -> None:
-    trigger = history.info.get("trigger")
-    say(f'Put the trigger word "{trigger}" in the caption.' if trigger else "Use a caption like those of your songs.")
-    has_verdict = history.validations or training_loss_rose(history)
-    if not (has_verdict and planning(history) in advice(history)):
-        say(planning(history))
-    say("In the official app, also turn the INT8 option off, or it refuses every adapter.")
-    if has_verdict:
-        say(f"{verdict(history)} {advice(history)}")
+def conclude(folder: Path, end: Event) -> None:
+    """Records how the run ended, for `report` and `inspect` too, and gives a finished run's verdict."""
+    if end["event"] != "end" or not folder.is_dir():
+        return
+    add_to_info(folder, outcome=end["outcome"], problem=end["problem"])
+    history = History.read(folder)
+    if history.is_finished:
+        say(f"{verdict(history)} {choice_by_ear(history)}".rstrip())
 
 
 class LiveReport:
@@ -43,29 +43,13 @@ class LiveReport:
     def __call__(self, event: Event) -> None:
         if not self.folder.is_dir():  # it was renamed or removed, which the run itself reports
             return
-        if event["event"] == "end":
-            history = self.write(event["outcome"])
-            if event["outcome"] in ("finished", "stopped_early"):
-                conclude(history)
-            return
         has_preview = event["event"] == "epoch" and self.sample_every and event["epoch"] % self.sample_every == 0
-        if has_preview or (event["event"], event["step"]) == ("step", 1) or time.monotonic() >= self.due:
-            self.due = time.monotonic() + REPORT_SECONDS
-            self.write()
-
-    def write(self, outcome: str = "training") -> History:
+        is_news = has_preview or event["event"] == "end" or (event["event"], event["step"]) == ("step", 1)
         started = time.monotonic()
-        history = History.read(self.folder)
-        history.outcome = outcome
-        try:
-            adapter = history.read_newest_adapter()
-        except (InputError, OSError):  # the run may have just pruned it
-            adapter = None
-        write_report(history, adapter)
-        seconds = time.monotonic() - started
-        if seconds > REPORT_SECONDS * REPORT_TIME_SHARE:
-            self.due = started + seconds / REPORT_TIME_SHARE
-        return history
+        if is_news or started >= self.due:
+            self.due = started + REPORT_SECONDS
+            write_report(History.read(self.folder))
+            self.due = max(self.due, started + (time.monotonic() - started) / REPORT_TIME_SHARE)
 
 
 class TensorBoard:
@@ -93,7 +77,7 @@ def harmless(listener: Listener, what: str) -> Listener:
         try:
             listener(event)
         except Exception as error:  # whatever went wrong here, the run is worth more
-            text = f"{what} failed, and training goes on: {error}"
+            text = f"{what} failed, which costs the run nothing: {error}"
             if text not in told:
                 warn(text)
                 told.add(text)
@@ -131,5 +115,9 @@ def listeners_for(config: TrainConfig, evaluating: Evaluating) -> list[Listener]
     if config.tensorboard:
         require_extra("tensorboard", ["tensorboard"], "--tensorboard")
         listeners.append(harmless(TensorBoard(config), "writing to TensorBoard"))
-    listeners.append(harmless(LiveReport(config), "writing the report"))
-    return listeners
+    return [
+        *listeners,
+        harmless(partial(conclude, Path(config.output_dir)), "the verdict"),
+        harmless(Export(config, evaluating), "updating export/"),
+        harmless(LiveReport(config), "writing the report"),
+    ]

@@ -1,4 +1,4 @@
-"""The README.md beside a converted adapter, which the Hub reads as a model card."""
+"""The README.md beside an exported or converted adapter, which the Hub reads as a model card."""
 
 import hashlib
 import os
@@ -12,6 +12,7 @@ from ...checkpoint import LOKR_FILE, LORA_FILE, AdapterWeights
 from ...decoder import MAIN_REPOSITORY, VARIANTS
 from ...settings import InputError, read_text
 from .facts import base_size, recorded, recorded_settings, targets_of, trigger_of
+from .playing import API_ADVICE, official_app_advice
 
 CARD_FILE = "README.md"
 KINDS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}
@@ -71,16 +72,12 @@ def base_line(adapter: AdapterWeights) -> str:
 
 
 def how_to_play(adapter: AdapterWeights, trigger: str, planning: str) -> list[str]:
-    official = (
-        "put the files into a folder with a name of its own and no dot in it, turn the INT8 option off, "
-        "and load that folder."
-    )
+    official = "put the files into a folder with a name of its own and no dot in it, and load that folder."
     comfyui = f"put `{LOKR_FILE if adapter.is_lokr else LORA_FILE}` into `models/loras`, under any name."
     if adapter.is_decomposed:
-        official += " Keep the strength at 1."
         comfyui = (
-            "it misreads this file. Run `acestep-lora convert FOLDER NAME.safetensors --for comfyui`, "
-            "and put the result into `models/loras`."
+            "it misreads this file. Put the single file from the run's `export/` into `models/loras`, "
+            "or make one with `acestep-lora convert FOLDER NAME.safetensors --for comfyui`."
         )
     diffusers = f'`pipeline.load_lora_weights(FOLDER, weight_name="{LORA_FILE}")`.'
     if adapter.is_lokr:
@@ -89,9 +86,9 @@ def how_to_play(adapter: AdapterWeights, trigger: str, planning: str) -> list[st
         diffusers = "it applies nothing from an adapter without `q_proj` or `k_proj`, such as this one."
     caption = f"Put {code(trigger)} in the caption." if trigger else "Describe the style in the caption."
     return [
-        f"{caption} {planning}",
+        f"{caption} {API_ADVICE} {planning}",
         "",
-        f"- **The official app:** {official}",
+        f"- **The official app:** {official} {official_app_advice(adapter, base_name(adapter))}",
         f"- **ComfyUI:** {comfyui}",
         f"- **diffusers:** {diffusers}",
     ]

@@ -1,16 +1,18 @@
-"""Which adapters a command takes: `--adapter A [B ...] --strength S [S ...]`, and which save of a run's folder."""
+"""Which adapters a command takes: `--adapter A [B ...] --strength S [S ...]`."""
 
 import argparse
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...checkpoint import AdapterWeights, find_adapter
+from ...decoder import empty_decoder
+from ...injection import match_modules
 from ...settings import InputError, inline, listing, say, warn
 from ..arguments import number, user_path
 from ..models import Source
-from ..report.history import history_in, save_in
-from ..report.verdict import advice, save_to_load
-from .facts import base_model_for, recorded
+from ..report.history import history_in
+from ..report.verdict import choice_by_ear, verdict
+from .facts import adaptable_shapes, base_model_for, recorded
 from .reading import read_adapter
 
 
@@ -21,60 +23,42 @@ class ChosenAdapter:
     weights: AdapterWeights
 
 
-def with_step(run: Path, name: str) -> str:
-    save = save_in(run / name)
-    return f"{name}/ (step {save.step})" if save else f"{name}/"
-
-
-def note_on_choice(path: Path) -> str | None:
-    """For a run's folder: which save it stands for, and what else there is. None for an adapter itself."""
-    history = history_in(path)
-    favoured = save_to_load(history) if history else None
-    try:
-        file = find_adapter(path)
-    except InputError:
-        if history and favoured and not (path / "final").exists():
-            raise InputError(
-                f"{inline(path)} has no final/, because its run has not finished; "
-                f"name one of its saves, such as {inline(favoured.path)}"
-            ) from None
-        raise
-    is_final = file.is_relative_to(path / "final")
-    if not is_final and not history:
-        return None
-    taken = with_step(path, "final") if is_final else inline(file.relative_to(path))
-    note = f"Taking {taken} of {inline(path)}."
-    if history and favoured and not file.is_relative_to(favoured.path):
-        return f"{note} Its verdict differs: {advice(history)} To take that one, name {inline(favoured.path)}"
-    if history and history.validations:
-        note += f" Its verdict: {advice(history)}"
-    if (path / "best").is_dir():
-        note += f" It also has {with_step(path, 'best')}."
-    return note
-
-
-def tell_choice(path: Path) -> None:
-    if note := note_on_choice(path):
-        say(note)
-
-
 def read_chosen(path: Path) -> AdapterWeights:
-    tell_choice(path)
-    return read_adapter(path)
+    """For a run's folder, says which save it stands for and what is known of that."""
+    file = find_adapter(path)
+    history = history_in(path)
+    if history and history.outcome == "failed":
+        raise InputError(
+            f"the run in {inline(path)} failed, so no save is advised; "
+            f"resume it, or name a save's own folder, such as {inline(file.parent)}"
+        )
+    if file.parent != path and file.parent.is_relative_to(path):
+        say(f"Taking {inline(file.parent.relative_to(path).as_posix())}/ of {inline(path)}")
+    if history:
+        say(f"  {verdict(history)} {choice_by_ear(history)}".rstrip())
+    return read_adapter(file)
 
 
-def add_adapter_flags(parser: argparse.ArgumentParser, required: bool) -> None:
+def add_adapter_flags(
+    parser: argparse.ArgumentParser, required: bool, strengths: str = "one for each adapter, or one for all"
+) -> None:
     parser.add_argument(
         "--adapter",
         type=user_path,
         nargs="+",
         action="append",
         required=required,
-        help="one or more LoRA, DoRA or LoKr adapters, all after one flag; a repeated flag takes its last value",
+        help="one or more adapters or runs, all after one flag; a repeated flag takes its last value",
     )
-    parser.add_argument(
-        "--strength", type=number(float), nargs="+", help="one for each adapter, or one for all (default: 1)"
-    )
+    parser.add_argument("--strength", type=number(float), nargs="+", help=f"{strengths} (default: 1)")
+
+
+def adapter_paths(options: argparse.Namespace) -> list[Path]:
+    *earlier, paths = options.adapter
+    if earlier:
+        left_out = listing(str(path) for group in earlier for path in group)
+        warn(f"a repeated --adapter takes its last value, not {left_out}; for several, write --adapter A B")
+    return paths
 
 
 def paths_and_strengths(options: argparse.Namespace) -> list[tuple[Path, float]]:
@@ -83,10 +67,7 @@ def paths_and_strengths(options: argparse.Namespace) -> list[tuple[Path, float]]
         if options.strength:
             raise InputError("--strength needs an adapter; add --adapter")
         return []
-    *earlier, paths = options.adapter
-    if earlier:
-        left_out = listing(str(path) for group in earlier for path in group)
-        warn(f"a repeated --adapter takes its last value, not {left_out}; for several, write --adapter A B")
+    paths = adapter_paths(options)
     strengths = options.strength or [1.0]
     if len(strengths) == 1:
         strengths = strengths * len(paths)
@@ -110,3 +91,19 @@ def shared_base_model(chosen: list[ChosenAdapter], model: str | None, checkpoint
         raise InputError(f"the adapters were trained on different models ({listing(names)}); choose one with --model")
     first = (recording or chosen)[0]
     return base_model_for(first.path, first.weights, model, checkpoint_dir)
+
+
+def fitting_base_model(chosen: list[ChosenAdapter], model: str | None, checkpoint_dir: str | None) -> Source:
+    """The same, once every adapter is known to fit its shapes."""
+    source = shared_base_model(chosen, model, checkpoint_dir)
+    shapes = adaptable_shapes(empty_decoder(source.config))
+    for adapter in chosen:
+        match_modules(adapter.weights, shapes, adapter.path)
+    return source
+
+
+def check_fingerprints(chosen: list[ChosenAdapter], source: Source, fingerprint: str) -> None:
+    """One warning does for all that share a base model, as the saves of a run do."""
+    others = [one.weights for one in chosen if recorded(one.weights, "fingerprint") not in ("", fingerprint)]
+    for name in dict.fromkeys(recorded(weights, "name") for weights in others):
+        warn(f"the adapter was trained on {name or 'a model'} with other weights than {source}")

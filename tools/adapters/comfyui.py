@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import safetensors.torch
@@ -24,16 +25,21 @@ from .facts import adaptable_shapes
 from .reading import COMFYUI_KEY
 
 
-def comfyui_lengths(adapter: AdapterWeights, source: Source, origin: Path) -> dict[str, Tensor]:
-    """Each module's dora_scale for ComfyUI, which divides by the norm of W's rows and not of the adapted rows."""
+def base_weights(adapter: AdapterWeights, source: Source, origin: Path) -> Iterator[tuple[str, Tensor]]:
+    """Each module that has weight decomposition, with the model's weight W for it. They are read one at a time."""
     shapes = adaptable_shapes(empty_decoder(source.config))
     layers = match_modules(adapter, shapes, origin)
     modules = {f"decoder.{layers[name]}.weight": name for name in layers if "dora_scale" in adapter.modules[name]}
+    stored = source.tensors({key: shapes[layers[name]] for key, name in modules.items()})
+    return ((modules[key], weight) for key, weight in stored)
+
+
+def comfyui_lengths(adapter: AdapterWeights, weights: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """Each module's dora_scale for ComfyUI, which divides by the norm of W's rows and not of the adapted rows."""
     lengths = {}
-    for key, stored in source.tensors({key: shapes[layers[name]] for key, name in modules.items()}):
-        name = modules[key]
+    for name, stored in weights:
         trained = adapter.modules[name]["dora_scale"]
-        weight = stored.float().flatten(1)
+        weight = stored.detach().cpu().float().flatten(1)
         adapted = weight + adapter.scale(name) * factor_product(adapter.modules[name])
         lengths[name] = trained * (row_norms(weight) / row_norms(adapted)).view_as(trained)
     return lengths
@@ -70,6 +76,8 @@ def comfyui_metadata(adapter: AdapterWeights) -> dict[str, str]:
     return metadata
 
 
-def write_for_comfyui(file: Path, adapter: AdapterWeights, lengths: dict[str, Tensor]) -> None:
+def write_for_comfyui(file: Path, adapter: AdapterWeights, weights: Iterable[tuple[str, Tensor]]) -> None:
+    """weights: as `base_weights` gives them. Without weight decomposition there are none."""
+    tensors = comfyui_tensors(adapter, comfyui_lengths(adapter, weights))
     with atomic_write(file) as draft:
-        write_tensors(draft, comfyui_tensors(adapter, lengths), comfyui_metadata(adapter))
+        write_tensors(draft, tensors, comfyui_metadata(adapter))

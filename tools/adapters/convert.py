@@ -9,7 +9,7 @@ from ...settings import InputError, inline, listing, say, warn
 from ..arguments import add_model_flags, command_parser, user_path
 from .card import CARD_FILE, card_of, may_be_replaced
 from .choice import read_chosen
-from .comfyui import comfyui_lengths, write_for_comfyui
+from .comfyui import base_weights, write_for_comfyui
 from .facts import base_model_for, in_first_layer, planning_for, published_shapes
 from .foreign import PEFT_PICKLE
 from .playing import loader_warnings
@@ -70,18 +70,18 @@ def convert_for_comfyui(options: argparse.Namespace) -> None:
     if file.exists():
         raise InputError(f"{file} already exists; choose a new name, or remove it")
     adapter = read_for_ace_step(options.adapter)
-    lengths = {}
     if adapter.is_decomposed:
         source = base_model_for(options.adapter, adapter, options.model, options.checkpoint_dir)
-        lengths = comfyui_lengths(adapter, source, options.adapter)
+        write_for_comfyui(file, adapter, base_weights(adapter, source, options.adapter))
         say(f"Rescaled its weight decomposition for {inline(source)}; in ComfyUI it is exact on that model only")
-    write_for_comfyui(file, adapter, lengths)
+    else:
+        write_for_comfyui(file, adapter, [])
     say(f"Wrote {len(adapter.modules)} modules to {inline(file)}; put it into ComfyUI's models/loras folder")
 
 
 def main(arguments: list[str]) -> int:
     parser = command_parser("convert", __doc__)
-    parser.add_argument("adapter", type=user_path, help="an adapter's file, or the folder that holds one")
+    parser.add_argument("adapter", type=user_path, help="an adapter's file or folder, or a run's folder")
     parser.add_argument("output", type=user_path, help="the folder to write; with --for, the .safetensors file")
     parser.add_argument(
         "--for",

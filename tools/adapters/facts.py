@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...checkpoint import AdapterWeights, find_adapter
+from ...checkpoint import AdapterWeights, find_adapter, run_around
 from ...decoder import Decoder
 from ...injection import changed_shape, kronecker_factors, layer_number, match_modules
-from ...settings import CONFIG_FILE, InputError, inline, read_json, say, warn
+from ...settings import InputError, inline, say, without
 from ..models import Source, find_model
-from ..report.history import Validation, history_in
+from ..report.history import history_in
 from ..report.verdict import planning_from
 from ..synthetic import REAL_2B, REAL_XL, config_of
 from .foreign import open_adapter_file
@@ -99,12 +99,9 @@ def base_model_for(path: Path, adapter: AdapterWeights, model: str | None, check
 
 def model_of_the_run_around(path: Path, name: str) -> Path | None:
     """An adapter holds no paths, but the run folder around it does."""
-    for folder in find_adapter(path).parents[:4]:
-        if (folder / CONFIG_FILE).is_file():
-            used = Path(str(read_json(folder / CONFIG_FILE).get("model")))
-            if used.is_absolute() and used.exists() and used.resolve().name == name:
-                return used
-    return None
+    history = history_in(run_around(find_adapter(path)))
+    used = Path(str(history.settings.get("model"))) if history else Path()
+    return used if used.is_absolute() and used.exists() and used.resolve().name == name else None
 
 
 def recorded(adapter: AdapterWeights, fact: str) -> str:
@@ -128,39 +125,16 @@ def trigger_of(adapter: AdapterWeights) -> str:
     return ", ".join(map(str, several)) if isinstance(several, list) else str(adapter.about.get("trigger") or "")
 
 
-def learned_by(adapter: AdapterWeights) -> dict[str, Any]:
-    """The fingerprints of its songs. Other trainers and earlier releases record none."""
-    record = adapter.about.get("learned")
-    unknown = {"songs": [], "held_out": [], "without_id": [], "complete": False}
-    return unknown | record if isinstance(record, dict) else unknown
-
-
 def training_facts(adapter: AdapterWeights) -> dict[str, Any] | None:
-    """The songs' fingerprints tell a reader nothing, so only their being complete is shown."""
-    if "settings" not in adapter.about:
-        return None
-    facts = {name: value for name, value in adapter.about.items() if name != "learned"}
-    return facts | {"records_all_learned_songs": learned_by(adapter)["complete"]}
-
-
-def check_fingerprint(adapter: AdapterWeights, source: Source, fingerprint: str) -> None:
-    if recorded(adapter, "fingerprint") not in ("", fingerprint):
-        warn(f"the adapter was trained on {recorded(adapter, 'name') or 'a model'} with other weights than {source}")
-
-
-def validation_of(path: Path, adapter: AdapterWeights) -> Validation | None:
-    """The nearest one, for a save that is still inside its run's folder."""
-    step = adapter.about.get("step")
-    if not isinstance(step, int):
-        return None
-    for folder in find_adapter(path).absolute().parents[1:3]:  # of best/ or final/, or of a checkpoint
-        if history := history_in(folder):
-            return history.validation_nearest(step)
-    return None
+    """Without the songs' fingerprints that older files hold."""
+    return without(adapter.about, ["learned"]) if "settings" in adapter.about else None
 
 
 def planning_for(path: Path, adapter: AdapterWeights) -> str:
-    return planning_from(validation_of(path, adapter), hint_ratio_of(adapter), "On held-out songs it")
+    """A save that is still inside its run's folder goes by its validation."""
+    history = history_in(run_around(find_adapter(path)))
+    validation = history.validations.get(adapter.about.get("step", 0)) if history else None
+    return planning_from(validation, hint_ratio_of(adapter))
 
 
 def describe_adapter(path: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from ...injection import changed_shape
 from ...settings import InputError, inline
 from ..synthetic import REAL_XL
 from .choice import ChosenAdapter
-from .facts import hint_ratio_of, in_first_layer, learned_by, published_shapes, recorded, trigger_of
+from .facts import hint_ratio_of, in_first_layer, published_shapes, recorded, trigger_of
 
 
 def model_sizes(adapter: AdapterWeights) -> dict[str, object]:
@@ -45,27 +45,12 @@ def check_same_model(chosen: list[ChosenAdapter]) -> None:
             raise InputError(f"{both} ({difference}); to hear them on one all the same, use `merge` with --model")
 
 
-def learned_together(adapters: list[AdapterWeights]) -> dict[str, Any]:
-    records = [learned_by(adapter) for adapter in adapters]
-    songs = {song for record in records for song in record["songs"]}
-    held_out = {song for record in records for song in record["held_out"]} - songs
-    without_id = {song for record in records for song in record["without_id"]}
-    complete = all(record["complete"] for record in records)
-    return {
-        "songs": sorted(songs),
-        "held_out": sorted(held_out),
-        "without_id": sorted(without_id),
-        "complete": complete,
-    }
-
-
 def about_the_mix(chosen: list[ChosenAdapter]) -> dict[str, Any]:
     """Like any adapter's record, it holds no paths."""
     adapters = [adapter.weights for adapter in chosen]
     ratios = [hint_ratio_of(adapter) for adapter in adapters]
     about: dict[str, Any] = {
         "mix": [{"adapter_type": one.weights.shape["adapter_type"], "strength": one.strength} for one in chosen],
-        "learned": learned_together(adapters),
         # The advice on the planner has to suit every part, and one that never saw hints decides it.
         "settings": {"hint_ratio": max(ratios) if all(ratios) else 0},
     }

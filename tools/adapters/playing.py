@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from ...checkpoint import AdapterWeights
+
+API_ADVICE = "The official API rewrites the caption unless use_cot_caption is off."
+
 
 def planner_advice(hint_ratio: float) -> str:
     """For an adapter that saw its songs' hints in this share of the passes."""
@@ -9,8 +13,17 @@ def planner_advice(hint_ratio: float) -> str:
     if hint_ratio == 0:
         return f"Turn planning off: {switches}."
     if hint_ratio == 1:
-        return f"Its last run used hints wherever it could, so leave planning on: {switches}."
+        return f"Leave planning on: {switches}."
     return f"It learned with and without hints, so planning may be on or off: {switches}."
+
+
+def official_app_advice(adapter: AdapterWeights, base_name: str) -> str:
+    sentences = ["Turn the INT8 option off."]
+    if adapter.is_decomposed:
+        sentences.append("Keep the strength at 1.")
+    if "turbo" not in base_name.lower():
+        sentences.append("On sft and base, builds before August 2026 give noise unless DCW is off.")
+    return " ".join(sentences)
 
 
 def loader_warnings(shape: dict[str, Any], modules: list[str]) -> list[str]:

@@ -1,16 +1,11 @@
-"""The report's plots. Each shows the figures that the verdict judges, and not others."""
+"""The report's plots."""
 
-import math
-from collections import defaultdict
 from itertools import accumulate
 from statistics import fmean
 
-from ...checkpoint import AdapterWeights
-from ..adapters.facts import change_by_layer
-from .history import Draw, History, Validation, by_time, evened_out, mean_loss
+from .history import History, Score, losses_by
 from .markup import Html, element, joined
 from .plots import Mark, Point, Series, plot
-from .verdict import noise_of, save_to_load, training_trend
 
 
 def curve(lines: list[dict], key: str) -> list[Point]:
@@ -29,69 +24,43 @@ def smoothed(points: list[Point]) -> list[Point]:
     return means
 
 
-def training_loss_plot(history: History) -> Html:
-    """In the raw loss, the luck of the times and songs hides a real fall."""
-    draws = history.draws()
-    by_step = defaultdict(list)
-    for draw in evened_out(draws):
-        by_step[draw.step].append(draw)
-    series = [Series("", "main", smoothed([(step, mean_loss(own)) for step, own in by_step.items()]))]
-    if trend := training_trend(draws):
-        quarter = len(draws) // 4
-        first: list[Point] = [(draw.step, trend.before) for draw in (draws[0], draws[quarter - 1])]
-        last: list[Point] = [(draw.step, trend.after) for draw in (draws[-quarter], draws[-1])]
-        series += [Series("quarter's mean", "level", first), Series("", "level", last)]
-    return plot("Training loss, evened out", "step", series)
+def gains_with_noise(scores: dict[int, Score], label: str, style: str) -> list[Series]:
+    def line(noises: int) -> list[Point]:
+        return [(step, 100 * (score.gain + noises * score.noise)) for step, score in scores.items()]
+
+    return [Series("", f"band {style}", line(1) + line(-1)[::-1]), Series(label, style, line(0))]
 
 
-def gains_with_noise(validations: list[Validation], label: str, style: str) -> list[Series]:
-    upper: list[Point] = [(one.step, 100 * (one.gain + noise_of(one))) for one in validations]
-    lower: list[Point] = [(one.step, 100 * (one.gain - noise_of(one))) for one in validations]
-    gains: list[Point] = [(one.step, 100 * one.gain) for one in validations]
-    band = "band thin" if len(validations) == 1 else "band"  # one validation's has no width of its own
-    return [Series("", f"{band} {style}", upper + lower[::-1]), Series(label, style, gains)]
-
-
-def gain_plot(history: History) -> Html:
+def gain_plots(history: History) -> list[Html]:
     """A real gain is too small to see in the loss itself."""
-    hinted = [validation.hinted for validation in history.validations if validation.hinted]
-    series = gains_with_noise(history.validations, "without hints" if hinted else "with its noise", "main")
+    validations = history.validations
+    if not validations:
+        return []
+    plain = {step: one.plain for step, one in validations.items()}
+    hinted = {step: one.hinted for step, one in validations.items() if one.hinted}
+    series = gains_with_noise(plain, "without hints" if hinted else "with its noise", "main")
     series += gains_with_noise(hinted, "with hints", "other")
-    save = save_to_load(history)
-    mark = Mark(save.step, history.name_of(save).removeprefix("checkpoints/")) if save else None
-    title = "Held-out gain, %" if history.split_is_trusted else "Held-out gain, % (not to be trusted)"
-    empty = "No validation yet." if history.holds_songs_out else "This needs held-out songs: --val-split 0.1."
-    return plot(title, "step", series, empty, shows_gains=True, mark=mark)
-
-
-def timestep_plot(history: History) -> Html:
-    x_label = "timestep (1 is pure noise)"
-    if history.validations:
-        last = history.validations[-1]
-        gains = [(t, 100 * score.gain) for t, score in last.by_time.items()]
-        label = f"step {last.step}, without hints" if last.hinted else f"step {last.step}"
-        return plot("Gain by timestep, %", x_label, [Series(label, "main", gains)], shows_gains=True)
-
-    def means(draws: list[Draw]) -> list[Point]:
-        return [(fmean(draw.t for draw in own), mean_loss(own)) for own in by_time(draws).values()]
-
-    draws = history.draws()
-    quarter = math.ceil(len(draws) / 4)
-    series = [Series("first quarter", "other", means(draws[:quarter])), Series("last", "main", means(draws[-quarter:]))]
-    return plot("Loss by timestep", x_label, series)
-
-
-def plots(history: History, adapter: AdapterWeights | None) -> Html:
-    changes: list[Point] = list(change_by_layer(adapter).items()) if adapter else []
-    saved_at = f"step {adapter.about.get('step', '?')}" if adapter else ""
-    figures = [
-        gain_plot(history),
-        training_loss_plot(history),
-        timestep_plot(history),
-        plot("Learning rate", "step", [Series("", "main", curve(history.steps, "lr"))]),
-        plot("Gradient norm, before clipping", "step", [Series("", "main", curve(history.steps, "grad_norm"))]),
-        plot("Size of change (RMS a weight)", "layer", [Series(saved_at, "bars", changes)], "No saved adapter yet."),
+    save = history.advised
+    shown = validations[save.step if save and save.step in validations else max(validations)]
+    title = "Held-out gain, %" if shown.is_held_out else "Gain on learned songs, %"
+    by_time = Series(f"step {shown.step}", "main", [(t, 100 * score.gain) for t, score in shown.by_time.items()])
+    return [
+        plot(title, "step", series, shows_gains=True, mark=Mark(save.step, f"{save.name}/") if save else None),
+        plot("Gain by timestep, %", "timestep (1 is pure noise)", [by_time], shows_gains=True),
     ]
-    if preservation := curve(history.steps, "preserve_loss"):
-        figures.append(plot("Preservation loss", "step", [Series("", "main", smoothed(preservation))]))
+
+
+def plots(history: History, change_by_layer: dict[int, float]) -> Html:
+    losses: list[Point] = [(step, fmean(own)) for step, own in losses_by(history.draws, lambda one: one.step).items()]
+    by_step = {
+        "Training loss, evened out": smoothed(losses),
+        "Preservation loss": smoothed(curve(history.steps, "preserve_loss")),
+        "Learning rate": curve(history.steps, "lr"),
+        "Gradient norm, before clipping": curve(history.steps, "grad_norm"),
+    }
+    figures = [
+        *gain_plots(history),
+        *(plot(title, "step", [Series("", "main", points)]) for title, points in by_step.items()),
+        plot("Size of change (RMS a weight)", "layer", [Series("", "bars", list(change_by_layer.items()))]),
+    ]
     return element("div", joined(figures), "plots")

@@ -13,6 +13,7 @@ body { font: 15px/1.45 system-ui, sans-serif; color: var(--ink); background: var
        margin: 24px auto; padding: 0 20px; overflow-wrap: break-word }
 h1 { margin: 0; font-size: 24px }
 h2 { margin: 28px 0 6px; font-size: 18px }
+h3 { margin: 16px 0 4px; font-size: 15px }
 .faint { color: var(--faint) }
 .lines { white-space: pre-line }
 .lead { font-size: 18px }
@@ -37,16 +38,14 @@ figcaption span::before { content: ""; display: inline-block; width: 18px; margi
 figcaption .other::before { border-top-style: dashed }
 .main, .bars { --colour: var(--main) }
 .other { --colour: var(--other) }
-.level { --colour: var(--ink) }
 polyline, .bars { fill: none; stroke: var(--colour); stroke-width: 2.2 }
 polyline.other { stroke-dasharray: 7 4 }
 circle, polygon { fill: var(--colour) }
-polygon { opacity: 0.2 }
-polygon.thin { stroke: var(--colour); stroke-width: 12; stroke-linejoin: bevel }
+polygon { opacity: 0.2; stroke: var(--colour); stroke-width: 2 }
 .grid { stroke: var(--line) }
 .zero { stroke: var(--ink) }
 .mark { stroke: var(--ink); stroke-dasharray: 2 4 }
-.hatching { stroke: var(--harm); opacity: 0.3 }
+.harm { fill: var(--harm); opacity: 0.1 }
 text { fill: var(--faint); font-size: 16px; text-anchor: middle }
 text.y { text-anchor: end }
 text.note { fill: var(--ink); text-anchor: start; paint-order: stroke; stroke: var(--paper); stroke-width: 5 }
@@ -55,6 +54,8 @@ text.note.y { text-anchor: end }
 table { border-collapse: collapse; display: block; overflow-x: auto }
 th, td { text-align: left; padding: 4px 22px 4px 0; border-bottom: 1px solid var(--line) }
 audio { display: block; height: 34px }
+.players { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(270px, 100%), 1fr)); gap: 8px 16px }
+.players audio { width: 100% }
 /* In a narrow window each row becomes a card, with the headings beside the values. */
 @media (max-width: 860px) {
   tbody, td { display: block }
@@ -66,21 +67,41 @@ audio { display: block; height: 34px }
   td:has(audio), audio { width: 100% }
 }
 """
-# One player at a time. Differences are easiest to hear when the same piece goes on from the same moment.
-SWITCHING = """<script>
-document.addEventListener("play", ({ target }) => {
-  for (const other of document.querySelectorAll("audio")) {
-    if (other !== target && !other.paused) {
-      other.pause();
-      if (other.dataset.piece === target.dataset.piece) target.currentTime = other.currentTime;
-    }
-  }
-}, true);
-</script>"""
 
 
 class Html(str):
     """Markup that is ready for the page."""
+
+
+# One player at a time. Differences are easiest to hear when the same piece goes on from the same moment.
+SWITCHING = """<script>
+const moments = new Map();
+let current;
+document.addEventListener("play", async ({ target }) => {
+  if (target === current) return;
+  if (current?.readyState) moments.set(current.dataset.piece, current.ended ? 0 : current.currentTime);
+  current?.pause();
+  current = target;
+  // A plain web server cannot seek, but a file that was fetched whole can.
+  if (target.src.startsWith("http")) {
+    target.pause();
+    target.src = URL.createObjectURL(await (await fetch(target.src)).blob());
+    if (target !== current) return;
+  }
+  target.currentTime = moments.get(target.dataset.piece) ?? target.currentTime;
+  target.play();
+}, true);
+</script>"""
+# For a page that is still being rewritten. It waits while someone listens.
+RELOADING = Html("""<script>
+let timer;
+function reloadLater() {
+  clearTimeout(timer);
+  timer = setTimeout(() => location.reload(), 30000);
+}
+document.addEventListener("timeupdate", reloadLater, true);
+reloadLater();
+</script>""")
 
 
 def joined(parts: Iterable[object]) -> Html:
@@ -102,9 +123,10 @@ def table(headings: list[str], rows: Iterable[Iterable[object]]) -> Html:
     return element("table", joined(element("tr", line) for line in lines))
 
 
-def player(relative_path: str, piece: str = "") -> Html:
-    """piece: the same for all versions of one piece of music."""
-    return Html(f'<audio controls preload="none" data-piece="{escape(piece)}" src="{quote(relative_path)}"></audio>')
+def player(relative_path: str, name: str, piece: str = "") -> Html:
+    """name: what a screen reader calls it. piece: the same for all versions of one piece of music."""
+    attributes = f'aria-label="{escape(name)}" data-piece="{escape(piece)}" src="{quote(relative_path)}"'
+    return Html(f'<audio controls preload="none" {attributes}></audio>')
 
 
 def document(title: str, parts: Iterable[Html]) -> str:

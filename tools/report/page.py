@@ -1,142 +1,157 @@
 """Writes a run's report.html, one page that needs no network."""
 
 import math
+import os
 import re
 from collections import defaultdict
+from datetime import datetime, timedelta
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from ...checkpoint import REPORT_FILE, AdapterWeights, write_text
+from ...checkpoint import METRICS_FILE, REPORT_FILE, checkpoints_in, write_text
 from ...decoder import FRAMES_PER_SECOND
-from ...settings import InputError, inline, say, warn
+from ...settings import InputError, inline, say
+from ..adapters.facts import change_by_layer
+from ..adapters.reading import read_adapter
 from ..arguments import command_parser, user_path
-from .banner import verdict_box
 from .curves import plots
-from .history import History
-from .markup import Html, document, element, joined, player, table
-from .verdict import advice, verdict
+from .history import History, losses_by
+from .markup import RELOADING, Html, document, element, joined, player, table
+from .verdict import advice, planning, verdict
 
+SIGNS = {"good": "✓", "mixed": "!", "unknown": "?", "harmful": "✕"}  # so that no colour is needed
 ENDINGS = {
-    "training": "While it trains, reload for newer figures.",
     "finished": "The run has ended.",
     "stopped_early": "The run has ended early.",
     "stopped": "The run was stopped; --resume-from latest goes on with it.",
-    "failed": "The run has failed; its console says why.",
-    None: "The run has not finished. If it is still training, reload for newer figures.",
+    "failed": "The run has failed.",
 }
 PREVIEWS_SHOWN = 12
-# A song goes by its place in run_info.json. A prompt's name has its number, its first words and a digest.
-PREVIEW_NAME = re.compile(
-    r"(?:base|step_(?P<step>[0-9]+))_(?P<subject>song_(?P<song>[0-9]+)|prompt_(?P<prompt>[0-9]+)_(?P<words>.*)_\w+)"
-)
+PREVIEW_NAME = re.compile(r"(?:base|step_(?P<step>[0-9]+))_(?P<subject>(?:song|prompt)_.+)")
 
 
-def title_of(song: dict[str, Any]) -> str:
-    """Older runs recorded only the name of the tensor file."""
-    return str(song.get("title") or song["name"])
+def with_relative_paths(text: str, history: History) -> str:
+    """A page is passed around, so the paths of the run's settings are given from its folder."""
+    folder = history.settings.get("output_dir") or history.folder
+    relative = {str(folder): "."}
+    for path in history.settings.values():
+        if isinstance(path, str) and os.path.isabs(path):
+            is_on_same_drive = Path(path).anchor == Path(folder).anchor
+            relative[path] = os.path.relpath(path, folder) if is_on_same_drive else Path(path).name
+    longest_first = sorted(relative, key=len, reverse=True)
+    return re.sub("|".join(map(re.escape, longest_first)), lambda match: relative[match[0]], text)
 
 
-def song_row(song: dict[str, Any], figure: str) -> list[str]:
-    return [title_of(song), figure, f"{song['frames'] / FRAMES_PER_SECOND:.0f} s", song["caption"]]
-
-
-def trained_songs(history: History) -> list[Html]:
-    losses = dict(history.songs_by_loss())
-    songs = [song for song in history.info["songs"] if not song["held_out"]]
-    songs.sort(key=lambda song: -losses.get(song["name"], -math.inf))
-    rows = [song_row(song, f"{losses[song['name']]:.4f}" if song["name"] in losses else "") for song in songs]
-    hint = (
-        "Recent loss, evened out for the timesteps that each song drew. "
-        "A song far above the rest may be off in style, or have the wrong caption."
-    )
-    return [
-        element("h2", "Songs, hardest first"),
-        element("p", hint, "faint"),
-        table(["Song", "Loss", "Length", "Caption"], rows),
+def verdict_box(history: History) -> Html:
+    tone, headline, text = verdict(history)
+    parts = [
+        element("h2", f"{SIGNS[tone]} {headline}"),
+        element("p", with_relative_paths(text, history)),
+        element("p", element("strong", advice(history))),
+        element("p", planning(history) or "", "faint"),
     ]
-
-
-def held_out_songs(history: History) -> list[Html]:
-    scores = history.validations[-1].by_song if history.validations else {}
-    songs = [song for song in history.info["songs"] if song["held_out"]]
-    if not songs:
-        return []
-    rows = [song_row(song, f"{scores[song['name']].gain:+.2%}" if song["name"] in scores else "") for song in songs]
-    parts = [element("h2", "Held-out songs")]
-    if history.validations:
-        last = history.validations[-1]
-        losses = f"At step {last.step} their loss is {last.loss:.4f}, against the base model's {last.base_loss:.4f}."
-        if hinted := last.hinted:
-            losses += f" With hints it is {hinted.loss:.4f}, against {hinted.base_loss:.4f}."
-        parts.append(element("p", losses, "faint"))
-    return [*parts, table(["Song", "Gain", "Length", "Caption"], rows)]
-
-
-def previews(history: History) -> list[Html]:
-    """The base model's row, and then the newest first."""
-    songs = history.info["songs"]
-    headings = {}
-    players: dict[int, dict[str, Html]] = defaultdict(dict)
-    for file in sorted(history.folder.glob("samples/*.wav")):
-        match = PREVIEW_NAME.fullmatch(file.stem)
-        if not match:
-            continue
-        step = int(match["step"] or 0)
-        if step > history.step or int(match["song"] or 0) >= len(songs):
-            continue
-        if match["song"]:
-            headings[match["subject"]] = title_of(songs[int(match["song"])])
-        else:
-            headings[match["subject"]] = f"{match['prompt']}. {match['words'].replace('-', ' ')}"
-        players[step][match["subject"]] = player(f"samples/{file.name}", match["subject"])
-    if not players:
-        return []
-
-    def table_of(steps: list[int]) -> Html:
-        rows = []
-        for step in steps:
-            cells = [players[step].get(subject, "") for subject in headings]
-            rows.append([f"step {step}" if step else "base model", *cells])
-        return table(["", *headings.values()], rows)
-
-    steps = sorted(players, key=lambda step: (step > 0, -step))
-    parts = [element("h2", "Previews"), table_of(steps[:PREVIEWS_SHOWN])]
-    if older := steps[PREVIEWS_SHOWN:]:
-        parts.append(element("details", joined([element("summary", "Earlier previews"), table_of(older)])))
-    return parts
-
-
-def settings(history: History) -> list[Html]:
-    given = {name: value for name, value in history.settings.items() if value is not None}
-    lines = []
-    for name, value in given.items():
-        shown = " ".join(value) if isinstance(value, list) else value
-        lines.append(element("div", joined([element("span", name, "faint"), shown])))
-    return [element("h2", "Settings"), element("div", joined(lines), "settings")]
+    return element("div", joined(parts), f"verdict {tone}")
 
 
 def progress(history: History) -> str:
     total = history.info["total_steps"]
-    outcome = history.outcome
-    if not outcome and history.is_finished:
-        outcome = "finished" if history.step >= total else "stopped_early"
     base = history.info["base_model"]["name"] or "a given decoder"
-    return f"Step {history.step} of {total}: {history.settings.get('adapter_type')} for {base}. {ENDINGS[outcome]}"
+    state = ENDINGS.get(history.outcome or "", "The run is starting.")
+    if not history.outcome and history.steps:
+        seconds_left = (total - history.step) * fmean(line["seconds"] for line in history.steps[-100:])
+        last_step = datetime.fromtimestamp((history.folder / METRICS_FILE).stat().st_mtime)
+        state = (
+            f"About {timedelta(seconds=round(seconds_left))} left after the last step, at {last_step:%Y-%m-%d %H:%M}. "
+            "If that time stands still, the run was killed; --resume-from latest goes on with it."
+        )
+    written = f"Written {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}."
+    return f"Step {history.step} of {total}: {history.settings.get('adapter_type')} for {base}. {state} {written}"
 
 
-def write_report(history: History, adapter: AdapterWeights | None) -> Path:
-    """adapter: the one whose size of change is shown."""
+def previews(history: History) -> list[Html]:
+    """For each prompt or song: the base model's, the advised save's, and then the newest first."""
+    files: dict[str, dict[int, str]] = defaultdict(dict)
+    for file in sorted(history.folder.glob("samples/*.wav")):
+        if (match := PREVIEW_NAME.fullmatch(file.stem)) and int(match["step"] or 0) <= history.step:
+            files[match["subject"]][int(match["step"] or 0)] = f"samples/{file.name}"
+    names = {0: "base model"} | ({history.advised.step: str(history.advised)} if history.advised else {})
+    parts = [element("h2", "Previews")] if files else []
+    for subject, by_step in files.items():
+        heading = history.info.get("previews", {}).get(subject, subject)
+        players = []
+        for step in sorted(by_step, key=lambda step: (step > 0, step not in names, -step)):
+            name = names.get(step, f"step {step}")
+            players.append(element("div", joined([name, player(by_step[step], f"{heading}: {name}", subject)])))
+        parts += [element("h3", heading), element("div", joined(players[:PREVIEWS_SHOWN]), "players")]
+        if older := players[PREVIEWS_SHOWN:]:
+            hidden = [element("summary", "Earlier previews"), element("div", joined(older), "players")]
+            parts.append(element("details", joined(hidden)))
+    return parts
+
+
+def song_table(songs: list[dict[str, Any]], heading: str, figures: dict[str, str]) -> Html:
+    rows = []
+    for song in songs:
+        title = song.get("title") or song["name"]  # older runs recorded only the name of the tensor file
+        rows.append(
+            [title, figures.get(song["name"], ""), f"{song['frames'] / FRAMES_PER_SECOND:.0f} s", song["caption"]]
+        )
+    return table(["Song", heading, "Length", "Caption"], rows)
+
+
+def held_out_songs(history: History) -> list[Html]:
+    songs = [song for song in history.info["songs"] if song["held_out"]]
+    step = history.advised.step if history.advised else max(history.validations, default=0)
+    scores = history.validations[step].by_song if step in history.validations else {}
+    gains = {song: f"{score.gain:+.2%}" for song, score in scores.items()}
+    return [element("h2", "Held-out songs"), song_table(songs, f"Gain at step {step}", gains)] if songs else []
+
+
+def learned_songs(history: History) -> list[Html]:
+    by_song = losses_by(history.draws, lambda draw: draw.song)
+    losses = {song: fmean(own[len(own) * 3 // 4 :]) for song, own in by_song.items()}
+    songs = [song for song in history.info["songs"] if not song["held_out"]]
+    songs.sort(key=lambda song: -losses.get(song["name"], -math.inf))
+    return [
+        element("h2", "Songs, hardest first"),
+        element("p", "A song far above the rest may be off in style, or have the wrong caption.", "faint"),
+        song_table(songs, "Recent loss", {song: f"{loss:.4f}" for song, loss in losses.items()}),
+    ]
+
+
+def settings(history: History) -> list[Html]:
+    lines = []
+    for name, value in history.settings.items():
+        if value is not None:
+            shown = " ".join(value) if isinstance(value, list) else with_relative_paths(str(value), history)
+            lines.append(element("div", joined([element("span", name, "faint"), shown])))
+    return [element("h2", "Settings"), element("div", joined(lines), "settings")]
+
+
+def size_of_change(history: History) -> dict[int, float]:
+    """Of the advised save, or else of the newest checkpoint."""
+    try:
+        save = history.folder / history.advised.name if history.advised else checkpoints_in(history.folder)[-1]
+        return change_by_layer(read_adapter(save))
+    except (IndexError, InputError, OSError):  # there is none yet, or it is damaged
+        return {}
+
+
+def write_report(history: History) -> Path:
+    name = history.folder.resolve().name
     parts = [
-        element("h1", history.folder.name),
+        element("h1", name),
         element("p", progress(history), "faint"),
         verdict_box(history),
-        plots(history, adapter),
+        plots(history, size_of_change(history)),
         *previews(history),
         *held_out_songs(history),
-        *trained_songs(history),
+        *learned_songs(history),
         *settings(history),
+        *([] if history.outcome else [RELOADING]),
     ]
-    write_text(history.folder / REPORT_FILE, document(f"{history.folder.name}: training report", parts))
+    write_text(history.folder / REPORT_FILE, document(f"{name}: training report", parts))
     return history.folder / REPORT_FILE
 
 
@@ -144,11 +159,6 @@ def main(arguments: list[str]) -> int:
     parser = command_parser("report", __doc__)
     parser.add_argument("run_dir", type=user_path, help="a run's --output-dir")
     history = History.read(parser.parse_args(arguments).run_dir)
-    adapter = None
-    try:
-        adapter = history.read_newest_adapter()
-    except InputError as error:
-        warn(f"the size of change is left out: {error}")
-    path = write_report(history, adapter)
-    say(f"{verdict(history)}\n{advice(history)}\nWrote {inline(path)}")
+    path = write_report(history)
+    say(f"{verdict(history)}\n{inline(advice(history))}\nWrote {inline(path)}")
     return 0

@@ -15,7 +15,6 @@ TOP = 10
 BOTTOM = HEIGHT - 46
 MOST_POINTS = 800
 MOST_DOTS = 20
-HATCHING_GAP = 12
 Point = tuple[float, float]
 
 
@@ -102,12 +101,10 @@ def marks(frame: Frame, series: Series) -> list[str]:
 
 
 def base_line(frame: Frame) -> list[str]:
-    """For a plot of gains. What lies below zero is hatched, so that harm shows without colours too."""
     zero = frame.down(0)
     parts = [f'<path class="zero" d="M{LEFT} {zero}H{RIGHT}"/>']
     if zero < BOTTOM:
-        strokes = "".join(f"M{x} {zero}V{BOTTOM}" for x in range(LEFT, RIGHT, HATCHING_GAP))
-        parts.append(f'<path class="hatching" d="{strokes}"/>')
+        parts.append(f'<path class="harm" d="M{LEFT} {zero}H{RIGHT}V{BOTTOM}H{LEFT}"/>')
         parts.append(f'<text class="note" x="{LEFT + 6}" y="{BOTTOM - 6}">worse than the base model</text>')
     return parts
 
@@ -123,16 +120,13 @@ def marked(frame: Frame, mark: Mark) -> list[str]:
 
 
 def plot(
-    title: str,
-    x_label: str,
-    all_series: list[Series],
-    empty: str = "Nothing yet.",
-    shows_gains: bool = False,
-    mark: Mark | None = None,
+    title: str, x_label: str, all_series: list[Series], shows_gains: bool = False, mark: Mark | None = None
 ) -> Html:
+    """Nothing, if there is no point to draw."""
+    all_series = [one._replace(points=[(x, y) for x, y in one.points if math.isfinite(y)]) for one in all_series]
     all_series = [series for series in all_series if series.points]
     if not all_series:
-        return element("figure", joined([element("figcaption", title), element("p", empty, "faint")]))
+        return Html()
     xs = [x for series in all_series for x, _ in series.points]
     ys = [y for series in all_series for _, y in series.points]
     has_bars = any(series.style == "bars" for series in all_series)

@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from ...checkpoint import write_text
+from ...checkpoint import checkpoints_in, is_temporary, saved_step, step_of, write_text
 from ...settings import InputError, inline, listing, say
 from ..adapters.choice import ChosenAdapter
 from ..adapters.reading import read_adapter
 from ..arguments import command_parser, number, user_path
 from ..encoders.parts import require_audio_extra
-from ..report.banner import verdict_box
-from ..report.history import History, Save, Validation
+from ..report.history import History, Save
 from ..report.markup import document, element, player, table
-from ..report.verdict import advice, save_to_load
+from ..report.page import verdict_box
+from ..report.verdict import advice, verdict
 from .takes import Request, Take, add_sampling_flags, request_of, write_takes
 
 PAGE_FILE = "compare.html"
@@ -25,12 +25,22 @@ class Row(NamedTuple):
     take: Take
 
 
+def saves_in(run: Path) -> list[Save]:
+    """One for each saved step, oldest first. A checkpoint that the next one replaces counts only if it is alone."""
+    checkpoints = checkpoints_in(run)
+    lasting = [path for path in checkpoints if not is_temporary(path)] or checkpoints[-1:]
+    # A checkpoint's average is what was validated.
+    names = {step_of(one): f"checkpoints/{one.name}{'/ema' if (one / 'ema').is_dir() else ''}" for one in lasting}
+    names |= {saved_step(run / name): name for name in ("best", "final")}
+    return sorted(Save(step, name) for step, name in names.items() if step and saved_step(run / name))
+
+
 def spread_of_saves(history: History, count: int) -> list[Save]:
-    """The save to load and the newest, then each time the one that is furthest from all those and from the start."""
-    saves = history.saves()
+    """The advised save and the newest, then each time the one that is furthest from all those and from the start."""
+    saves = saves_in(history.folder)
     if not saves:
         raise InputError(f"{inline(history.folder)} holds no saved adapter; wait for the run's first save")
-    chosen = list(dict.fromkeys([save_to_load(history) or saves[-1], saves[-1]]))[:count]
+    chosen = list(dict.fromkeys([history.advised or saves[-1], saves[-1]]))[:count]
 
     def distance(save: Save) -> int:
         return min(abs(save.step - step) for step in [0, *(other.step for other in chosen)])
@@ -40,63 +50,56 @@ def spread_of_saves(history: History, count: int) -> list[Save]:
     return sorted(chosen)
 
 
-def rows_for(saves: list[Save], strengths: list[float], folder: Path) -> list[Row]:
+def rows_for(run: Path, saves: list[Save], strengths: list[float], folder: Path) -> list[Row]:
     rows = []
     for save in saves:
-        weights = read_adapter(save.path)
+        weights = read_adapter(run / save.name)
         for strength in strengths:
             ending = "" if strength == 1 else f"_strength_{strength}"
-            take = Take(folder / f"step_{save.step:06d}{ending}.wav", [ChosenAdapter(save.path, strength, weights)])
-            rows.append(Row(save, strength, take))
+            adapter = ChosenAdapter(run / save.name, strength, weights)
+            rows.append(Row(save, strength, Take(folder / f"step_{save.step:06d}{ending}.wav", [adapter])))
     return rows
 
 
-def in_mode(validation: Validation, request: Request) -> Validation:
+def gain_of(history: History, row: Row, request: Request) -> str:
     """A cover is played with hints, so the losses with hints speak of it, if the run measured them."""
-    return validation.hinted if request.original and validation.hinted else validation
-
-
-def held_out_loss(history: History, row: Row, request: Request) -> str:
-    nearest = history.validation_nearest(row.save.step)
-    if not nearest:
+    if not history.validations:
         return ""
-    validation = in_mode(nearest, request)
-    remarks = [f"{validation.loss:.4f} (gain {validation.gain:+.2%})"]
-    if validation is nearest.hinted:
+    nearest = history.validations[min(history.validations, key=lambda step: abs(step - row.save.step))]
+    score = nearest.hinted if request.original and nearest.hinted else nearest.plain
+    remarks = [f"{score.gain:+.2%}"]
+    if not nearest.is_held_out:
+        remarks.append("on learned songs")
+    if score is nearest.hinted:
         remarks.append("with hints")
-    if validation.step != row.save.step:
-        remarks.append(f"measured at step {validation.step}")
+    if nearest.step != row.save.step:
+        remarks.append(f"at step {nearest.step}")
     if row.strength != 1:
         remarks.append("at strength 1")
-    if not history.split_is_trusted:
-        remarks.append("not to be trusted")
-    return ", ".join(remarks)
+    return " ".join(remarks)
 
 
 def page_of(history: History, request: Request, base: Take, rows: list[Row]) -> str:
     prompt, original = request
-    base_loss = f"{in_mode(history.validations[-1], request).base_loss:.4f}" if history.validations else ""
-    cells: list[list[object]] = [["base model", "", player(base.path.name), base_loss, ""]]
+    cells: list[list[object]] = [["base model", "", player(base.path.name, "base model"), ""]]
     for row in rows:
-        folder = history.name_of(row.save)
-        loss = held_out_loss(history, row, request)
-        cells.append([f"step {row.save.step}", f"{row.strength:g}", player(row.take.path.name), loss, folder])
-    about = (
-        f"Seed {prompt.seed}, {prompt.seconds} s. The folders are in {history.folder}. "
-        "Start another player while one plays, and it goes on from the same moment."
-    )
+        name = f"{row.save}, advised" if row.save == history.advised else str(row.save)
+        sound = player(row.take.path.name, f"{name}, at strength {row.strength:g}")
+        cells.append([name, f"{row.strength:g}", sound, gain_of(history, row, request)])
+    about = f"Seed {prompt.seed}, {prompt.seconds} s. Start another player, and it goes on from the same moment."
     if original:
         about = f"Covers of {original.path.name}, at a cover strength of {original.strength:g}. {about}"
+    run_name = history.folder.resolve().name
     parts = [
-        element("h1", history.folder.name),
+        element("h1", run_name),
         verdict_box(history),
         element("p", prompt.text.caption, "lead"),
         element("p", about, "faint"),
-        table(["Save", "Strength", "Sound", "Held-out loss", "Folder"], cells),
+        table(["Save", "Strength", "Sound", "Gain"], cells),
         element("h2", "Lyrics"),
         element("p", prompt.text.lyrics, "lines"),
     ]
-    return document(f"{history.folder.name}: comparison", parts)
+    return document(f"{run_name}: comparison", parts)
 
 
 def main(arguments: list[str]) -> int:
@@ -111,18 +114,22 @@ def main(arguments: list[str]) -> int:
     folder = options.output_dir
     if folder.is_file():
         raise InputError(f"--output-dir {inline(folder)} is a file; name a folder")
+    base = Take(folder / "base.wav", [])
+    if base.path.exists() and not (folder / PAGE_FILE).exists():
+        raise InputError(
+            f"{inline(base.path)} is no part of a comparison, and would be replaced; choose another folder"
+        )
     require_audio_extra("compare")
     request = request_of(options)
     history = History.read(options.run_dir)
     strengths = list(dict.fromkeys(options.strength))
     count = options.saves or (USUAL_SAVES if len(strengths) == 1 else 1)
 
-    base = Take(folder / "base.wav", [])
     saves = spread_of_saves(history, count)
-    rows = rows_for(saves, strengths, folder)
+    rows = rows_for(history.folder, saves, strengths, folder)
     page = page_of(history, request, base, rows)
     write_takes([base, *(row.take for row in rows)], request, options)
     write_text(folder / PAGE_FILE, page)
-    say(f"Played {listing(map(history.name_of, saves))}. {advice(history)}")
+    say(f"Played {listing(map(str, saves))}.\n{verdict(history)}\n{inline(advice(history))}")
     say(f"Open {inline(folder / PAGE_FILE)} in a browser")
     return 0

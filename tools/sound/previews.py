@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...acestep_lora import Event
+from ...checkpoint import remove
 from ...data import live_tensors, load_pickle, plain_name, tensor_files_in
 from ...decoder import FRAMES_PER_SECOND, BaseModel
 from ...settings import CPU, TrainConfig, inline, is_out_of_memory, say
@@ -17,6 +18,7 @@ from ..encoders.conditioning import Conditioner
 from ..encoders.parts import VAE_FOLDER, find_part
 from ..encoders.vae import decode, load_half
 from ..models import Source, find_model
+from ..report.history import add_to_info
 from .prompt import DEFAULT_SECONDS, Prompt, encode_prompts, read_prompts
 from .sampler import Inputs, Sampling, generate, seeded_noise
 from .wav import write_wav
@@ -41,6 +43,8 @@ class Previews:
         self.vae: Source | None = None
         self.prompts = read_prompts(Path(config.sample_prompts)) if config.sample_prompts else []
         self.inputs: dict[str, Inputs] = {}  # by the ends of their files' names
+        self.headings: dict[str, str] = {}  # for the report, by the same
+        self.best_only: str | None = None  # the version that was made only because it is best/
         if self.prompts:
             self.take_prompts()
 
@@ -55,6 +59,8 @@ class Previews:
             encoded = encode_prompts(self.prompts, conditioner)
         names = [name_of(number, prompt) for number, prompt in enumerate(self.prompts, 1)]
         self.inputs = dict(zip(names, encoded, strict=True))
+        for name, prompt in zip(names, self.prompts, strict=True):
+            self.headings[name] = f"{prompt.text.caption} (seed {prompt.seed})"
 
     def take_songs(self, songs: list[dict]) -> None:
         """Two songs: one that is trained on, and one that is held out if there is any."""
@@ -65,22 +71,31 @@ class Previews:
             stored = live_tensors(load_pickle(files[songs[number]["name"]]))
             context = stored.context[: DEFAULT_SECONDS * FRAMES_PER_SECOND]
             self.inputs[f"song_{number}"] = Inputs(seeded_noise(len(context), number), context, stored.condition)
+            self.headings[f"song_{number}"] = songs[number]["title"]
 
     def listen(self, event: Event, evaluating: Evaluating) -> None:
+        version = f"step_{event['step']:06d}"
         if event["event"] == "start":
             for prompt in self.prompts:
-                prompt.mention_missing(event["trigger"])
+                prompt.mention_missing(", ".join(event["triggers"]))
             if not self.prompts:
                 self.take_songs(event["songs"])
+            add_to_info(self.folder.parent, previews=self.headings)
             # A kill may have come between this step's checkpoint and its previews.
             if event["step"] and self.is_due(event["epochs_done"]):
-                version = f"step_{event['step']:06d}"
                 owed = [name for name in self.lacking(version) if name not in self.lacking("base")]
                 self.write(version, owed, evaluating)
             self.write("base", self.lacking("base"), evaluating)  # so that whatever previews need is told at once
-        elif event["event"] == "epoch" and self.is_due(event["epoch"]):
-            self.write("base", self.lacking("base"), evaluating)
-            self.write(f"step_{event['step']:06d}", list(self.inputs), evaluating)
+        elif event.get("kind") == "best":  # it may be the advised save, and its weights are in the model only now
+            self.write(version, list(self.inputs), evaluating)
+            for name in self.inputs if self.best_only else []:
+                remove(self.folder / f"{self.best_only}_{name}.wav")
+            self.best_only = version
+        elif event.get("kind") == "final" or (event["event"] == "epoch" and self.is_due(event["epoch"])):
+            for wanted in ("base", version):
+                self.write(wanted, self.lacking(wanted), evaluating)
+            if self.best_only == version:
+                self.best_only = None
 
     def lacking(self, version: str) -> list[str]:
         return [name for name in self.inputs if not (self.folder / f"{version}_{name}.wav").exists()]

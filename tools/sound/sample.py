@@ -1,5 +1,7 @@
 """Makes audio from a caption, lyrics and metas, or a cover of a song, with or without adapters."""
 
+import os
+
 from ...settings import InputError, inline
 from ..adapters.choice import add_adapter_flags, chosen_adapters
 from ..arguments import command_parser, user_path
@@ -14,7 +16,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--compare", action="store_true", help="also write the base model's version, as NAME.base.wav")
     add_sampling_flags(parser)
     options = parser.parse_args(arguments)
-    if options.output.suffix.lower() != ".wav" or options.output.is_dir():
+    if options.output.suffix.lower() != ".wav" or os.path.isdir(options.output):
         raise InputError(f"--output {inline(options.output)} is not a .wav file's name; give one, such as song.wav")
     if options.compare and not options.adapter:
         raise InputError("--compare needs an adapter; add --adapter")

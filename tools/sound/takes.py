@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -9,23 +10,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...decoder import empty_decoder
-from ...injection import attach, match_modules
-from ...settings import (
-    DTYPES,
-    InputError,
-    Parser,
-    RunError,
-    choose_device,
-    choose_precision,
-    inline,
-    is_out_of_memory,
-    say,
-    warn,
-)
-from ..adapters.choice import ChosenAdapter, shared_base_model
-from ..adapters.facts import adaptable_shapes, check_fingerprint
-from ..arguments import add_device_flag, add_encoding_flag, add_model_flags, number, user_path
+from ...injection import attach
+from ...settings import InputError, Parser, RunError, choose_device, inline, is_out_of_memory, say, warn
+from ..adapters.choice import ChosenAdapter, check_fingerprints, fitting_base_model
+from ..adapters.facts import trigger_of
+from ..arguments import add_encoding_flag, add_model_flags, number, user_path
 from ..encoders.conditioning import Conditioner, release
 from ..encoders.hints import Hinter
 from ..encoders.parts import VAE_FOLDER, find_part
@@ -33,10 +22,10 @@ from ..encoders.vae import VAE_FILE, decode, load_half
 from ..models import Source, find_model
 from ..songs.sidecars import lyrics_in_file
 from .cover import Original, encode_cover
-from .model import sampling_model
+from .model import add_decoder_flags, inference_model
 from .prompt import DEFAULT_SECONDS, DEFAULT_SEED, SECONDS_LIMITS, SEED_LIMITS, Prompt, encode_prompts
 from .sampler import Cover, Inputs, Sampling, generate
-from .wav import write_wav
+from .wav import check_writable, write_wav
 
 
 class Take(NamedTuple):
@@ -68,10 +57,7 @@ def add_sampling_flags(parser: Parser) -> None:
     add("--steps", type=number(int, least=1, most=1000), help="default: 8 for turbo, else 32")
     add("--guidance", type=number(float, least=0), help="default: none for turbo, else 7")
     add("--shift", type=number(float, above=0), help="default: 3")
-    add_device_flag(parser)
-    add("--precision", choices=["auto", *DTYPES], default="auto", help="of the decoder; the other models are fp32")
-    add("--quantize", choices=["none", "int8"], default="none", help="how to store the decoder's weights")
-    add("--offload-layers", "--blocks-to-swap", type=number(int, least=0), help="default: as memory requires")
+    add_decoder_flags(parser)
 
 
 def request_of(options: argparse.Namespace) -> Request:
@@ -97,16 +83,6 @@ def adapters_in(takes: list[Take]) -> list[ChosenAdapter]:
     return [adapter for take in takes for adapter in take.adapters]
 
 
-def checked_base_model(adapters: list[ChosenAdapter], options: argparse.Namespace) -> Source:
-    if not adapters:
-        return find_model(options.model or "turbo", options.checkpoint_dir)
-    source = shared_base_model(adapters, options.model, options.checkpoint_dir)
-    shapes = adaptable_shapes(empty_decoder(source.config))
-    for adapter in adapters:
-        match_modules(adapter.weights, shapes, adapter.path)
-    return source
-
-
 def latents_of(
     takes: list[Take],
     inputs: Inputs,
@@ -115,25 +91,15 @@ def latents_of(
     device: torch.device,
     options: argparse.Namespace,
 ) -> list[Tensor]:
-    precision, reason = choose_precision(options.precision, device, source.config.family)
     flags = {"steps": options.steps, "guidance": options.guidance, "shift": options.shift}
     given = {name: value for name, value in flags.items() if value is not None}
     rows = max(len(inputs.condition), len(cover.condition) if cover else 0)
-    int8 = options.quantize == "int8"
-    with sampling_model(
-        source, device, DTYPES[precision], int8, options.offload_layers, len(inputs.noise), rows
-    ) as model:
+    with inference_model(source, device, options, len(inputs.noise), rows) as model:
         sampling = dataclasses.replace(Sampling.usual(model), **given)
-        say(
-            f"Sampling with {source} on {device}, in {precision} ({reason}): "
-            f"{sampling.steps} steps, seed {options.seed}"
-        )
+        say(f"Sampling {sampling.steps} steps, with seed {options.seed}")
         if cover:
             say(f"The first {cover.steps_of(sampling.steps)} of the {sampling.steps} steps follow the song's hints")
-        # The saves of one run share their base model, and one warning does for them all.
-        by_base = {str(adapter.weights.about.get("base_model")): adapter for adapter in adapters_in(takes)}
-        for adapter in by_base.values():
-            check_fingerprint(adapter.weights, source, model.fingerprint)
+        check_fingerprints(adapters_in(takes), source, model.fingerprint)
         results = []
         for take in takes:
             with ExitStack() as applied:
@@ -146,20 +112,23 @@ def latents_of(
 def write_takes(takes: list[Take], request: Request, options: argparse.Namespace) -> None:
     """Each model loads once, and has left the device before the next one comes."""
     prompt, original = request
-    if original and any(take.path.exists() and take.path.samefile(original.path) for take in takes):
+    if original and any(os.path.exists(take.path) and take.path.samefile(original.path) for take in takes):
         raise InputError(f"the cover would replace its own song, {inline(original.path)}; choose another output")
     device = choose_device(options.device)
     adapters = adapters_in(takes)
-    source = checked_base_model(adapters, options)
-    for trigger in dict.fromkeys(str(adapter.weights.about.get("trigger") or "") for adapter in adapters):
+    if adapters:
+        source = fitting_base_model(adapters, options.model, options.checkpoint_dir)
+    else:
+        source = find_model(options.model or "turbo", options.checkpoint_dir)
+    for trigger in dict.fromkeys(trigger_of(adapter.weights) for adapter in adapters):
         prompt.mention_missing(trigger)
     conditioner = Conditioner(source, options.checkpoint_dir, device)
     hinter = Hinter(conditioner) if original else None
     vae = find_part(VAE_FOLDER, options.checkpoint_dir, source)
-    # A missing VAE, or a folder that cannot be made, is told before the work.
+    # A missing VAE, or a file that cannot be written, is told before the work.
     vae.file(VAE_FILE)
     for take in takes:
-        take.path.parent.mkdir(parents=True, exist_ok=True)
+        check_writable(take.path)
 
     try:
         if original and hinter:

@@ -1,14 +1,27 @@
 """Writing audio as a wav file."""
 
+import os
 import wave
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ...checkpoint import atomic_write
-from ...settings import RunError
+from ...checkpoint import atomic_write, remove, temporary_for
+from ...settings import InputError, RunError, inline, patiently
 from ..songs.audio import PEAK, SAMPLE_RATE
+
+
+def check_writable(path: Path) -> None:
+    """By trying, since each file system has rules of its own for names."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary_for(path).touch()
+        remove(temporary_for(path))
+        if path.exists():  # on Windows a player may hold it
+            patiently(os.replace, path, path)
+    except OSError as error:
+        raise InputError(f"{inline(path)} cannot be written ({error.strerror}); choose another name") from error
 
 
 def write_wav(path: Path, audio: Tensor) -> None:
