@@ -22,11 +22,11 @@ REPORT_SECONDS = 30
 REPORT_TIME_SHARE = 0.02  # of the run's time, at most
 
 
-def conclude(folder: Path, end: Event) -> None:
+def record_outcome(folder: Path, event: Event) -> None:
     """Records how the run ended, for `report` and `inspect` too, and gives a finished run's verdict."""
-    if end["event"] != "end" or not folder.is_dir():
+    if event["event"] not in ("start", "end") or not folder.is_dir():
         return
-    add_to_info(folder, outcome=end["outcome"], problem=end["problem"])
+    add_to_info(folder, outcome=event.get("outcome"), problem=event.get("problem"))
     history = History.read(folder)
     if history.is_finished:
         say(f"{verdict(history)} {choice_by_ear(history)}".rstrip())
@@ -117,7 +117,7 @@ def listeners_for(config: TrainConfig, evaluating: Evaluating) -> list[Listener]
         listeners.append(harmless(TensorBoard(config), "writing to TensorBoard"))
     return [
         *listeners,
-        harmless(partial(conclude, Path(config.output_dir)), "the verdict"),
+        harmless(partial(record_outcome, Path(config.output_dir)), "the verdict"),
         harmless(Export(config, evaluating), "updating export/"),
         harmless(LiveReport(config), "writing the report"),
     ]

@@ -5,6 +5,7 @@ import torch
 
 from acestep_lora import load_decoder
 from acestep_lora.checkpoint import AdapterWeights
+from acestep_lora.injection import module_change
 from acestep_lora.tools.adapters.facts import base_size, change_by_layer
 from acestep_lora.tools.adapters.reading import read_adapter
 
@@ -13,7 +14,7 @@ from acestep_lora.tools.adapters.reading import read_adapter
 def test_the_size_of_change_is_that_of_the_weights(fit, model, kind):
     adapter, decoder = read_adapter(fit(adapter_type=kind).adapter_path), load_decoder(model)
     names = [name for name in adapter.modules if name.startswith("layers.1.")]
-    changes = torch.cat([adapter.change(name, decoder.get_submodule(name).weight).flatten() for name in names])
+    changes = torch.cat([module_change(adapter, name, decoder.get_submodule(name).weight).flatten() for name in names])
     assert change_by_layer(adapter)[1] == pytest.approx(changes.square().mean().sqrt().item(), rel=1e-4)
 
 

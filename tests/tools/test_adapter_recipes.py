@@ -1,4 +1,4 @@
-"""The commands of docs/adapters.md, run as they are written there."""
+"""The commands of docs/adapters.md and docs/report.md, run as they are written there."""
 
 import shutil
 
@@ -6,7 +6,6 @@ import pytest
 from huggingface_hub import ModelCard
 
 from acestep_lora import load_adapter, load_decoder
-from acestep_lora.tools.adapters.reading import read_adapter
 from doc_commands import run_recipe, work_in
 from helpers import decoder_inputs, distance, output_of
 from loaders import write_random_adapter
@@ -28,18 +27,21 @@ def test_mixing(recipe, model, tmp_path):
     assert distance(output_of(model, tmp_path / "gentle"), output_of(model, dora, 0.5)) < 1e-5
 
 
-def test_sharing(recipe, fit, tmp_path):
-    fit("my_style", val_split=0.2, max_steps=1)
-    recipe("Sharing")
-    assert ModelCard.load(tmp_path / "my_band/README.md").data.base_model == "ACE-Step/Ace-Step1.5"
-    assert read_adapter(tmp_path / "my_band").about == read_adapter(tmp_path / "my_style/best").about
+def test_another_save(recipe, fit, model, tmp_path):
+    fit("my_style", max_steps=2, save_every_steps=1)
+    save = (tmp_path / "my_style/checkpoints/step_000001").rename(tmp_path / "my_style/checkpoints/step_000400")
+    recipe("Another save")
+    for name in ("early", "early.safetensors"):
+        assert distance(output_of(model, tmp_path / name), output_of(model, save)) == 0
+    assert ModelCard.load(tmp_path / "early/README.md").data.base_model == "ACE-Step/Ace-Step1.5"
 
 
-def test_a_name_of_its_own(recipe, model, tmp_path):
-    final = write_random_adapter(tmp_path / "lora_output/final", "lora")
-    recipe("A name of its own")
-    for name in ("adapters/my_band", "my_band.safetensors"):
-        assert distance(output_of(model, tmp_path / name), output_of(model, final)) == 0
+def test_which_adapter_and_how_strong(cli, recipe, fit, songs, tmp_path):
+    fit("my_style", max_steps=1)
+    write_random_adapter(tmp_path / "theirs", "lora")
+    songs.rename(tmp_path / "other_tensors")
+    (outcome,) = run_recipe(cli, "report.md", "Which adapter, and how strong")
+    assert outcome.out.count(" at strength ") == 4
 
 
 def test_inspecting_and_merging(recipe, model, tmp_path):

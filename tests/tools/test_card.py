@@ -64,14 +64,19 @@ def test_a_trigger_stays_text(card, trigger, shown):
 @pytest.mark.parametrize(
     ("kind", "ratio", "phrases"),
     [
-        ("lora", 0, ["Turn planning off", "`adapter_model.safetensors` into"]),
+        ("lora", 0, ["Turn planning off", "use_cot_caption", "`adapter_model.safetensors` into"]),
         ("dora", 0.5, ["on or off", "--for comfyui", "Keep the strength at 1"]),
-        ("lokr", 1, ["leave planning on", "`lokr_weights.safetensors` into", "cannot load a LoKr"]),
+        ("lokr", 1, ["Leave planning on", "`lokr_weights.safetensors` into", "cannot load a LoKr"]),
     ],
 )
 def test_the_advice_fits_the_adapter(card, kind, ratio, phrases):
     text = card(kind, settings={"hint_ratio": ratio}).text
     assert all(phrase in text for phrase in phrases)
+
+
+@pytest.mark.parametrize(("name", "is_said"), [("acestep-v15-sft", True), ("acestep-v15-xl-turbo", False)])
+def test_dcw_is_mentioned_for_the_models_that_it_ruins(card, name, is_said):
+    assert ("DCW" in card(base_model={"name": name}).text) == is_said
 
 
 @pytest.mark.parametrize(

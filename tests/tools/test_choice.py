@@ -1,14 +1,14 @@
 """`--adapter A [B ...] --strength S [S ...]`, and the save that a run's folder stands for."""
 
-import shutil
+import json
 
 import pytest
 
 from acestep_lora import InputError, train
-from acestep_lora.tools.adapters.choice import add_adapter_flags, chosen_adapters, note_on_choice, shared_base_model
-from acestep_lora.tools.adapters.reading import read_adapter
+from acestep_lora.acestep_lora import flow_loss
+from acestep_lora.tools.adapters.choice import add_adapter_flags, chosen_adapters, shared_base_model
 from acestep_lora.tools.arguments import command_parser
-from helpers import Page, stop_after
+from helpers import Page, same_adapter, snapshot, stop_after
 from loaders import write_random_adapter
 
 
@@ -52,42 +52,69 @@ def test_the_base_is_the_one_that_the_adapters_agree_on(choose, install, xl_mode
 
 
 def uphill(prediction, target, t):
-    return -(prediction - target).square().mean((1, 2))
+    return -flow_loss(prediction, target, t)
 
 
-def test_every_command_tells_the_verdicts_story_and_takes_final(configure, cli, capsys, tmp_path):
+@pytest.fixture
+def commands(audio_install, songs, tmp_path):
+    """Each command that takes an adapter, with a folder of its own for what it writes."""
+
+    def given(adapter, into):
+        out = tmp_path / into
+        prompt = ["--caption", "a", "--duration", 1, "--steps", 1, "--precision", "fp32"]
+        return [
+            ["convert", adapter, out / "converted"],
+            ["convert", adapter, out / "one.safetensors", "--for", "comfyui"],
+            ["merge", "--adapter", adapter, "--output-dir", out / "merged"],
+            ["mix", "--adapter", adapter, "--output-dir", out / "mixed"],
+            ["sample", "--adapter", adapter, "--output", out / "a.wav", *prompt],
+            ["score", "--adapter", adapter, "--tensor-dir", songs, "--precision", "fp32"],
+        ]
+
+    return given
+
+
+def test_every_command_takes_the_advised_save(configure, cli, commands, tmp_path):
     run = tmp_path / "run"
-    train(configure(val_split=0.2, val_every=1), loss=uphill)
-    closing = capsys.readouterr().out
-    advice = "the least harmful is best/ (step 1)."
-    assert advice in closing and "Load this folder" not in closing and advice in Page(run).text
-    commands = [
-        ["inspect", run],
-        ["convert", run, tmp_path / "converted"],
-        ["convert", run, tmp_path / "one.safetensors", "--for", "comfyui"],
-        ["merge", "--adapter", run, "--output-dir", tmp_path / "merged"],
-        ["mix", "--adapter", run, "--output-dir", tmp_path / "mixed"],
-    ]
-    for words in commands:
+    steps = []
+
+    def down_then_up(*arguments):
+        return (uphill if len(steps) >= 2 else flow_loss)(*arguments)
+
+    def count(event):
+        steps.extend([event] if event["event"] == "step" else [])
+
+    config = configure(val_split=0.2, val_every=2, max_steps=12)
+    assert train(config, loss=down_then_up, listeners=[count]).adapter_path == run / "best"
+    for words in commands(run, "of_run"):
         status, out, _ = cli(*words)
-        assert status == 0 and "Taking final/ (step 4)" in out and advice in out and f"name {run / 'best'}" in out
-    assert read_adapter(tmp_path / "converted").about["step"] == 4
-    assert "Taking" not in cli("convert", run / "best", tmp_path / "chosen").out
+        assert status == 0 and "Taking best/ of" in out and "Better than the base model" in out
+    for words in commands(run / "best", "of_best"):
+        assert cli(*words).status == 0
+    assert snapshot(tmp_path / "of_run") == snapshot(tmp_path / "of_best")
+    assert json.loads(cli("inspect", run, "--json").out)["advised_save"] == str(run / "best")
+    assert "which hold best/" in Page(run).text and same_adapter(run / "export/run", run / "best")
 
 
-def test_where_final_is_advised_the_other_save_is_still_named(fit, tmp_path):
-    fit(val_split=0.2, val_every=2)
-    note = note_on_choice(tmp_path / "run")
-    assert note.startswith("Taking final/ (step 4)") and note.endswith(
-        "Load final/ (step 4). It also has best/ (step 4)."
-    )
+def test_a_run_of_harmful_saves_is_refused_but_a_named_save_is_taken(configure, cli, commands, tmp_path):
+    run = tmp_path / "run"
+    assert train(configure(val_split=0.2, val_every=2), loss=uphill).adapter_path is None
+    for words in commands(run, "out"):
+        status, _, err = cli(*words)
+        assert status == 2 and "worse than the base model" in err
+    assert not (tmp_path / "out").exists()
+    assert cli("convert", run / "final", tmp_path / "out").status == 0
+
+
+def test_a_damaged_history_does_not_cost_the_adapter(fit, cli, tmp_path):
+    fit(max_steps=1)
     (tmp_path / "run/run_config.json").write_text("damaged")
-    assert note_on_choice(tmp_path / "run").endswith("run. It also has best/ (step 4).")
+    assert cli("convert", tmp_path / "run", tmp_path / "out").status == 0
 
 
-def test_another_trainers_run_names_both_saves(tmp_path):
-    shutil.copytree(write_random_adapter(tmp_path / "final/adapter", "lora"), tmp_path / "best")
-    assert note_on_choice(tmp_path) == f"Taking final/ of {tmp_path}. It also has best/."
+def test_the_save_that_another_trainers_run_stands_for_is_named(cli, tmp_path):
+    write_random_adapter(tmp_path / "theirs/final/adapter", "lora")
+    assert "Taking final/adapter/ of" in cli("convert", tmp_path / "theirs", tmp_path / "out").out
 
 
 def test_an_unfinished_run_is_refused_with_a_save_to_name(configure, cli, tmp_path):

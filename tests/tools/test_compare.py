@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from acestep_lora.tools.sound import model as sound_model
+from acestep_lora.speed import inference
 from helpers import Page, metrics, snapshot
 
 pytestmark = pytest.mark.usefixtures("audio_install")
@@ -27,15 +27,16 @@ def test_a_spread_of_saves_each_as_sample_plays_it(fit, cli, compare, tmp_path, 
     run = tmp_path / "run"
     fit(max_steps=8, save_every_steps=1, val_split=0.2, val_every=4, ema_decay=0.5)
     loads = []
-    load_model = sound_model.load_model
-    monkeypatch.setattr(sound_model, "load_model", lambda *arguments: loads.append(1) or load_model(*arguments))
+    load_model = inference.load_packed
+    monkeypatch.setattr(inference, "load_packed", lambda *arguments: loads.append(1) or load_model(*arguments))
     page = compare("out", "--saves", 4)
     assert len(loads) == 1
     assert page.links == ["base.wav", *(f"step_{step:06d}.wav" for step in (2, 4, 6, 8))]
     assert "<b>zz</b> & é" in page.text and "b" not in page.tags
     for line in metrics(run, "val_loss"):
-        assert f"{line['val_loss']:.4f} (gain" in page.text
-    assert page.text.count("measured at step 4") == 2 and "checkpoints/step_000006/ema/" in page.text
+        assert f"{1 - line['val_loss'] / line['base_val_loss']:+.2%}" in page.text
+    assert page.text.count("% at step 4") == 2 and "checkpoints/step_000006/ema/" in page.text
+    assert "final/ (step 8), advised" in page.text and str(tmp_path) not in page.text
 
     adapter = run / "checkpoints/step_000006/ema"
     cli("sample", *PROMPT, "--adapter", adapter, "--compare", "--output", tmp_path / "a.wav")
@@ -54,13 +55,24 @@ def test_several_strengths_with_and_without_offloading(fit, compare, quantize, t
     assert len({files[link] for link in page.links}) == 3
 
 
-def test_a_split_that_cannot_be_trusted_is_said_beside_the_losses_and_in_the_advice(fit, cli, tmp_path):
-    fit(max_steps=1, val_split=0.2, lr=1e-4)
-    info = tmp_path / "run/run_info.json"
-    info.write_text(json.dumps(json.loads(info.read_text()) | {"split_is_trusted": False}))
-    out = cli("compare", tmp_path / "run", "--output-dir", tmp_path / "out", *PROMPT).out
-    assert "Played final/. Choose a save by ear" in out
-    assert "%), not to be trusted" in (tmp_path / "out/compare.html").read_text("utf-8")
+def test_strengths_are_played_on_the_advised_save(fit, compare, tmp_path):
+    run = tmp_path / "run"
+    fit(max_steps=2, val_split=0, val_every=1)
+    shutil.rmtree(run / "best")
+    shutil.copytree(fit("shorter", max_steps=1).adapter_path, run / "best")
+    lines = [line | {"val_loss": 0.5} if line["step"] == 1 else line for line in metrics(run, "val_loss")]
+    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    page = compare("out", "--strength", 1, 0.5)
+    assert page.links == ["base.wav", "step_000001.wav", "step_000001_strength_0.5.wav"]
+    assert "% on learned songs at strength 1" in page.text
+
+
+def test_a_users_own_base_wav_is_kept(fit, cli, compare, tmp_path):
+    fit(max_steps=1)
+    (tmp_path / "base.wav").write_text("my song")
+    status, _, err = cli("compare", tmp_path / "run", "--output-dir", tmp_path, *PROMPT)
+    assert status == 2 and "would be replaced" in err and (tmp_path / "base.wav").read_text() == "my song"
+    assert compare("out").links == compare("out").links
 
 
 def test_what_cannot_be_compared(fit, cli, songs, tmp_path):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from acestep_lora import InputError, load_adapter, load_decoder
 from acestep_lora.settings import checked
 from acestep_lora.tools.adapters.reading import read_adapter
-from helpers import decoder_inputs, distance, output_of, snapshot
+from helpers import Command, decoder_inputs, distance, output_of, snapshot
 from loaders import through_comfyui, write_random_adapter
 
 pytestmark = pytest.mark.official_versions
@@ -100,7 +100,7 @@ def test_a_failed_write_is_not_reported_and_leaves_nothing(cli, tmp_path, monkey
         raise OSError("No space left on device")
 
     folder = write_random_adapter(tmp_path / "ours", "lora")
-    monkeypatch.setattr("acestep_lora.files.flush_to_disk", full_disk)
+    monkeypatch.setattr("acestep_lora.checkpoint.flush_to_disk", full_disk)
     result = cli("convert", folder, tmp_path / words[0], *words[1:])
     assert result.status == 1 and "Wrote" not in result.out and list(tmp_path.iterdir()) == [folder]
 
@@ -109,3 +109,44 @@ def test_convert_warns_of_a_dot_in_the_folders_name(cli, tmp_path):
     folder = write_random_adapter(tmp_path / "ours", "lora")
     assert "the dot in the name" in cli("convert", folder, tmp_path / "v1.0").err
     assert "add --for comfyui" in cli("convert", folder, tmp_path / "mine.safetensors").err
+
+
+def test_the_songs_fingerprints_of_an_older_file_are_dropped(cli, tmp_path):
+    file = write_random_adapter(tmp_path / "old", "lora") / "adapter_model.safetensors"
+    about = {"format_version": 1, "trigger": "zq", "settings": {}, "learned": {"songs": ["5eed5eed"], "complete": True}}
+    save_file({key: one.clone() for key, one in load_file(file).items()}, file, {"acestep_lora": json.dumps(about)})
+    out = tmp_path / "out"
+    cli("convert", file, out / "folder")
+    cli("convert", file, out / "one.safetensors", "--for", "comfyui")
+    cli("mix", "--adapter", file, "--output-dir", out / "mixed")
+    assert [read_adapter(path).about["trigger"] for path in out.iterdir()] == ["zq"] * 3
+    assert b"5eed5eed" in file.read_bytes()
+    assert not [name for name in snapshot(out) if b"5eed5eed" in (out / name).read_bytes()]
+
+
+KILL_AFTER_THE_FIRST_MOVE = """
+import os
+move = os.replace
+def move_and_die(source, target):
+    move(source, target)
+    if os.path.basename(os.path.dirname(target)) == "out":
+        os._exit(9)
+os.replace = move_and_die
+"""
+
+
+@pytest.mark.parametrize("command", ["convert", "mix", "merge"])
+def test_a_command_that_was_killed_in_an_empty_folder_can_be_run_again(cli, model, tmp_path, command):
+    adapter = write_random_adapter(tmp_path / "ours", "lora")
+    words = (
+        [command, adapter]
+        if command == "convert"
+        else [command, "--model", model, "--adapter", adapter, "--output-dir"]
+    )
+    out = tmp_path / "out"
+    out.mkdir()
+    assert Command([*words, out], tmp_path / "log", setup=KILL_AFTER_THE_FIRST_MOVE).status() == 9
+    assert sum(path.is_file() for path in out.iterdir()) == 1
+    assert cli(*words, out).status == cli(*words, tmp_path / "unbroken").status == 0
+    assert snapshot(out) == snapshot(tmp_path / "unbroken")
+    assert cli(*words, out).status == 2

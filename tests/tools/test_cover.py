@@ -1,6 +1,5 @@
 """Covers, by `sample --cover` and `compare --cover`."""
 
-import re
 import shutil
 import wave
 
@@ -146,5 +145,4 @@ def test_a_page_of_covers_shows_the_losses_with_hints(fit, cli, song, tmp_path):
     assert cli("compare", tmp_path / "run", "--output-dir", tmp_path / "page", *cover).status == 0
     page = (tmp_path / "page/compare.html").read_text("utf-8")
     [line] = metrics(tmp_path / "run", "val_loss")
-    assert re.search(rf">{line['hinted_val_loss']:.4f} \(gain [^)]+\), with hints<", page)
-    assert f">{line['hinted_base_val_loss']:.4f}<" in page
+    assert f">{1 - line['hinted_val_loss'] / line['hinted_base_val_loss']:+.2%} with hints<" in page

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from acestep_lora import InputError, load_adapter, load_decoder
+from acestep_lora.injection import module_change
 from acestep_lora.tools.adapters.reading import read_adapter
 from helpers import decoder_inputs, distance, output_of
 from loaders import diffusers_model, diffusers_output, through_comfyui, through_lycoris, through_peft
@@ -155,7 +156,7 @@ def test_the_scale_of_bypass_mode_depends_on_the_version_and_that_is_said(capsys
     tensors = {f"lycoris_layers_0_self_attn_q_proj.{part}": torch.ones(shape) for part, shape in shapes.items()}
     config = json.dumps({"linear_dim": 2, "linear_alpha": 4, "bypass_mode": True})
     save_file(tensors, tmp_path / "theirs.safetensors", {"lokr_config": config})
-    change = read_adapter(tmp_path).change("layers.0.self_attn.q_proj", torch.zeros(64, 64))
+    change = module_change(read_adapter(tmp_path), "layers.0.self_attn.q_proj", torch.zeros(64, 64))
     assert (change == 4).all() and "if it came from 3.4, use a strength of 0.5" in capsys.readouterr().err
 
 
@@ -274,3 +275,22 @@ def test_diffusers_names_and_its_settings_in_the_metadata(model, tmp_path, by_pi
 def test_a_whole_model_is_called_that(model):
     with pytest.raises(InputError, match="is a whole model"):
         read_adapter(model)
+
+
+def test_a_config_inside_the_file_gives_the_scale(peft_dora, model):
+    folder, expected = peft_dora
+    config = folder / "adapter_config.json"
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / PEFT_FILE).items()}
+    file = folder.parent / "style.safetensors"
+    save_file(tensors, file, {"ace_step_peft_config_json": config.read_text()})
+    assert distance(output_of(model, file), expected) < 1e-5
+
+
+def test_of_a_lora_on_the_whole_model_the_decoder_is_taken_and_the_rest_named(cli, tmp_path):
+    modules = ["decoder.layers.0.self_attn.q_proj", "encoder.lyric_encoder.layers.0.self_attn.q_proj", "tokenizer.proj"]
+    factors = {"lora_A": (2, 64), "lora_B": (64, 2)}
+    tensors = {f"transformer.{one}.{part}.weight": torch.ones(factors[part]) for one in modules for part in factors}
+    save_file(tensors, tmp_path / "theirs.safetensors")
+    status, _, err = cli("convert", tmp_path / "theirs.safetensors", tmp_path / "out")
+    assert status == 0 and "encoder.lyric_encoder, tokenizer" in err
+    assert list(read_adapter(tmp_path / "out").modules) == ["layers.0.self_attn.q_proj"]

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from acestep_lora import load_adapter, load_decoder
+from acestep_lora.injection import module_change
 from acestep_lora.tools.adapters.reading import read_adapter
 from helpers import decoder_inputs, distance, output_of, snapshot
 from loaders import write_random_adapter
@@ -61,7 +62,9 @@ def test_several_adapters_each_add_their_own_change_of_the_base(cli, xl_model, t
         load_adapter(loaded, folder, strength)
         adapter = read_adapter(folder)
         for name in adapter.modules:
-            summed.get_submodule(name).weight += strength * adapter.change(name, loaded.get_submodule(name).weight)
+            summed.get_submodule(name).weight += strength * module_change(
+                adapter, name, loaded.get_submodule(name).weight
+            )
     expected = summed(**decoder_inputs())[0]
     assert distance(loaded(**decoder_inputs())[0], expected) < 1e-5 < distance(output_of(xl_model), expected)
     assert distance(output_of(tmp_path / "merged"), expected) < 1e-5

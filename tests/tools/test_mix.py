@@ -8,6 +8,7 @@ import torch
 
 from acestep_lora import load_adapter, load_decoder
 from acestep_lora.checkpoint import AdapterWeights, write_adapter
+from acestep_lora.injection import module_change
 from acestep_lora.tools.adapters import low_rank
 from acestep_lora.tools.adapters.reading import read_adapter
 from helpers import decoder_inputs, distance, output_of, snapshot
@@ -84,7 +85,9 @@ def test_the_share_that_is_lost_is_the_true_one(mix, model, tmp_path, kind):
 
     def change_of(path):
         adapter = read_adapter(path)
-        return torch.cat([adapter.change(name, decoder.get_submodule(name).weight) for name in sorted(adapter.modules)])
+        return torch.cat(
+            [module_change(adapter, name, decoder.get_submodule(name).weight) for name in sorted(adapter.modules)]
+        )
 
     printed = float(re.search(r"([\d.]+)% of its change", out)[1])
     assert printed == pytest.approx(100 * distance(change_of(tmp_path / "mix"), change_of(folder)), abs=0.06)
@@ -159,21 +162,12 @@ def test_adapters_of_one_size_go_by_the_model_that_they_record(lora, mix, tmp_pa
     assert (tmp_path / "mix").exists() == (status == 0)
 
 
-def test_the_mix_records_its_triggers_and_songs_and_no_paths(lora, mix, cli, tmp_path):
-    first = lora("a", trigger="zq", learned={"songs": ["1", "2"], "held_out": ["3", "4"], "complete": True})
-    second = lora(
-        "b", trigger="kvx", learned={"songs": ["2", "3"], "held_out": ["5"], "without_id": ["3"], "complete": True}
-    )
-    assert 'Put "zq, kvx" in the caption' in mix(first, second).out
-    about = read_adapter(tmp_path / "mix").about
-    assert about["learned"] == {"songs": ["1", "2", "3"], "held_out": ["4", "5"], "without_id": ["3"], "complete": True}
-    assert tmp_path.name not in json.dumps(about)
-
+def test_the_mix_records_its_triggers_and_no_paths(lora, mix, cli, tmp_path):
+    second = lora("b", trigger="kvx")
+    assert 'Put "zq, kvx" in the caption' in mix(lora("a", trigger="zq"), second).out
+    assert tmp_path.name not in json.dumps(read_adapter(tmp_path / "mix").about)
     mix(tmp_path / "mix", second, lora("theirs"), into="again")
-    facts = json.loads(cli("inspect", tmp_path / "again", "--json").out)
-    assert facts["trigger"] == "zq, kvx"
-    assert facts["training"]["records_all_learned_songs"] is False
-    assert read_adapter(tmp_path / "again").about["learned"]["songs"] == ["1", "2", "3"]
+    assert json.loads(cli("inspect", tmp_path / "again", "--json").out)["trigger"] == "zq, kvx"
 
 
 @pytest.mark.parametrize(

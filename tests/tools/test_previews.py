@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from acestep_lora import InputError, train
+from acestep_lora.acestep_lora import flow_loss
+from acestep_lora.checkpoint import saved_step
 from acestep_lora.tools.encoders import vae
 from acestep_lora.tools.encoders.encoder import ConditionEncoder
 from acestep_lora.tools.encoders.parts import VAE_FOLDER, find_part
 from acestep_lora.tools.sound import previews
-from helpers import Page, same_adapter, snapshot, stop_after
+from helpers import Page, distance, same_adapter, snapshot, stop_after
 
 pytestmark = pytest.mark.usefixtures("audio_install")
 
@@ -30,16 +32,44 @@ def test_previews_play_in_the_report_and_change_no_weight(configure, fit, tmp_pa
     base = (tmp_path / "run/samples/base_song_0.wav").stat().st_mtime_ns
     result = fit(sample_every=2, resume_from="latest", **settings)
     assert same_adapter(result.adapter_path, fit("plain", **settings).adapter_path)
-    names = [f"samples/{name}_song_{song}.wav" for name in ("base", "step_000012", "step_000006") for song in (0, 1)]
+    names = [f"samples/{name}_song_{song}.wav" for song in (0, 1) for name in ("base", "step_000012", "step_000006")]
     assert Page(tmp_path / "run").links == names
     assert len({(tmp_path / "run" / name).read_bytes() for name in names}) == 6
     assert (tmp_path / "run" / names[0]).stat().st_mtime_ns == base
 
 
+def test_the_advised_save_has_a_preview_and_an_earlier_best_leaves_none(configure, cli, prompts, tmp_path):
+    run = tmp_path / "run"
+    caption = "a long caption whose first forty letters do not tell it from the next one"
+    prompts.write_text(f"caption: {caption}\nduration: 1")
+    steps = []
+
+    def down_then_up(*arguments):
+        return flow_loss(*arguments) * (-1 if len(steps) >= 2 else 1)
+
+    config = configure(sample_prompts=prompts, max_steps=9, val_split=0.2, val_every=1)
+    best = train(config, loss=down_then_up, listeners=[lambda event: steps.extend([1] * (event["event"] == "step"))])
+    step = saved_step(run / "best")
+    assert best.adapter_path == run / "best" and 1 < step < 9
+    base, advised, final = Page(run).links
+    assert f"step_{step:06d}" in advised and "step_000009" in final and len(snapshot(run / "samples")) == 3
+    assert f'aria-label="{caption} (seed 42): best/ (step {step})"' in (run / "report.html").read_text("utf-8")
+
+    words = ["--caption", caption, "--duration", 1, "--precision", "fp32", "--output", tmp_path / "a.wav"]
+    cli("sample", "--adapter", run, *words)
+    sampled, *others = (samples_of(path) for path in (tmp_path / "a.wav", run / advised, run / base, run / final))
+    to_advised, to_base, to_final = (distance(other, sampled) for other in others)
+    assert to_advised < min(to_base, to_final) / 5  # not 0, since a few 16-bit samples round the other way
+
+
+def samples_of(path):
+    return torch.frombuffer(bytearray(path.read_bytes()[44:]), dtype=torch.int16)
+
+
 def test_a_failed_preview_ends_no_run(fit, monkeypatch, capsys):
     monkeypatch.setattr(previews, "generate", lambda *arguments: 1 / 0)
     assert same_adapter(fit(sample_every=1, ema_decay=0.9).adapter_path, fit("plain", ema_decay=0.9).adapter_path)
-    assert "a preview failed, and training goes on" in capsys.readouterr().err
+    assert "a preview failed" in capsys.readouterr().err
 
 
 def test_own_prompts_sound_as_in_sample_and_follow_their_file(fit, cli, model, prompts, tmp_path):
@@ -59,7 +89,7 @@ def test_own_prompts_sound_as_in_sample_and_follow_their_file(fit, cli, model, p
     assert not set(added.values()) & set(first.values())
     page = Page(tmp_path / "run")
     assert {tmp_path / "run" / unquote(link) for link in page.links} == set(samples.iterdir())
-    assert "1. café 1" in page.text and "2. drums" in page.text
+    assert "café #1 (seed 8)" in page.text and "drums (seed 42)" in page.text
 
     fit(max_steps=1, overwrite=True)
     assert not samples.exists()

@@ -1,5 +1,6 @@
 """The `sample` command."""
 
+import re
 import shutil
 import wave
 
@@ -7,7 +8,9 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
+from acestep_lora.tools.sound import takes
 from helpers import edit_song, snapshot, write_audio
+from loaders import write_random_adapter
 
 pytestmark = pytest.mark.usefixtures("audio_install")
 
@@ -31,7 +34,10 @@ def test_from_four_formats_through_prepare_train_and_sample(prepared, cli, insta
         "--epochs",
         2,
     ]
-    assert "came from the XL model, but this one is 2B" in cli(*training, "--output-dir", tmp_path / "wrong").err
+    assert (
+        "came from the XL model, but this one is 2B"
+        in cli(*training, "--output-dir", tmp_path / "wrong", "--model", "turbo").err
+    )
     assert cli(*training, "--output-dir", tmp_path / "run", "--model", "xl-base").err == ""
 
     def sample(name, *words):
@@ -87,6 +93,20 @@ def test_a_missing_trigger_and_a_replaced_file_are_mentioned(fit, songs, sample,
     assert 'lacks the trigger word "zz"' in first.err and f"Wrote {tmp_path / 'a.wav'}" in first.out
     _, second = sample(*adapter, "--caption", "zz, piano")
     assert second.err == "" and f"Replaced {tmp_path / 'a.wav'}" in second.out
+
+
+def test_none_of_several_trigger_words_is_missed(sample, tmp_path):
+    adapter = write_random_adapter(tmp_path / "a", "lora", about={"triggers": ["aa", "bb", "cc"]})
+    _, result = sample("--adapter", adapter, "--caption", "bb, piano")
+    assert re.findall('trigger word "(.*)"', result.err) == ["aa", "cc"]
+
+
+@pytest.mark.parametrize("name", ["a" * 300 + ".wav", "a file/a.wav"], ids=["too long", "below a file"])
+def test_an_output_that_cannot_be_written_is_refused_before_the_work(cli, install, tmp_path, monkeypatch, name):
+    (tmp_path / "a file").touch()
+    monkeypatch.setattr(takes, "encode_prompts", lambda *arguments: pytest.fail("the work began"))
+    status, _, err = cli("sample", "--caption", "a", "--checkpoint-dir", install, "--output", tmp_path / name)
+    assert status == 2 and "cannot be written" in err
 
 
 def test_a_lyrics_file_is_read_as_a_songs_is(sample, tmp_path):

@@ -1,6 +1,6 @@
-"""Verdicts on the histories of real runs, on a small model that has learned music (see docs/recipes.md).
+"""The verdict, on runs of the tiny model and on histories of a small model that has learned music.
 
-Each held out 4 songs and trained on windows of 5 s. `draws` has [song, time, loss] for each step.
+Each of those held out 4 songs and trained on windows of 5 s. `draws` has [song, time, loss] for each step.
 
 low_rate    LoRA at 1e-6, on 20 songs
 small_gain  LoRA at 1e-4, on 20 songs: the weakest of three seeds
@@ -10,103 +10,86 @@ memorised   LoRA with MLP targets at 1e-2, on 3 songs
 """
 
 import json
-import random
-import re
-from dataclasses import replace
+import math
 from pathlib import Path
 
 import pytest
 
-from acestep_lora.tools.report.banner import headline, verdict_box
-from acestep_lora.tools.report.curves import gain_plot, training_loss_plot
-from acestep_lora.tools.report.history import History, Save, Validation
-from acestep_lora.tools.report.verdict import advice, planning, verdict
+from acestep_lora import RunError, train
+from acestep_lora.acestep_lora import flow_loss
+from acestep_lora.tools.synthetic import write_songs
+from helpers import FOREIGN, Foreign, Page, metrics, stop_after
+from loaders import write_random_adapter
+
+BY_EAR = "final/ has learned the songs more closely than best/; `compare` lets you choose by ear."
 
 
-def history_of(draws, validations, total_steps):
-    steps = [{"step": step, "draws": own} for step, own in enumerate(draws, 1)]
-    return History(Path("run"), {"total_steps": total_steps}, {}, steps, [Validation.of(line) for line in validations])
+@pytest.fixture
+def told(cli, tmp_path):
+    """What `inspect` says of a run, once the page and the `report` command are known to say the same."""
+
+    def of(name="run"):
+        facts = json.loads(cli("inspect", tmp_path / name, "--json").out)
+        assert cli("report", tmp_path / name).out.startswith(f"{facts['verdict']}\n{facts['advice']}\n")
+        page = Page(tmp_path / name).text
+        assert all(part in page for part in (*facts["verdict"].split(". ", 1), facts["advice"]))
+        return facts
+
+    return of
 
 
-def recorded(name, until=None, as_last_release=False):
-    stored = json.loads((Path(__file__).with_name("histories") / f"{name}.json").read_text())
-    draws = stored["draws"][:until]
-    validations = [line for line in stored["validations"] if line["step"] <= len(draws)]
-    if as_last_release:
-        for line in validations:
-            del line["gain_error"]
-    return history_of(draws, validations, len(stored["draws"]))
+@pytest.fixture
+def recorded(told, tmp_path):
+    """Lays a history out as a finished run's folder."""
+
+    def run(name, info=None, settings=None, change=lambda line: line):
+        stored = json.loads((Path(__file__).with_name("histories") / f"{name}.json").read_text())
+        steps = [
+            {"step": step, "epoch": 1, "loss": 0, "seconds": 1, "draws": own}
+            for step, own in enumerate(stored["draws"], 1)
+        ]
+        best = min(stored["validations"], key=lambda line: line["val_loss"])
+        folder = tmp_path / "run"
+        write_random_adapter(folder / "best", "lora", about={"step": best["step"]})
+        write_random_adapter(folder / "final", "lora", about={"step": len(steps)})
+        lines = [*steps, *map(change, stored["validations"])]
+        (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+        (folder / "run_config.json").write_text(json.dumps(settings or {}))
+        usual_info = {"base_model": {"name": "small"}, "total_steps": len(steps), "songs": []}
+        (folder / "run_info.json").write_text(json.dumps(usual_info | (info or {})))
+        return told()
+
+    return run
 
 
-@pytest.mark.parametrize("as_last_release", [False, True])
+def as_first_release(line):
+    return {name: value for name, value in line.items() if name != "gain_error"}
+
+
+@pytest.mark.parametrize("change", [dict, as_first_release])
 @pytest.mark.parametrize(
-    ("name", "until", "beginning", "remedy"),
+    ("name", "beginning", "advice"),
     [
-        ("low_rate", None, "Barely changing", "raise --lr"),
-        ("small_gain", None, "Still improving: the held-out loss is 0.28% below", "More epochs"),
-        ("levelled", None, "Levelled off since step 100", "0.28% below"),
-        ("overfit", 20, "A clear gain", "A trend takes two validations"),
-        ("overfit", 80, "Overfitting since step 20:", "Add songs"),
-        ("overfit", None, "Overfitting since step 20, and now harmful", "Add songs"),
-        ("memorised", 40, "Harmful", "rate is likely too high"),
-        ("memorised", None, "Harmful: the held-out loss is 12.02% above", "memorising its songs"),
+        ("low_rate", "No clear gain", "Use final/ (step 80)."),
+        (
+            "small_gain",
+            "Better than the base model. At step 200 the held-out loss is 0.28% below",
+            "Use final/ (step 200).",
+        ),
+        ("levelled", "Better than the base model.", "Use final/ (step 200)."),
+        ("overfit", "Better than the base model. At step 20 ", f"Use best/ (step 20). {BY_EAR}"),
+        ("memorised", "Worse than the base model", "No save is advised; train again with a lower --lr."),
     ],
 )
-def test_the_verdict_on_a_real_run(name, until, beginning, remedy, as_last_release):
-    text = verdict(recorded(name, until, as_last_release))
-    assert text.startswith(beginning) and remedy in text
+def test_the_verdict_on_a_real_run(recorded, name, beginning, advice, change):
+    facts = recorded(name, change=change)
+    assert facts["verdict"].startswith(beginning)
+    assert facts["advice"] == advice
 
 
-def test_the_training_loss_tells_why_there_is_no_gain():
-    fitting = recorded("overfit", 100)
-    del fitting.validations[0]  # the only one with a clear gain
-    assert verdict(fitting).startswith("Overfitting: the training loss fell")
-    fitting.steps = recorded("small_gain", 100).steps
-    assert verdict(fitting).startswith("No clear gain")
-    fitting.info["total_steps"] = 1000
-    assert verdict(fitting).startswith("Too early")
-
-
-def test_a_gain_that_is_lost_while_the_training_loss_rises_is_no_overfitting():
-    history = recorded("overfit")
-    history.steps.reverse()
-    assert verdict(history).startswith("Unstable since step 20")
-
-
-@pytest.mark.parametrize(
-    ("name", "saves", "expected"),
-    [
-        ("overfit", {20: "best", 240: "final"}, "Load best/ (step 20)."),
-        ("overfit", {15: "early", 20: "best", 25: "late"}, "Load best/ (step 20)."),
-        ("overfit", {45: "early", 240: "final"}, "clearly beats the base model on the held-out songs; the one to try"),
-        ("small_gain", {100: "early", 200: "final"}, "Load final/ (step 200)."),
-        ("memorised", {40: "best", 200: "final"}, "No saved adapter beats the base model"),
-    ],
-)
-def test_the_folder_to_load(name, saves, expected):
-    history = recorded(name)
-    history.saves = lambda: [Save(step, history.folder / folder) for step, folder in saves.items()]
-    assert expected in advice(history)
-
-
-def with_saves(history, **steps):
-    history.saves = lambda: [Save(step, history.folder / folder) for folder, step in steps.items()]
-    return history
-
-
-def with_hinted_gain(history, gain):
-    """A gain under hints at every validation, with a noise of 0.1%."""
-    for place, plain in enumerate(history.validations):
-        hinted = Validation(plain.step, 1 - gain, 1.0, {}, {}, 0.0005)
-        history.validations[place] = replace(plain, hinted=hinted)
-    return history
-
-
-def test_two_validations_side_by_side_show_no_trend():
-    history = recorded("small_gain")
-    last = history.validations[-1]
-    history.validations = [replace(last, step=last.step - 1), last]
-    assert verdict(history).startswith("A clear gain")
+def test_a_gain_within_its_noise_is_not_clear(recorded):
+    facts = recorded("small_gain", change=lambda line: line | {"gain_error": 0.002 * line["base_val_loss"]})
+    assert facts["verdict"].startswith("No clear gain") and "(noise ±0.40%)" in facts["verdict"]
 
 
 @pytest.mark.parametrize(
@@ -118,112 +101,96 @@ def test_two_validations_side_by_side_show_no_trend():
         ({"split_is_trusted": False}, {}, False),
     ],
 )
-def test_a_gain_on_songs_that_may_have_been_learned_is_not_trusted(info, settings, is_trusted):
-    history = with_saves(recorded("small_gain"), final=200)
-    history.info |= info
-    history.settings |= settings
-    assert ("Still improving" in verdict(history)) == is_trusted
-    assert ("cannot be trusted" in verdict(history)) != is_trusted
-    assert advice(history).startswith("Load" if is_trusted else "Choose a save by ear")
-    assert headline(history).tone == ("good" if is_trusted else "mixed")
-    assert ("not to be trusted" in gain_plot(history)) != is_trusted
+def test_a_split_that_is_not_known_to_be_clean_is_said(recorded, info, settings, is_trusted):
+    verdict = recorded("small_gain", info, settings)["verdict"]
+    assert verdict.startswith(
+        "Better than the base model." if is_trusted else "Better than the base model on songs that it may"
+    )
+    assert ("not known to be clean" in verdict) != is_trusted
 
 
-def test_harm_is_told_also_where_the_split_is_not_trusted():
-    history = recorded("memorised")
-    history.info["split_is_trusted"] = False
-    assert verdict(history).startswith("Harmful") and "cannot be trusted" in verdict(history)
-    assert headline(history).tone == "harmful"
-
-
-@pytest.mark.parametrize(
-    ("name", "until", "text"),
-    [
-        ("small_gain", None, "✓ Better than the base model"),
-        ("low_rate", None, "? No clear gain"),
-        ("overfit", 80, "! Past its best"),
-        ("overfit", None, "✕ Step 240 is worse than the base model"),
-        ("memorised", None, "✕ Step 200 is worse than the base model"),
-    ],
-)
-def test_the_headline_tells_runs_apart_without_colour(name, until, text):
-    assert f"<h2>{text}</h2>" in verdict_box(recorded(name, until))
+def test_going_on_from_an_adapter_keeps_the_split_clean_only_if_its_songs_are_known(fit, told, tmp_path):
+    settings = {"val_split": 0.2, "max_steps": 2}
+    fit("foreign", init_from=write_random_adapter(tmp_path / "theirs", "lora"), **settings)
+    assert "not known to be clean" in told("foreign")["verdict"]
+    fit("first", **settings)
+    fit("second", init_from=tmp_path / "first/export/first", **settings)
+    assert told("second")["verdict"].startswith("Better than the base model. ")
 
 
 @pytest.mark.parametrize(
-    ("name", "hinted_gain", "ending", "planner"),
+    ("name", "hinted_gain", "headline", "planner"),
     [
-        ("small_gain", 0.01, "1.00% below the base model's (noise ±0.10%): a clear gain.", "may be on or off"),
-        ("small_gain", 0.0007, "0.07% below the base model's (noise ±0.10%): no clear gain.", "may be on or off"),
-        ("small_gain", -0.01, "1.00% above the base model's (noise ±0.10%): harmful.", "with planning off"),
-        ("memorised", 0.01, "a clear gain.", "with planning on"),
+        ("small_gain", 0.01, "Better", "may be on or off"),
+        ("small_gain", -0.01, "Better", "It does harm with hints. Turn planning off"),
+        ("memorised", 0.01, "Better", "It does harm without hints. Leave planning on"),
+        ("memorised", -0.01, "Worse", None),
     ],
 )
-def test_the_verdict_speaks_of_both_modes(name, hinted_gain, ending, planner):
-    history = with_hinted_gain(with_saves(recorded(name), final=200), hinted_gain)
-    history.settings["hint_ratio"] = 0.5
-    assert "the held-out loss without hints is" in verdict(history) and verdict(history).endswith(ending)
-    assert planner in planning(history) and verdict_box(history).count(planner) == 1
-    assert (headline(history).tone == "good") == (planner == "may be on or off")
-    assert re.findall(r'<polyline class="(\w+)"', gain_plot(history)) == ["main", "other"]
+def test_harm_in_one_mode_is_advice_to_play_in_the_other(recorded, name, hinted_gain, headline, planner):
+    hinted = {"hinted_val_loss": 1 - hinted_gain, "hinted_base_val_loss": 1, "hinted_gain_error": 0.0005}
+    facts = recorded(name, settings={"hint_ratio": 0.5}, change=lambda line: line | hinted)
+    assert facts["verdict"].startswith(headline) and "With hints it is 1.00%" in facts["verdict"]
+    assert planner in facts["planner"] if planner else facts["planner"] is facts["advised_save"] is None
 
 
-def test_the_gain_plot_marks_harm_and_the_advised_save():
-    figure = gain_plot(with_saves(recorded("overfit"), best=20, final=240))
-    assert "worse than the base model" in figure and ">best/</text>" in figure and "final/" not in figure
+def test_a_measurement_on_learned_songs_is_called_that(fit, told, tmp_path):
+    fit(val_split=0, val_every=3)
+    verdict = told()["verdict"]
+    assert verdict.startswith("Better than the base model on songs that it learned. At step 6 the loss on learned")
+    assert "and not overfitting" in verdict and "Gain on learned songs" in Page(tmp_path / "run").text
 
 
-def test_the_plot_shows_the_fall_that_the_verdict_judged():
-    """The later steps draw harder times, so that the raw loss rises while the adapter learns."""
-    rng = random.Random(0)
-    draws = []
-    for step in range(400):
-        t = 0.9 if rng.random() < 0.2 + 0.6 * step / 400 else 0.3
-        draws.append([["song", t, 3 * t - 0.2 * step / 400 + rng.gauss(0, 0.01)]])
-    history = history_of(draws, [], 400)
-    assert sum(own[0][2] for own in draws[-100:]) > sum(own[0][2] for own in draws[:100])
-    assert verdict(history).startswith("Still improving")
-    lines = re.findall(r'<polyline class="\w+" points="(.*?)"', training_loss_plot(history))
-    curve, first, last = ([float(point.split(",")[1]) for point in line.split()] for line in lines)
-    assert last[0] - first[0] > 50  # pixels downwards
-    assert sum(curve[:100]) / 100 == pytest.approx(first[0], abs=3)
-    assert sum(curve[-100:]) / 100 == pytest.approx(last[0], abs=3)
+def test_a_run_without_validation_claims_nothing(configure, fit, told):
+    train(configure(), listeners=[stop_after(1)])
+    assert told()["advised_save"] is None
+    fit(resume_from="latest")
+    facts = told()
+    assert facts["verdict"].startswith("Not measured") and facts["advice"].endswith("final/ (step 6).")
 
 
-def test_a_real_gain_fills_its_plot():
-    figure = gain_plot(recorded("small_gain"))
-    assert ">0</text>" in figure and ">0.5</text>" in figure and ">0.6</text>" not in figure
+@pytest.mark.parametrize(("song_count", "loss"), [(10, "the held-out loss"), (3, "the loss on learned songs")])
+def test_a_long_run_that_blows_up_early_hands_over_nothing(configure, told, capsys, tmp_path, song_count, loss):
+    songs = write_songs(tmp_path / "short", [8] * song_count, 64)
+    settings = {"max_steps": 1000, "epochs": None, "gradient_accumulation": 1, "lr": 100}
+    assert train(configure(tensor_dir=songs, **FOREIGN, **settings), Foreign()).adapter_path is None
+    losses = [line["loss"] for line in metrics(tmp_path / "run")]
+    assert sum(losses[-250:]) < sum(losses[:250])  # by its training loss it is "still improving"
+    assert capsys.readouterr().out.splitlines()[-1].startswith("Worse than the base model")
+    assert len(losses) == 1000 and not (tmp_path / "run/export").exists()
+    facts = told()
+    assert facts["verdict"].startswith("Worse than the base model") and loss in facts["verdict"]
+    assert facts["advised_save"] is None and "✕ Worse" in Page(tmp_path / "run").text
 
 
-def test_training_loss_alone_does_not_deny_a_real_gain():
-    history = recorded("small_gain")
-    history.validations.clear()
-    assert verdict(history).startswith("Cannot tell") and "--val-split" in verdict(history)
+def test_a_ruined_final_is_no_rival_of_an_early_best(configure, told):
+    steps = []
+
+    def down_then_up(*arguments):
+        loss = flow_loss(*arguments)
+        return 2 * loss.detach() - loss if len(steps) >= 12 else loss  # the same value, with the gradient reversed
+
+    config = configure(val_split=0.2, val_every=12, max_steps=48)
+    train(config, loss=down_then_up, listeners=[lambda event: steps.extend([1] * (event["event"] == "step"))])
+    facts = told()
+    assert facts["advice"].endswith("which hold best/ (step 12).") and "above the base model's" in facts["verdict"]
 
 
-@pytest.mark.parametrize(
-    ("trend", "beginning"),
-    [
-        (lambda x: 0, "Cannot tell"),
-        (lambda x: -0.1 * x, "Still improving"),
-        (lambda x: -min(x, 0.2), "Levelled off"),
-        (lambda x: 0.1 * x, "Unstable"),
-    ],
-)
-def test_the_verdict_on_training_loss_sees_through_times_and_songs(trend, beginning):
-    rng = random.Random(0)
-    draws = []
-    for step in range(800):
-        song = rng.randrange(3)
-        t = rng.choice([0.3, 0.5, 0.9])
-        draws.append([[song, t, 3 * t + 0.2 * song + trend(step / 800) + rng.gauss(0, 0.03)]])
-    assert verdict(history_of(draws, [], 800)).startswith(beginning)
-    assert verdict(history_of(draws[:9], [], 800)).startswith("Too early")
+def test_a_failed_run_shows_the_failure_first_and_gives_no_advice(configure, fit, told, cli, tmp_path):
+    run = tmp_path / "run"
+    settings = {"val_split": 0.2, "val_every": 1, "epochs": 6}
 
+    def diverging(*arguments):
+        return flow_loss(*arguments) * (math.nan if (run / "best").exists() else 1)
 
-def test_without_validation_a_rising_loss_is_no_save_to_load_unheard():
-    history = with_saves(recorded("overfit"), final=240)
-    history.validations.clear()
-    assert (headline(history).text, advice(history)) == ("? Not validated", "Load final/ (step 240).")
-    history.steps = [line | {"step": step} for step, line in enumerate(reversed(history.steps), 1)]
-    assert (headline(history).tone, advice(history)) == ("harmful", "Listen before you use final/ (step 240).")
+    with pytest.raises(RunError):
+        train(configure(**settings), loss=diverging)
+    assert "✕ The run failed" in Page(run).text and not (run / "export").exists()
+    assert cli("inspect", run).out.startswith("verdict: The run failed. After step 1: training diverged")
+    facts = told()
+    assert (facts["advice"], facts["advised_save"], facts["planner"]) == ("No save is advised.", None, None)
+    status, _, err = cli("convert", run, tmp_path / "out")
+    assert status == 2 and "failed" in err and str(run / "best") in err
+
+    fit(resume_from="latest", **settings)
+    assert told()["verdict"].startswith("Better")

@@ -113,7 +113,7 @@ class History:
 
     @cached_property
     def outcome(self) -> str | None:
-        """That of the `end` event. None while the run goes on, and after a kill."""
+        """That of the `end` event. None while the run goes on, and after a kill. Older runs go by their final/."""
         has_final = self.step and saved_step(self.folder / "final") == self.step
         return self.info.get("outcome", "finished" if has_final else None)
 
