@@ -77,7 +77,7 @@ def test_a_config_that_happens_to_lie_beside_our_file_does_not_scale_it(cli, mod
     [
         ("ours", [], "already holds an adapter"),
         ("pickled", [], "already holds an adapter"),
-        ("taken.safetensors", [], "is a file"),
+        ("pickled/adapter_model.bin", [], "is a file"),
         ("taken.safetensors", ["--for", "comfyui"], "already exists"),
         ("ours/lokr_weights.safetensors", ["--for", "comfyui"], "for their own"),
         ("mine", ["--for", "comfyui"], "end the name in .safetensors"),
@@ -108,7 +108,13 @@ def test_a_failed_write_is_not_reported_and_leaves_nothing(cli, tmp_path, monkey
 def test_convert_warns_of_a_dot_in_the_folders_name(cli, tmp_path):
     folder = write_random_adapter(tmp_path / "ours", "lora")
     assert "the dot in the name" in cli("convert", folder, tmp_path / "v1.0").err
-    assert "add --for comfyui" in cli("convert", folder, tmp_path / "mine.safetensors").err
+
+
+def test_a_files_name_is_enough_to_ask_for_comfyuis_form(cli, model, tmp_path):
+    folder = write_random_adapter(tmp_path / "ours", "dora")
+    cli("convert", folder, tmp_path / "asked.safetensors", "--for", "comfyui", "--model", model)
+    cli("convert", folder, tmp_path / "named.safetensors", "--model", model)
+    assert (tmp_path / "named.safetensors").read_bytes() == (tmp_path / "asked.safetensors").read_bytes()
 
 
 def test_the_songs_fingerprints_of_an_older_file_are_dropped(cli, tmp_path):

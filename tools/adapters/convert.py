@@ -52,8 +52,6 @@ def convert_to_folder(options: argparse.Namespace) -> None:
         if writes_card:
             write_text(draft / CARD_FILE, card_of(adapter, planning_for(options.adapter, adapter)))
     warn_of_loaders(folder, adapter.shape, list(adapter.modules))
-    if folder.suffix.lower() == ".safetensors":
-        warn(f"{inline(folder.name)} is now a folder; for one file of that name, remove it and add --for comfyui")
     say(f"Wrote {len(adapter.modules)} modules to {inline(folder)}")
     if writes_card:
         say(f"Its {CARD_FILE} is a model card for the Hub; before you share it, add a licence and what it sounds like")
@@ -82,7 +80,7 @@ def convert_for_comfyui(options: argparse.Namespace) -> None:
 def main(arguments: list[str]) -> int:
     parser = command_parser("convert", __doc__)
     parser.add_argument("adapter", type=user_path, help="an adapter's file or folder, or a run's folder")
-    parser.add_argument("output", type=user_path, help="the folder to write; with --for, the .safetensors file")
+    parser.add_argument("output", type=user_path, help="the folder to write, or the .safetensors file for ComfyUI")
     parser.add_argument(
         "--for",
         dest="app",
@@ -92,7 +90,7 @@ def main(arguments: list[str]) -> int:
     )
     add_model_flags(parser, None)
     options = parser.parse_args(arguments)
-    if options.app:
+    if options.app or options.output.suffix.lower() == ".safetensors":
         convert_for_comfyui(options)
     else:
         convert_to_folder(options)
