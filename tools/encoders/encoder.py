@@ -74,9 +74,12 @@ class ConditionEncoder(nn.Module):
 
     def forward(self, caption: Tensor, lyrics: Tensor, timbre: Tensor) -> Tensor:
         """caption: Qwen3's last hidden state; lyrics: its embeddings alone. Both are [tokens, text width]."""
-        like = self.text_projector.weight
-        lyric_rows = self.lyric_encoder(lyrics[None].to(like))[0]
-        return torch.cat([lyric_rows, timbre, self.text_projector(caption.to(like))])
+        lyric_rows = self.lyric_encoder(lyrics[None].to(self.text_projector.weight))[0]
+        return torch.cat([lyric_rows, timbre, self.caption_rows(caption)])
+
+    def caption_rows(self, caption: Tensor) -> Tensor:
+        """The last rows of a condition. No other row depends on the caption."""
+        return self.text_projector(caption.to(self.text_projector.weight))
 
 
 def context_for(source: Tensor, frames: int) -> Tensor:

@@ -18,7 +18,7 @@ TEXT_ENCODER_FOLDER = "Qwen3-Embedding-0.6B"
 
 
 def require_audio_extra(command: str) -> None:
-    require_extra("audio", ["av", "diffusers", "transformers"], f"`{command}`")
+    require_extra("audio", ["av", "diffusers", "tinytag", "transformers"], f"`{command}`")
 
 
 def find_part(name: str, checkpoint_dir: str | None, model: Source | None) -> Source:

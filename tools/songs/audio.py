@@ -24,25 +24,27 @@ MOST_SAMPLES = MAX_FRAMES * SAMPLES_A_FRAME
 BYTES_A_SAMPLE = 8  # two channels of float32
 PEAK = 10 ** (-1 / 20)
 # No playlists, which would make the decoder open other files or addresses.
-CONTAINERS = "wav,w64,aiff,flac,mp3,ogg,mov,mp4,m4a,aac,matroska,webm"
+CONTAINERS = (
+    "wav,w64,aiff,caf,au,flac,ape,wv,tta,tak,shn,dsf,iff,mp3,ogg,aac,loas,mpc,mpc8,ac3,eac3,dts,dtshd,truehd,amr,oma,"
+    "voc,sox,ircam,nistsphere,mov,matroska,asf,avi,flv,mpeg,mpegts,mxf,nut,rm"
+)
 # Tags after or between an mp3's frames reach the decoder, which refuses them.
 TAG_STARTS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
+APE_FOOTER_BYTES = 32
+ID3V1_BYTES = 128
 MOST_DAMAGED_PACKETS = 2
-LARGEST_OGG_PAGE = 65_307
-UNKNOWN_WAV_SIZE = 0x7FFF_0000  # programs that write to a pipe put this or more in the header
 NOT_FINITE = "its samples hold NaN or infinity; export it again"
 
 
 @contextlib.contextmanager
-def opened(path: Path, **options: str) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[Any]:
     """A PyAV container that has an audio stream. Whatever goes wrong in reading it becomes an InputError."""
     import av
 
-    options["format_whitelist"] = CONTAINERS
     try:
         if not path.stat().st_size:
             raise InputError("it cannot be decoded as audio (the file is empty); copy or export it again")
-        with av.open(f"file:{path}", "r", options=options, metadata_errors="replace") as container:
+        with av.open(f"file:{path}", options={"format_whitelist": CONTAINERS}, metadata_errors="replace") as container:
             if not container.streams.audio:
                 raise InputError("it holds no audio; replace it")
             yield container
@@ -57,12 +59,38 @@ def opened(path: Path, **options: str) -> Iterator[Any]:
         raise InputError(f"it cannot be decoded as audio ({reason}); export it again, as wav or flac") from error
 
 
+def can_decode(path: Path) -> bool:
+    with contextlib.suppress(InputError), opened(path) as container:
+        return next(container.decode(audio=0), None) is not None
+    return False
+
+
+def ape_tag_of(path: Path) -> bytes:
+    """With all that follows it. FFmpeg takes this tag at the end of an mp3 for audio, and its picture for damage."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        file.seek(max(0, size - APE_FOOTER_BYTES - ID3V1_BYTES))
+        _, mark, footer = file.read().rpartition(b"APETAGEX")
+        if not mark:
+            return b""
+        items_bytes = int.from_bytes(footer[4:8], "little") - APE_FOOTER_BYTES
+        file.seek(max(0, size - len(mark + footer) - items_bytes))
+        return file.read()
+
+
+def packets_of(container: Any, path: Path) -> Iterator[Any]:
+    audio_end = path.stat().st_size - len(ape_tag_of(path))
+    for packet in container.demux(audio=0):
+        if (packet.pos or 0) < audio_end and bytes(packet)[:8] != b"APETAGEX":
+            yield packet
+
+
 def check_length(samples: float) -> None:
     if samples < SAMPLES_A_FRAME:
         raise InputError(f"it is shorter than one frame of {1 / FRAMES_PER_SECOND} s; replace it")
     if samples > MOST_SAMPLES:
         minutes = MOST_SAMPLES // SAMPLE_RATE // 60
-        raise InputError(f"it is over the limit of {minutes} minutes; give `prepare` --split or --max-duration")
+        raise InputError(f"it is over the limit of {minutes} minutes; give `prepare` --split 240")
 
 
 class Survey(NamedTuple):
@@ -73,65 +101,19 @@ class Survey(NamedTuple):
     fingerprint: str  # the same for a copy with other tags
 
 
-def survey(path: Path, max_seconds: float | None = None) -> Survey:
+def survey(path: Path) -> Survey:
     fingerprint = hashlib.sha256()
     ticks = 0
     with opened(path) as container:
         stream = container.streams.audio[0]
-        for packet in container.demux(stream):
+        for packet in packets_of(container, path):
             # An Ogg file's last packet may shorten the stream, and FFmpeg passes that on as an unsigned number.
             ticks += ctypes.c_int32(packet.duration or 0).value
             fingerprint.update(packet)
-        seconds = min(float(ticks * stream.time_base), max_seconds or math.inf)
-        return Survey(seconds, stream.channels, fingerprint.hexdigest())
-
-
-def lacks_its_end(path: Path) -> bool:
-    """For WAV and Ogg, FFmpeg reports the length of what is there, so their own marks have to tell."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = file.read(8)
-        file.seek(max(0, size - LARGEST_OGG_PAGE))
-        tail = file.read()
-    if start.startswith(b"RIFF"):
-        stated_size = int.from_bytes(start[4:], "little")
-        return size < stated_size < UNKNOWN_WAV_SIZE
-    if start.startswith(b"OggS"):
-        page = tail[tail.rfind(b"OggS") :]
-        if len(page) < 27:
-            return True
-        ends_the_stream = page[5] & 4
-        header_bytes = 27 + page[26]
-        return not ends_the_stream or len(page) < header_bytes + sum(page[27:header_bytes])
-    return False
-
-
-class Decoding:
-    """A container's audio frames, and what was seen on the way."""
-
-    def __init__(self, container: Any) -> None:
-        self.container = container
-        self.stream = container.streams.audio[0]
-        self.damaged_packets = 0
-        self.bytes_read = 0
-
-    def frames(self) -> Iterator[Any]:
-        import av
-
-        for packet in self.container.demux(self.stream):
-            self.bytes_read += packet.size
-            try:
-                yield from packet.decode()
-            except av.InvalidDataError:
-                if not bytes(packet).startswith(TAG_STARTS):
-                    self.damaged_packets += 1
-
-    def promised_seconds(self) -> float:
-        """The length that the header states, or 0. Ask once the frames are read."""
-        seconds = (self.container.duration or 0) / 1e6
-        # Without a header, FFmpeg divides the bytes that are there by the first bitrate, which can give far too much.
-        is_estimate = seconds * (self.stream.bit_rate or 0) / 8 < 1.02 * self.bytes_read
-        return 0 if is_estimate and self.container.format.name in ("mp3", "aac") else seconds
+        seconds = float(ticks * stream.time_base)
+        if container.format.name not in ("mp3", "aac", "ogg"):  # these only estimate; others may not time each packet
+            seconds = max(seconds, (container.duration or 0) / 1e6)
+        return Survey(seconds, stream.channels, fingerprint.hexdigest()[:32])
 
 
 def stereo_blocks(frames: Iterable[Any]) -> Iterator[np.ndarray]:
@@ -163,20 +145,21 @@ class AudioReader:
         self.left_over = bytearray()
         self.is_mixed_down = False
         self.damaged_packets = 0
-        self.is_cut_off = False
+
+    def frames(self, container: Any) -> Iterator[Any]:
+        import av
+
+        for packet in packets_of(container, self.path):
+            try:
+                yield from packet.decode()
+            except av.InvalidDataError:
+                if not bytes(packet).startswith(TAG_STARTS):
+                    self.damaged_packets += 1
 
     def decode(self) -> Generator[np.ndarray, None, None]:
-        samples = 0
         with opened(self.path) as container:
-            decoding = Decoding(container)
-            self.is_mixed_down = decoding.stream.channels > 2
-            for block in stereo_blocks(decoding.frames()):
-                samples += len(block)
-                self.damaged_packets = decoding.damaged_packets
-                yield block
-            self.damaged_packets = decoding.damaged_packets
-            is_too_short = samples / SAMPLE_RATE < 0.95 * decoding.promised_seconds() - 0.5
-            self.is_cut_off = is_too_short or lacks_its_end(self.path)
+            self.is_mixed_down = container.streams.audio[0].channels > 2
+            yield from stereo_blocks(self.frames(container))
 
     def close(self) -> None:
         self.blocks.close()
@@ -205,7 +188,7 @@ class AudioReader:
         if self.damaged_packets > MOST_DAMAGED_PACKETS:
             raise InputError(f"{self.damaged_packets} stretches of it are damaged; export it again")
         check_length(min(self.position, MOST_SAMPLES))
-        if self.damaged_packets or self.is_cut_off:
+        if self.damaged_packets:
             seconds = self.position / SAMPLE_RATE
             warn(f"{inline(self.path)} may be damaged or cut off: {seconds:.1f} s of it could be read")
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +11,7 @@ from ...console import InputError, inline, warn
 from ...decoder import FRAMES_PER_SECOND
 from ...song_files import AUDIO_SUFFIXES
 from .record import Entry, folded
-from .sidecars import visible_files
-from .typed_text import read_typed
+from .typed_text import NotUnicodeError, read_typed
 
 CD_FRAMES_PER_SECOND = 75
 CUE_TIME = re.compile(r"(\d{1,4}):([0-5]?\d)(?::([0-6]?\d|7[0-4]))?")
@@ -84,51 +84,47 @@ def read_cue(text: str, name: str) -> dict[str, list[Track]]:
 
 def without_format(path: Path) -> str:
     """A sheet often still names the wav that a flac was made from."""
-    if path.suffix.lower() in (*AUDIO_SUFFIXES, ".ape", ".wv"):
+    if path.suffix.lower() in (*AUDIO_SUFFIXES, ".ape", ".wv", ".tta", ".tak", ".mka", ".wma"):
         path = path.with_suffix("")
     return " ".join(folded(os.path.normpath(path)).split())
 
 
-class CueSheets:
-    """The sheets in a folder of songs, each matched with the recording that it cuts."""
+def cuts_in(path: Path, code_page: str | None) -> dict[str, list[Track]]:
+    """An album with a file for each track needs no cuts, so its sheet need not be Unicode either."""
+    try:
+        tracks_in = read_cue(read_typed(path, code_page), path.name)
+    except NotUnicodeError:
+        if any(len(tracks) > 1 for tracks in read_cue(read_typed(path, "latin-1"), path.name).values()):
+            raise
+        return {}
+    return {file: tracks for file, tracks in tracks_in.items() if len(tracks) > 1}
 
-    def __init__(self, folder: Path, entries: list[Entry], code_page: str | None) -> None:
-        self.of_recording: dict[Path, Sheet] = {}
-        self.entries_at: dict[str, list[Entry]] = defaultdict(list)
-        for entry in entries:
-            self.entries_at[without_format(entry.path)].append(entry)
-        for path in visible_files(folder):
-            if path.suffix.lower() == ".cue":
-                self.take(path, path.relative_to(folder).as_posix(), code_page)
 
-    def songs_at(self, *places: Path) -> list[Entry]:
-        """Those at the first of the places that has any."""
-        return next((songs for place in places if (songs := self.entries_at.get(without_format(place)))), [])
-
-    def take(self, path: Path, name: str, code_page: str | None) -> None:
-        namesake = path.with_suffix("")
+def sheets_of(files: list[Path], entries: list[Entry], code_page_of: Callable[[Path], str | None]) -> dict[Path, Sheet]:
+    """The sheet that cuts each recording: the one that names it, else the one that has its name."""
+    entries_at = defaultdict(list)
+    for entry in entries:
+        entries_at[without_format(entry.path)].append(entry)
+    sheets: dict[Path, Sheet] = {}
+    for path in [path for path in files if path.suffix.lower() == ".cue"]:
+        namesakes = entries_at[without_format(path.with_suffix(""))]
         try:
-            tracks_in = read_cue(read_typed(path, code_page), name)
+            tracks_in = cuts_in(path, code_page_of(path))
+        except NotUnicodeError:
+            raise
         except InputError as error:
-            for entry in self.songs_at(namesake):
+            warn(f"{inline(error)}. The sheet is not used")
+            for entry in namesakes:
                 entry.problem = entry.problem or str(error)
-            if not self.songs_at(namesake):
-                warn(f"{inline(error)}. The sheet is not used")
-            return
+            continue
         for file, tracks in tracks_in.items():
-            if len(tracks) == 1:  # an album with a file for each track needs no cuts
-                continue
-            places = [path.parent / file, path.parent / file.rpartition("/")[2]] if file else []
-            if len(tracks_in) == 1:
-                places.append(namesake)
-            songs = self.songs_at(*places)
+            named = entries_at[without_format(path.parent / file)]
+            named = named or entries_at[without_format(path.parent / file.rpartition("/")[2])]
+            songs = named or (namesakes if len(tracks_in) == 1 else [])
             if not songs:
-                reason = f"no song here is {file!r}" if file else "it names no file"
-                warn(f"{inline(name)} is not used, since {reason}; give its FILE line the recording's name")
+                warn(f"{inline(path.name)} is not used, since no song here is {file!r}; correct its FILE line")
             for entry in songs:
-                self.assign(entry, Sheet(name, tracks))
-
-    def assign(self, entry: Entry, sheet: Sheet) -> None:
-        first = self.of_recording.setdefault(entry.path, sheet)
-        if [track.start for track in first.tracks] != [track.start for track in sheet.tracks]:
-            entry.problem = entry.problem or f"{first.name} and {sheet.name} give it different tracks; keep one"
+                first = sheets.setdefault(entry.path, Sheet(path.name, tracks))
+                if [track.start for track in first.tracks] != [track.start for track in tracks]:
+                    entry.problem = entry.problem or f"{first.name} and {path.name} give it different tracks; keep one"
+    return sheets

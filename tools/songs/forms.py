@@ -1,38 +1,24 @@
-"""The forms of text beside a song: `key: value` lines, ai-toolkit's elements, and plain text."""
+"""The forms of text beside a song: `key: value` lines, Markdown's sections, ai-toolkit's elements, and plain text."""
 
 import re
 import textwrap
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...console import InputError
-from .lyrics import TRANSCRIBER_HEADER, quoted
-from .prompts import READERS, read_values
-from .record import (
-    BOOKKEEPING,
-    CAPTION_OR_LYRICS,
-    FIELD_OF,
-    STYLE_FIELDS,
-    Fields,
-    Origin,
-    heading,
-    known_fields,
-    tidied,
-)
-from .stamps import Line
-from .unsung import is_credit
+from .lyrics import TRANSCRIBER_HEADER, quoted, without_markup
+from .prompts import INSTRUMENTAL, READERS, read_values
+from .record import BOOKKEEPING, FIELD_OF, STYLE_FIELDS, Fields, Origin, heading, known_fields, meaning
+from .stamps import TTML_START, Line
 
 KEYED_LINE = re.compile(r"\s*([^\W\d][\w\s()/-]{0,30})([:：=])(.*)")
-TAG = re.compile(r"<(\w+)>")
-CLOSING_TAG = re.compile(r"</(\w+)>")
+SECTION = re.compile(r"^#{1,3} *(caption|lyrics?|metadata|languages?):? *$", re.IGNORECASE | re.MULTILINE)
+ELEMENT = re.compile(r"<(\w+)>((?:(?!<\1>).)*?)</\1>", re.IGNORECASE | re.DOTALL)
 OPENING_TAG = re.compile(r"^[ \t]*<(\w+)>", re.MULTILINE)
-HASHTAGS = re.compile(r"#\w[^:]*")
 YAML_BLOCK = re.compile(r"[|>][+-]?")
 LYRICS_HINT = "if they are lyrics, put a `lyrics:` line before them"
 
 
-@dataclass
-class KeyedValue:
+class KeyedValue(NamedTuple):
     key: str
     lines: list[str]  # the first is what follows the key on its line
 
@@ -52,24 +38,17 @@ class KeyedValue:
         return bool(values)
 
     @property
-    def heads_a_section(self) -> bool:
-        """As `Verse 1:` does, above its words."""
-        return not self.field and not self.lines[0].strip() and bool(self.value.strip())
-
-    @property
-    def runs_on(self) -> bool:
-        return "\n" in self.value.strip()
-
-    @property
-    def may_run_on(self) -> bool:
-        """A `description` often stands above lyrics, so only indented lines continue it."""
-        if self.field == "prompt":
-            return all(line[:1] in ("", " ", "\t") for line in self.lines[1:]) or not self.lines[0].strip()
-        return self.field in STYLE_FIELDS
-
-    @property
     def has_verses(self) -> bool:
         return re.search(r"\n\s*[\n\[]", self.value.strip()) is not None
+
+    @property
+    def looks_sung(self) -> bool:
+        """As `Verse 1:` does above its words, or `Key: to my heart` above the next line."""
+        first, *below = self.lines
+        if self.field not in STYLE_FIELDS:
+            return "\n" in self.value.strip() or (not self.field and not first.strip() and any(below))
+        # A `description` often stands above lyrics, so only indented lines continue it.
+        return self.has_verses or (self.field == "prompt" and bool(first) and any(line[:1].strip() for line in below))
 
 
 def keyed_line(line: str) -> KeyedValue | None:
@@ -86,55 +65,45 @@ def keyed_line(line: str) -> KeyedValue | None:
     return keyed if is_known or looks_like_a_key else None
 
 
-class Split(NamedTuple):
-    unkeyed: list[str]  # the lines before the first key
-    values: list[KeyedValue]
-    comments: list[str]
-
-    @property
-    def fields(self) -> set[str]:
-        return {keyed.field for keyed in self.values if keyed.field}
-
-
-def split_keyed(text: str) -> Split:
-    """All after `lyrics:` is its value."""
-    split = Split([], [], [])
+def split_keyed(text: str) -> tuple[list[str], list[KeyedValue]]:
+    """The lines before the first key, and the values. `#` starts a comment, and all after `lyrics:` is its value."""
+    unkeyed = []
+    values: list[KeyedValue] = []
     lines = iter(text.strip().split("\n"))
     for line in lines:
         if line.lstrip().startswith("#"):
-            split.comments.append(line.strip())
-        elif keyed := keyed_line(line):
-            split.values.append(keyed)
+            continue
+        if keyed := keyed_line(line):
+            values.append(keyed)
             if keyed.field == "lyrics":
-                keyed.lines += lines
-        elif split.values:
-            split.values[-1].lines.append(line)
+                keyed.lines.extend(lines)
+        elif values:
+            values[-1].lines.append(line)
         elif line.strip():
-            split.unkeyed.append(line)
-    return split
+            unkeyed.append(line)
+    return unkeyed, values
 
 
 def is_keyed(text: str) -> bool:
     """A line of a song may start with `Key:` too, so without a caption or lyrics key all lines must be values."""
-    split = split_keyed(text)
+    unkeyed, values = split_keyed(text)
+    fields = {keyed.field for keyed in values if keyed.field}
     if TRANSCRIBER_HEADER.match(text.strip()):
         return False
-    if split.unkeyed and split.fields == {"lyrics"} and Line(split.values[-1].lines[0]).is_sung:
+    if unkeyed and fields == {"lyrics"} and Line(values[-1].lines[0]).is_sung:
         return False  # `Lyrics: Anna Berg`, below a title or a song, is a credit
-    if "caption" in split.fields or "lyrics" in split.fields:
+    if fields & {"caption", "lyrics"}:
         return True
-    if split.unkeyed or (split.values and not split.fields) or any(keyed.heads_a_section for keyed in split.values):
-        return False
-    return not any(keyed.has_verses or (keyed.runs_on and not keyed.may_run_on) for keyed in split.values)
+    return not unkeyed and bool(fields or not values) and not any(keyed.looks_sung for keyed in values)
 
 
-def end_of_lyrics(lines: list[str], given: set[str]) -> int:
+def end_of_lyrics(lines: list[str], given: set[str | None]) -> int:
     """Keys may follow the lyrics, if they are new, make sense, and nothing but keys follows them."""
     end = len(lines)
     for number in reversed(range(1, len(lines))):
         line = lines[number]
         keyed = keyed_line(line)
-        may_follow_a_key = keyed.field not in given if keyed else line[:1] in ("", " ", "\t", "#")
+        may_follow_a_key = keyed.field not in given - {None} if keyed else line[:1] in ("", " ", "\t", "#")
         if not may_follow_a_key:
             break
         if keyed and keyed.is_understood and not line[0].isspace():
@@ -142,134 +111,93 @@ def end_of_lyrics(lines: list[str], given: set[str]) -> int:
     return end
 
 
-def with_keys_after_lyrics(split: Split, origin: Origin) -> Split:
-    lyrics = split.values[-1]
-    end = end_of_lyrics(lyrics.lines, split.fields)
-    after = [line for line in lyrics.lines[end:] if line.strip()]
-    if after:
-        origin.note(f"read as keys and not sung: {quoted(after)}. Keys belong before `lyrics:`")
-    later = split_keyed("\n".join(after))
-    values = [*split.values[:-1], KeyedValue(lyrics.key, lyrics.lines[:end]), *later.values]
-    return Split(split.unkeyed, values, split.comments + later.comments)
-
-
-def may_be_a_credit(split: Split) -> bool:
-    """Whether the `lyrics:` line has words of its own, and is set apart from the song or stands among credits."""
-    *others, lyrics = split.values
-    same_line, *below = lyrics.lines
-    if "caption" in split.fields or not re.search(r"\w", same_line) or not Line(same_line).is_sung or not below:
-        return False
-    return not Line(below[0]).is_sung or is_credit(below[0]) or any(is_credit(f"{keyed.key}:") for keyed in others)
-
-
 def read_keyed(text: str, origin: Origin) -> Fields:
-    split = split_keyed(text)
-    if "lyrics" in split.fields:
-        if may_be_a_credit(split):
-            origin.note(f"{quoted(split.values[-1].lines[:1])} is sung, since it follows `lyrics:`; delete a credit")
-        split = with_keys_after_lyrics(split, origin)
-    if split.unkeyed:
-        origin.note(f"the text before its first `key: value` line is left out: {quoted(split.unkeyed)}")
-    for comment in split.comments:
-        if HASHTAGS.fullmatch(comment):
-            origin.note(f"a line that starts with # is a comment, and is left out: {comment[:60]}")
-    for keyed in split.values:
-        if heading(keyed.key) == "audio":  # a table names the file so, but here it may describe the sound
-            origin.note(f"{keyed.key!r} is not a known key and is left out")
-        elif keyed.field in STYLE_FIELDS and keyed.has_verses:
+    left_out, values = split_keyed(text)
+    if values and values[-1].field == "lyrics":
+        lines = values[-1].lines
+        end = end_of_lyrics(lines, {keyed.field for keyed in values})
+        if after := [line for line in lines[end:] if line.strip()]:
+            origin.note(f"read as keys and not sung: {quoted(after)}. Keys belong before `lyrics:`")
+        if Line(lines[0]).is_sung and re.search(r"\w", lines[0]) and lines[1:2] == [""]:
+            origin.note(f"{quoted(lines[:1])} is sung, since it follows `lyrics:`; if it is a credit, delete it")
+        del lines[end:]
+        values += split_keyed("\n".join(after))[1]
+    pairs = []
+    for keyed in values:
+        value = keyed.value
+        if keyed.field in STYLE_FIELDS and keyed.has_verses:
             origin.note(f"the lines after its {keyed.key} continue it; {LYRICS_HINT}")
-        elif keyed.field not in (*STYLE_FIELDS, "lyrics") and keyed.runs_on:
-            first, *rest = keyed.value.strip().split("\n")
-            origin.note(f"the lines after its {keyed.key} are left out: {quoted(filter(None, rest))}; {LYRICS_HINT}")
-            keyed.lines = [first]
-    return known_fields([(keyed.key, keyed.value) for keyed in split.values], origin)
+        elif keyed.field not in (*STYLE_FIELDS, "lyrics"):
+            value, *rest = value.strip().split("\n")
+            left_out += filter(None, rest)
+        pairs.append((keyed.key, value))
+    if left_out:
+        origin.note(f"these lines belong to no key, and are left out: {quoted(left_out)}; {LYRICS_HINT}")
+    return known_fields(pairs, origin)
 
 
-def split_elements(text: str) -> tuple[list[tuple[str, str]], str]:
-    """Each element's name and content, and the text outside them."""
-    closings: dict[str, list[re.Match[str]]] = {}
-    for closing in reversed(list(CLOSING_TAG.finditer(text))):
-        closings.setdefault(closing[1].lower(), []).append(closing)
-    elements = []
-    outside = []
-    done = 0
-    for opening in TAG.finditer(text):
-        ahead = closings.get(opening[1].lower(), [])  # the nearest is last
-        while ahead and ahead[-1].start() < opening.end():
-            ahead.pop()
-        if ahead and opening.start() >= done:
-            outside.append(text[done : opening.start()])
-            elements.append((opening[1], text[opening.end() : ahead[-1].start()]))
-            done = ahead[-1].end()
-    return elements, "\n".join([*outside, text[done:]]).strip()
+def has_sections(text: str) -> bool:
+    """`# Caption` may also be a comment above `caption:`."""
+    fields = {FIELD_OF.get(heading(name)) for name in SECTION.findall(text)}
+    is_commented = re.search(r"(?im)^#+ *(caption|lyrics):?\s*^\1 *[:=]", text)
+    is_transcribed = TRANSCRIBER_HEADER.match(text.strip()) and "caption" not in fields
+    return (
+        text.lstrip().startswith("#") and bool(fields & {"caption", "lyrics"}) and not (is_commented or is_transcribed)
+    )
+
+
+def read_sections(text: str, origin: Origin) -> Fields:
+    opening, *parts = SECTION.split(text)
+    sections = list(zip(parts[::2], parts[1::2], strict=True))
+    keyed = [opening, *(content for name, content in sections if heading(name) == "metadata")]
+    named = [(name, content) for name, content in sections if heading(name) != "metadata"]
+    return read_keyed(re.sub(r"(?m)^[-*] ", "", "\n".join(keyed)), origin) | known_fields(named, origin)
 
 
 def has_elements(text: str) -> bool:
     """Lyrics may mark a section as <Instrumental> or <Repeat>, and never close that."""
-    opened = {heading(tag) for tag in OPENING_TAG.findall(text)}
-    closed = {heading(tag) for tag in CLOSING_TAG.findall(text)}
-    if "caption" in opened or "lyrics" in opened:
-        return True
-    return any(tag in FIELD_OF for tag in opened & closed)
+    known = {tag.lower() for tag in OPENING_TAG.findall(text) if heading(tag) in FIELD_OF}
+    return any(tag in ("caption", "lyrics") or f"</{tag}>" in text.lower() for tag in known)
 
 
 def read_elements(text: str, origin: Origin) -> Fields:
-    elements, rest = split_elements(text)
+    rest = ELEMENT.sub("\n", text).strip()
     if unclosed := OPENING_TAG.search(rest):
         raise InputError(f"{origin.name} opens <{unclosed[1]}> and never closes it; add </{unclosed[1]}>")
     if rest:
         origin.note(f"the text outside its elements is left out: {rest[:60]}")
-    return known_fields(elements, origin)
+    return known_fields(ELEMENT.findall(text), origin)
 
 
 def read_caption(text: str, origin: Origin) -> Fields:
     """A line such as `bpm: 92` is a key here too, while `Tempo: slow` may well describe the song."""
-    if "caption" in split_keyed(text).fields:
+    if any(keyed.field == "caption" for keyed in split_keyed(text)[1]):
         return read_keyed(text, origin)
     caption = []
     settings = []
-    doubted = []
     for line in text.split("\n"):
         keyed = keyed_line(line)
         if keyed and keyed.field in READERS and keyed.is_understood:
             settings.append((keyed.key, keyed.value))
-            continue
-        caption.append(line)
-        if keyed and keyed.field:
-            doubted.append(line)
-    if doubted:
-        origin.note(f"read as part of the caption: {quoted(doubted)}. If these are keys, start the file `caption:`")
+        else:
+            caption.append(line)
     return known_fields([("caption", "\n".join(caption)), *settings], origin)
 
 
-def read_plain(text: str, field: str, origin: Origin) -> Fields:
-    """A file whose name says which field it holds."""
-    if has_elements(text):
-        return read_elements(text, origin)
-    if field == "caption":
-        return read_caption(text, origin)
-    return known_fields([(field, text)], origin)
-
-
-def lists_styles(text: str) -> bool:
-    """One line of a few short, different phrases between commas, as in `dub techno, tape hiss, deep kick`."""
-    phrases = [phrase.strip().lower() for phrase in re.split("[,，、]", text) if phrase.strip()]
-    fewest = 1 if re.search(r"\d ?bpm\b", text, re.IGNORECASE) else 3
-    if "\n" in text.strip() or not fewest <= len(phrases) <= 40 or re.search(r"[\[\]<>!?]|\. ", text):
+def is_one_paragraph(text: str) -> bool:
+    """Lyrics have lines, or at least a mark or a time."""
+    words = without_markup(text).strip()
+    if len(words.splitlines()) != 1 or has_elements(text) or is_keyed(text) or TTML_START.match(text):
         return False
-    return len(set(phrases)) == len(phrases) and len(text.split()) <= 4 * len(phrases)
+    return not words.startswith("[") and meaning("lyrics", words) != INSTRUMENTAL
 
 
-def read_song_txt(text: str, plain_field: str | None, origin: Origin) -> Fields:
-    """`song.txt`, which each tool uses in its own way. `plain_field` is what the files beside it leave for it."""
+def read_form(text: str, field: str, origin: Origin, may_have_keys: bool = False) -> Fields:
+    """`field` is what the text holds if it has no form that says otherwise."""
     if has_elements(text):
         return read_elements(text, origin)
-    if is_keyed(text):
+    if has_sections(text):
+        return read_sections(text, origin)
+    if may_have_keys and is_keyed(text):
         return read_keyed(text, origin)
-    if not plain_field and lists_styles(text):
-        return {CAPTION_OR_LYRICS: tidied("caption", text)}
-    if plain_field == "caption":
-        return read_caption(text, origin)
-    if key := next((keyed.key for keyed in split_keyed(text).values if keyed.field), None):
-        origin.note(f"it is read as lyrics, though a line has the key `{key}`; put keys first, then a `lyrics:` line")
-    return known_fields([("lyrics", text)], origin)
+    return read_caption(text, origin) if field == "caption" else known_fields([(field, text)], origin)

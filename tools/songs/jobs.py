@@ -1,15 +1,13 @@
-"""One tensor file to make, and going through many."""
+"""One tensor file to make."""
 
-import contextlib
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from ...console import InputError, inline, say
 from ...decoder import FRAMES_PER_SECOND
+from .audio import Survey
 from .prompts import SongText
 from .record import Entry
+from .sources import Settings
 
 
 class Piece(NamedTuple):
@@ -17,25 +15,28 @@ class Piece(NamedTuple):
 
     start: int
     end: int
-    whole_name: str  # of the tensor file that the uncut recording would have
-    is_of_a_track: bool  # of a cue sheet, so that its song_id is not its recording's
+    track: int  # of a cue sheet, from 1; 0 without one
+    song_id: str
+    reason: str  # for its start
 
 
 @dataclass
 class Job:
     entry: Entry
-    name: str  # of its tensor file
     text: SongText
+    settings: Settings
+    recording: Survey
+    name: str = ""  # of its tensor file
+    whole_name: str = ""  # of the one that its uncut recording would have
     repeat: int | None = None
-    given_caption: str = ""  # by --caption, now or earlier
     piece: Piece | None = None
-    song_id: str = ""
     frames: int = 0  # an estimate, until its latents are there
     recording_key: str = ""  # the audio key of its whole audio file
     audio_key: str = ""  # changes with all that decides the latents
-    text_key: str = ""  # and this with all that decides the file
-    is_silent: bool = False
-    is_current: bool = False
+    text_key: str = ""  # and this with all that decides the tensors
+    metadata: dict[str, Any] = field(default_factory=dict)
+    is_current: bool = False  # whether its file has the right tensors, hints aside
+    needs_hints: bool = False
 
     @property
     def seconds(self) -> int:
@@ -44,31 +45,3 @@ class Job:
 
 def healthy(jobs: list[Job]) -> list[Job]:
     return [job for job in jobs if not job.entry.problem]
-
-
-@contextlib.contextmanager
-def left_out_if_bad(job: Job) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        job.entry.problem = str(error)
-
-
-def time_text(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
-
-
-def with_progress(jobs: list[Job], what: str, costs: list[int]) -> Iterator[Job]:
-    """In plain lines, which a notebook and a log show too. `costs` are the songs' shares of the work."""
-    started = time.monotonic()
-    total = sum(costs)
-    done = 0
-    for number, (job, cost) in enumerate(zip(jobs, costs, strict=True), 1):
-        line = f"{what} {number} of {len(jobs)}: {inline(job.entry.name)}"
-        if done:
-            line += f" (about {time_text((time.monotonic() - started) * (total - done) / done)} left)"
-        say(line)
-        yield job
-        done += cost

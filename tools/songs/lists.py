@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ...console import InputError, inline, listing, warn
 from ...song_files import plain_name
-from .record import FIELD_OF, FILE_HEADINGS, Entry, Fields, Notes, Origin, folded, heading, is_same, known_fields
+from .record import FIELD_OF, FILE_HEADINGS, Entry, Notes, Origin, folded, heading, known_fields, meaning
 from .typed_text import read_json_lines, read_typed, read_typed_json
 
 LONGEST_PATH = 4096
@@ -128,52 +128,31 @@ def read_rows(path: Path, code_page: str | None) -> list[Row]:
     return rows
 
 
-def read_table(path: Path, index: SongIndex, origin: Origin, code_page: str | None) -> dict[str, Fields]:
-    """By the songs' names."""
-    described: dict[str, Fields] = {}
-    for row in read_rows(path, code_page):
-        where = f"{origin.name}, line {row.line},"
-        found = index.find(row.reference)
-        if not found:
-            warn(inline(f"{where} names {row.reference or 'no file'}, which is not among the songs"))
-            continue
-        try:
-            if len(found) > 1:
-                raise InputError(ambiguous(where, row.reference, found))
-            if row.overflows:
-                raise InputError(f"{where} has more cells than headings; put text with commas in quotation marks")
-            fields = known_fields(row.cells, origin)
-            if described.setdefault(found[0].name, fields) != fields:
-                raise InputError(f"{where} describes {row.reference} again, and differently; keep one row")
-        except InputError as error:
-            for entry in found:
-                entry.problem = str(error)
-    return described
-
-
-def apply_tables(tables: list[Path], folder: Path, entries: list[Entry], notes: Notes, code_page: str | None) -> None:
-    """A table describes the songs in and below its own folder, or all of them if there are none."""
+def apply_tables(tables: dict[Path, str | None], folder: Path, entries: list[Entry], notes: Notes) -> None:
+    """A table, given with its code page, describes the songs in and below its own folder, or else all of them."""
     below = songs_below(entries)
-    by_name = {entry.name: entry for entry in entries}
-    indexes: dict[Path, SongIndex] = {}
-    names = {path: plain_name(path.relative_to(folder).as_posix()) for path in tables}
-    table_names = set(names.values())
-    for path, table in names.items():
+    given: dict[tuple[str, str], tuple[Any, str]] = {}  # for a song and a field: the value, and the row that gave it
+    for path, code_page in tables.items():
         scope = path.parent if path.parent in below else folder
-        if scope not in indexes:
-            indexes[scope] = SongIndex(below[scope], scope)
-        for song, fields in read_table(path, indexes[scope], Origin(table, notes), code_page).items():
-            entry = by_name[song]
-            disputed = [
-                name
-                for name, text in fields.items()
-                if entry.sources.get(name) in table_names and not is_same(name, text, entry.fields[name])
-            ]
-            if disputed:
-                other = entry.sources[disputed[0]]
-                entry.problem = f"{other} and {table} disagree about its {disputed[0]}; correct one, or move it away"
-            else:
-                entry.take(fields, table, notes)
+        index = SongIndex(below[scope], scope)
+        origin = Origin(plain_name(path.relative_to(folder).as_posix()), notes)
+        for row in read_rows(path, code_page):
+            where = f"{origin.name}, line {row.line},"
+            found = index.find(row.reference)
+            if not found:
+                warn(inline(f"{where} names {row.reference or 'no file'}, which is not among the songs"))
+            for entry in found:
+                with entry.left_out_if_bad():
+                    if len(found) > 1:
+                        raise InputError(ambiguous(where, row.reference, found))
+                    if row.overflows:
+                        raise InputError(f"{where} has more cells than headings; put text with commas in quotes")
+                    fields = known_fields(row.cells, origin)
+                    for name, text in fields.items():
+                        value, first = given.setdefault((entry.name, name), (meaning(name, text), where))
+                        if value != meaning(name, text):
+                            raise InputError(f"{first} and {where} disagree about its {name}; keep one")
+                    entry.take(fields, origin.name, notes)
 
 
 # The dataset JSON
@@ -220,7 +199,8 @@ class DatasetFile:
             reference = reference_in(sample.items(), ("audiopath", "filename", *FILE_HEADINGS))
             place = os.path.realpath(self.path.parent / reference.replace("\\", "/"))
             found = [by_place[place]] if place in by_place else index.find(reference)
-            if os.path.isfile(place) and not any(filecmp.cmp(place, entry.path, shallow=False) for entry in found):
+            is_elsewhere = place not in by_place and os.path.isfile(place)
+            if is_elsewhere and not any(filecmp.cmp(place, entry.path, shallow=False) for entry in found):
                 found = [Entry(Path(place), plain_name("/".join(Path(place).parts[-2:])))]
                 describe(found[0])
 
@@ -231,10 +211,11 @@ class DatasetFile:
                 entry.problem = f"{where} names {reference or 'no file'}, which is not among the songs; correct it"
             elif entry.name in chosen:
                 entry.problem = f"{where} names {reference} a second time; keep one"
-            try:
-                entry.take(shared | known_fields(sample.items(), origin), origin.name, notes)
-            except InputError as error:
-                entry.problem = str(error)
+            with entry.left_out_if_bad():
+                fields = known_fields(sample.items(), origin)
+                is_described = entry.is_described or bool(fields)  # the list's own trigger word describes no song
+                entry.take(shared | fields, origin.name, notes)
+                entry.is_described = is_described
             chosen[entry.name] = entry
         if others := [entry.name for entry in entries if entry.name not in chosen]:
             warn(f"{inline(self.path)} leaves out {listing(others)}")

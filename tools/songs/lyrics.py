@@ -1,97 +1,173 @@
-"""Lyrics as they are sung, from the text that a player, a site, a transcriber or a person wrote."""
+"""Lyrics as they are sung. What its form proves is not sung is removed. What only looks so stays, and is quoted."""
 
+import html
+import itertools
 import re
+import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ...console import listing
 from .prompts import INSTRUMENTAL
-from .stamps import Line, going_back, read_sheet, timed_lines
-from .unsung import (
-    doubtful_lines,
-    possible_translation,
-    split_credits,
-    split_site_text,
-    split_translation,
-    suggested_songs,
-    with_unknown_stamps,
-    without_markup,
-)
+from .stamps import STAMPED_MARK, TIME, TTML_START, Line, read_ttml, timed_lines, without_stamps
 
 TRANSCRIBER_HEADER = re.compile(r"# *Languages? *\n([^#]*)# *Lyrics?\b", re.IGNORECASE)
-LANGUAGE_KEYS = ("la", "lang", "language")
+HTML_BREAK = re.compile(r"(?:<br ?/?>|</p>|</div>)\n?", re.IGNORECASE)
+HTML_TAG = re.compile(
+    r"</?(?:[abipu]|em|strong|font|span|div|pre)(?: +[\w:-]+=[^<>\n]*)?>"  # an attribute tells it from <a cappella>
+    r"|</?[cv](?:[. ][^<>\n]*)?>|\{\\an\d\}",  # of subtitles
+    re.IGNORECASE,
+)
+HTML_ENTITY = re.compile(r"&(?:[a-zA-Z]{2,8}|#\d{1,7}|#x[\da-fA-F]{1,6});")
+SITE_HEADER = re.compile(r'\d+ Contributors?.{0,999} Lyrics|\{"t":-?\d+,"c":\[.*\]\}')  # Genius's, and NetEase's
+NO_WORDS_NOTICE = re.compile(
+    r"(?i:this (?:track|song) is an instrumental)|(?:此歌曲为没有填词的)?[纯純]音[乐樂]，请您?欣赏"
+)
+
+# No singer sings these before a colon.
+ROLE = (
+    r"lyrics?|lyricists?|(?:song)?writers?|written|composers?|composed|arrangers?|arranged|arrangement|producers?"
+    r"|produced|mixing|mixed|mastering|mastered|engineers?|publishers?|isrc|komponist|auteur|compositeur|autor"
+    r"|作?[词詞曲]|[词詞]曲|[编編]曲|填[词詞]|[演原主翻]唱|歌手|[制製]作人?|混音[师師]?|[录錄]音[师師棚室]?|母[带帶]|[监監][制製]|出品人?"
+    r"|[发發]行|和[声聲]|[统統][筹籌]|작사|작곡|편곡"
+)
+# These may open a sung line too, or name a choir's part.
+EVERYDAY_ROLE = (
+    r"words|music|artist|album|title|vocals?|guitars?|bass|drums|piano|strings|recording|recorded|op|sp|text|texte"
+    r"|musik|paroles|musique|letra|música|testo|musica|слова|музыка|автор|текст|歌|吉他|[贝貝]斯|鼓|弦[乐樂]"
+)
+LABELLED = re.compile(r"[(（【]?([^:：\[\]]{1,40})[:：](?!\d)(.*)")
+BETWEEN_ROLES = re.compile(r"(?:[\s/／&+,、]|\(s\)|\b(?:and|und|et|y|и|by)\b)+")
+CREDITED_BY = re.compile(r"(.{1,40}) by (.+)")
+CHORD = r"[A-G][#b]?(?:m|maj|min|dim|aug|sus|add)?\d{0,2}(?:/[A-G][#b]?)?"
+DOUBTFUL = re.compile(
+    r"^(?:[^\s:：\[]{1,20} ?){1,4}?[:：](?!\d)"  # a label
+    rf"|(?i:^\W*(?:{ROLE}|{EVERYDAY_ROLE})(?: and \w+)? by )[A-Z]|^(?:{ROLE})[ /／]"
+    r"|[©℗]|(?i:\(c\) ?\d{4}|https?:|\w\.(?:com|net|org|txt|lrc)\b|\d ?bpm\b|you might also like|\d contributors?)"
+    r"|Embed$|</\w|^[{#]|^\*\*|^```|\[/\w|\\n|^\w+ ?= ?\S"  # markup and settings
+    r"|(?i:^\W?(?:repeat )?(?:intro|verse|chorus|bridge|outro)[ \dx()]*$)"
+    rf"|[\[(<]{TIME}[\])>]|->|^{CHORD}(?:[ |]+{CHORD})+$|\[{CHORD}\]\w"
+)
 MOST_QUOTED = 50  # lines in one warning
 
 
-@dataclass
-class Lyrics:
-    text: str = ""
-    language: str = ""  # as a header gives it
-    timed: list[tuple[float, str]] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)  # on the lines that are left out or doubted
+class Lyrics(NamedTuple):
+    text: str
+    language: str  # as a header gives it
+    timed: list[tuple[float, str]]
+    remarks: list[str]  # on the lines that are left out or doubted
 
 
-def quoted(lines: Iterable[str], most: int = MOST_QUOTED) -> str:
-    return listing((repr(line.strip()[:60]) for line in dict.fromkeys(lines)), most)
+def quoted(lines: Iterable[str]) -> str:
+    return listing((repr(line.strip()[:60]) for line in dict.fromkeys(lines)), MOST_QUOTED)
 
 
-def examples(lines: Iterable[str]) -> str:
-    """Of a pattern that runs through the whole song."""
-    return quoted(lines, most=6)
+def without_markup(text: str) -> str:
+    text = HTML_TAG.sub("", HTML_BREAK.sub("\n", text))
+    return HTML_ENTITY.sub(lambda entity: html.unescape(entity[0]).replace("\N{NO-BREAK SPACE}", " "), text)
+
+
+def roles_in(words: str, form: re.Pattern[str]) -> list[str]:
+    """Those of a line such as `Words and music: Anna Berg`, if its whole label is roles and a name follows."""
+    match = form.fullmatch(words.strip())
+    if not match:
+        return []
+    roles = BETWEEN_ROLES.sub(" ", match[1].lower()).split()
+    name = match[2].split()
+    small_words = sum(word.islower() for word in name)
+    is_a_name = bool(name) and 2 * small_words < len(name)
+    has_only_roles = all(re.fullmatch(f"{ROLE}|{EVERYDAY_ROLE}", role) for role in roles)
+    return roles if is_a_name and has_only_roles else []
+
+
+def credits_in(lines: list[Line]) -> set[int]:
+    """Their places. A credit under an everyday word counts only outside the singing, or next to another credit."""
+    sung = {place: line.words for place, line in enumerate(lines) if line.is_sung}
+    labelled = {place: roles for place, words in sung.items() if (roles := roles_in(words, LABELLED))}
+    found = {place for place, roles in labelled.items() if any(re.fullmatch(ROLE, role) for role in roles)}
+    for order in (list(sung), list(sung)[::-1]):
+        follows_a_credit = False
+        for place in order:
+            if place in labelled and (follows_a_credit or place == order[0]):
+                found.add(place)
+            if follows_a_credit and roles_in(sung[place], CREDITED_BY):
+                found.add(place)
+            follows_a_credit = place in found
+    return found
+
+
+def script_of(words: str) -> str:
+    """That of its first letter. Japanese mixes scripts, and is told by its kana."""
+    if re.search("[ぁ-ヺ]", words):
+        return "KANA"
+    return unicodedata.name(next(filter(str.isalpha, words), " "), "").partition(" ")[0]
+
+
+def sharing_a_time(lines: list[Line]) -> list[list[int]]:
+    """The places of the timed, sung lines, in a group for each time."""
+    timed = [place for place, line in enumerate(lines) if line.is_sung and line.seconds]
+    return [list(group) for _, group in itertools.groupby(timed, lambda place: lines[place].seconds)]
+
+
+def translation_in(lines: list[Line]) -> set[int]:
+    """The places of a second track: all through the song, a line's time comes again with words in one other script."""
+    groups = sharing_a_time(lines)
+    doubled = [group for group in groups if len(group) > 1]
+    scripts = [(script_of(lines[first].words), script_of(lines[second].words)) for first, second, *_ in doubled]
+    in_another_script = [second for first, second in scripts if first != second]
+    most_alike = max(map(in_another_script.count, set(in_another_script)), default=0)
+    if most_alike < max(2, 0.8 * len(groups)):
+        return set()
+    return {place for group in doubled for place in group[1:]}
+
+
+def doubtful_lines(lines: list[Line]) -> list[str]:
+    sung = [line.words.strip() for line in lines if line.is_sung]
+    titles = [words for words in sung[:1] if re.search(r" [-–] \w", words)]
+    at_once = [lines[place].words for group in sharing_a_time(lines) for place in group[1:]]
+    return [*titles, *filter(DOUBTFUL.search, sung), *at_once]
 
 
 def without_gaps(lines: list[Line]) -> list[Line]:
-    """At most one empty line in a row, and none at either end."""
-    kept: list[Line] = []
-    for line in lines:
-        if line.words or (kept and kept[-1].words):
-            kept.append(line)
-    return kept[:-1] if kept and not kept[-1].words else kept
+    """At most one empty line in a row."""
+    return [line for before, line in itertools.pairwise([Line(""), *lines]) if line.words or before.words]
 
 
-def read_lyrics(text: str, is_lrc_file: bool = False, is_tag: bool = False) -> Lyrics:
-    lyrics = Lyrics()
+def read_lyrics(text: str, is_from_a_player: bool = False) -> Lyrics:
+    """Empty if nothing is left. A player's text, as in an .lrc file or a tag, is LRC however it writes its times."""
+    language = ""
     if header := TRANSCRIBER_HEADER.match(text):
-        lyrics.language = header[1].strip()
+        language = header[1].strip()
         text = text[header.end() :]
-    page = without_markup(text).strip()
-    text, site_text = split_site_text(page)
-    sheet = read_sheet(text, is_lrc_file, is_tag)
-    lines = sheet.lines
-    credits: list[str] = []
-    translation: list[str] = []
-    if sheet.is_timed:
-        # Subtitles put notes around what is sung.
+    page = STAMPED_MARK.sub(r"\1", without_markup(text).strip())
+    stamped = (read_ttml(text), {}) if TTML_START.match(text) else without_stamps(page, is_from_a_player)
+    lines, headers = stamped or ([Line(words) for words in page.split("\n")], {})
+    if stamped:  # subtitles put notes around what is sung
         lines = [line._replace(words=line.words.strip("♪♫ ")) for line in lines]
-        lines, credits = split_credits(lines)
-    if sheet.is_lrc:
-        lines, translation = split_translation(lines)
-    if sheet.is_timed or sheet.is_lrc:
-        lines = without_gaps(lines)
 
-    lyrics.text = "\n".join(line.words for line in lines)
-    if not lyrics.text and credits:
-        lyrics.text = INSTRUMENTAL
-    lyrics.language = next(
-        (sheet.headers[key].strip() for key in LANGUAGE_KEYS if key in sheet.headers), lyrics.language
-    )
-    lyrics.timed = timed_lines(lines)
-    restarts = going_back(lines) if sheet.is_lrc else []
-    doubted_translation = possible_translation(lines, sheet.is_lrc)
-    doubted = doubtful_lines(lines, sheet.headers) + suggested_songs(page)
-    remarks = {
-        "left out, as a lyrics site's own text: {}": quoted(site_text),
-        "left out, as credits or a notice: {}": quoted(credits),
-        "left out, as a translation, since each has the time of the line before: {}": examples(translation),
-        "kept in the order typed, though the times start again at {}": examples(restarts),
-        "kept, but perhaps a translation: {}. Delete what is not sung": examples(doubted_translation),
-        "kept with what may be times: {}. Write times as [01:23.45]": examples(with_unknown_stamps(lines)),
-        "kept, but perhaps not sung: {}. Delete such lines, and write a section or a singer as [Chorus] or [Anna]": (
-            quoted(doubted)
-        ),
-    }
-    lyrics.remarks = [remark.format(found) for remark, found in remarks.items() if found]
-    return lyrics
+    left_out = []
+    for find in (site_headers_in, credits_in, translation_in):
+        places = find(lines)
+        left_out += [lines[place].words for place in sorted(places)]
+        lines = [line for place, line in enumerate(lines) if place not in places]
+    if stamped:
+        lines = without_gaps(lines)
+    sung = [line.words for line in lines if line.is_sung]
+    words = "\n".join(line.words for line in lines).strip()
+    if len(sung) == 1 and NO_WORDS_NOTICE.fullmatch(sung[0]):
+        return Lyrics(INSTRUMENTAL, "", [], [])
+    if stamped and not sung and INSTRUMENTAL.lower() not in words.lower():  # only a transcriber's [Music]
+        words = ""
+
+    remarks = [f"left out, as credits, a header or a translation: {quoted(left_out)}"] if left_out else []
+    if doubted := doubtful_lines(lines):
+        remarks.append(f"kept, but perhaps not sung: {quoted(doubted)}. Delete such lines, or put them in [brackets]")
+    language = next((headers[key] for key in ("la", "lang", "language") if key in headers), language)
+    return Lyrics(words, language, timed_lines(lines), remarks)
+
+
+def site_headers_in(lines: list[Line]) -> set[int]:
+    return {place for place, line in enumerate(lines) if SITE_HEADER.fullmatch(line.words)}
 
 
 def letters_of(line: Line) -> str:

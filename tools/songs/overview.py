@@ -116,9 +116,6 @@ def caption_flag(song: Learned) -> str | None:
     text = song.text
     if text.custom_tag and text.tag_position == "replace":
         return None
-    lacks_its_own = text.caption in ("", text.custom_tag, text.genre)
-    if lacks_its_own and song.sources.get("lyrics") == "*.txt" and song.lyric_lines == 1:
-        return "it has no caption, and its .txt file is read as lyrics; if that is the caption, start it `caption:`"
     if text.caption in ("", text.custom_tag):
         return "it has no caption; write one in a .caption.txt file beside the song"
     if mark := LYRICS_MARK.search(text.caption):

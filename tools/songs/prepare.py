@@ -1,173 +1,150 @@
 """Turns a folder of songs into training tensors. Given a tensor folder, rebuilds its conditioning in a new one."""
 
 import argparse
-import contextlib
-from collections.abc import Iterator
-from pathlib import Path
+import os
 
-from ...base_model import find_model
-from ...cli import require_extra
-from ...console import RunError, inline, say, warn
+from ...cli import Parser, require_extra
+from ...console import InputError, RunError, inline, say, warn
 from ...decoder import FRAMES_PER_SECOND
-from ...device import choose_device, is_out_of_memory
-from ...files import locked
 from ...song_files import MAX_FRAMES, is_tensor_file
 from ..arguments import add_device_flag, add_encoding_flag, add_model_flags, command_parser, number, user_path
-from ..encoders.conditioning import CAPTION_TOKENS, LYRIC_TOKENS, Conditioner
-from ..encoders.parts import VAE_FOLDER, find_part, require_audio_extra
-from .audio import SAMPLE_RATE, check_length, read_audio, survey
-from .hinting import Hinting, folder_has_hints
-from .jobs import Job, healthy, left_out_if_bad
+from ..encoders.conditioning import CAPTION_TOKENS, LYRIC_TOKENS
+from ..encoders.parts import require_audio_extra
+from .audio import SAMPLES_A_FRAME, read_audio
+from .jobs import Job, healthy
 from .overview import Learned, flags, in_full, table
-from .planning import find_jobs, is_in_place
-from .preparation import Preparation
+from .planning import Plan
 from .prompts import TAG_POSITIONS
-from .stored import latents_fingerprint, stored_latents
-from .tensor_folder import files_by_name, refuse_if_in_use
+from .song_folder import files_in
+from .tensor_folder import refuse_if_in_use
+from .writing import add_hints_in_place, write_plan
+
+LONGEST_SECONDS = MAX_FRAMES // FRAMES_PER_SECOND
+
+
+def typed_text(text: str) -> str:
+    if any("\ud800" <= letter <= "\udfff" for letter in text):  # how Python passes on bytes that it cannot decode
+        raise argparse.ArgumentTypeError("it is not UTF-8 text; set the terminal to UTF-8, or write it in a file")
+    return text.strip()
+
+
+def seconds_or_off(text: str) -> float:
+    return number(float)(text) and number(float, least=1, most=24 * 3600)(text)
+
+
+def add_flags(parser: Parser) -> None:
+    """All but those that training has too: --tensor-dir, --model, --checkpoint-dir and --device."""
+    add = parser.add_argument
+    add("--dry-run", action="store_true", help="only show what would be learned; loads no model and writes nothing")
+    add("--show", metavar="NAME", help="only print this song's caption and lyrics, as the model will get them")
+    add("--instrumental", action="store_true", help="nothing is sung in the songs that have no lyrics")
+    add("--add", action="store_true", help="accept songs with another trigger word than those in the tensor folder")
+    add("--dataset-json", type=lambda text: text and str(user_path(text)), help="a list of the songs that count")
+    trigger = parser.add_mutually_exclusive_group().add_argument
+    trigger("--trigger", type=typed_text, metavar="WORD", help="a word that is added to every caption")
+    trigger("--no-trigger", dest="trigger", action="store_const", const="", help="drop the remembered trigger word")
+    add("--tag-position", choices=TAG_POSITIONS, help="where the trigger word goes (default: prepend)")
+    add("--caption", type=typed_text, metavar="TEXT", help="the caption of the songs that have none")
+    percentage = number(float, least=0, most=100)
+    add("--genre-ratio", type=percentage, metavar="PERCENT", help="of the songs, whose genre becomes their caption")
+    add("--max-duration", type=seconds_or_off, metavar="SECONDS", help="keep only the start of each song; 0 is off")
+    add("--split", type=seconds_or_off, metavar="SECONDS", help="cut longer recordings into pieces; 0 is off")
+    hints = "what training needs for the apps' planner and for covers (default: on, for a new folder)"
+    add("--hints", action=argparse.BooleanOptionalAction, help=hints)
+    add("--normalize", choices=["none", "peak", "loudness"], help="to -1 dBFS, or to -14 LUFS (default: none)")
+    add_encoding_flag(parser)
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
     parser = command_parser("prepare", __doc__)
-    add = parser.add_argument
-    add("source", metavar="AUDIO_DIR", type=user_path, help="the songs, or tensors to repair")
-    add("--tensor-dir", type=user_path, help="the folder to write")
-    add("--dry-run", action="store_true", help="only show what would be learned; loads no model and writes nothing")
-    add("--show", metavar="NAME", help="only print this song's caption and lyrics, as the model will get them")
-    add_model_flags(parser, "turbo")
-    add("--dataset-json", type=user_path, help="the official app's dataset file; it decides which songs count")
-    trigger = parser.add_mutually_exclusive_group().add_argument
-    trigger("--trigger", type=str.strip, help="a word that is added to every caption; the folder remembers it")
-    trigger("--no-trigger", action="store_true", help="drop the trigger word that the folder remembers")
-    add("--tag-position", choices=TAG_POSITIONS, help="where the trigger word goes (default: prepend)")
-    add("--caption", type=str.strip, metavar="TEXT", help="the caption of the songs that have none")
-    percentage = number(float, least=0, most=100)
-    add("--genre-ratio", type=percentage, metavar="PERCENT", help="of the songs, whose genre becomes their caption")
-    add("--max-duration", type=number(float, least=1), help="keep only so many seconds of each song")
-    seconds = number(float, least=1, most=MAX_FRAMES // FRAMES_PER_SECOND)
-    add("--split", type=seconds, metavar="SECONDS", help="cut longer recordings into pieces of at most this length")
-    add("--hints", action="store_true", help="add what training needs for the apps' planner and for covers")
-    add("--normalize", choices=["none", "peak", "loudness"], default="none", help="to -1 dBFS, or to -14 LUFS")
-    add_encoding_flag(parser)
+    parser.add_argument("source", metavar="AUDIO_DIR", type=user_path, help="the songs, or tensors to repair")
+    parser.add_argument("--tensor-dir", type=user_path, help="the folder to write; it remembers the settings")
+    add_model_flags(parser, "the one that the folder remembers, else turbo")
+    parser.set_defaults(model=None)
     add_device_flag(parser)
-    options = parser.parse_args(arguments)
-    if not options.tensor_dir and not options.dry_run and options.show is None:
-        parser.error("--tensor-dir is required, except with --dry-run or --show")
-    return options
+    add_flags(parser)
+    return parser.parse_args(arguments)
 
 
-def learned(job: Job, seconds: float, fingerprint: str) -> Learned:
-    return Learned(job.entry.name, seconds, job.text, job.entry.sources, fingerprint)
+def writes(options: argparse.Namespace) -> bool:
+    return not options.dry_run and options.show is None
 
 
-def foreseen(job: Job, options: argparse.Namespace) -> Learned:
-    path = job.entry.path
-    max_seconds = options.max_duration
-    if job.piece:
-        return learned(job, job.frames / FRAMES_PER_SECOND, f"{job.song_id} from frame {job.piece.start}")
-    if is_tensor_file(path):
-        seconds = len(stored_latents(path)) / FRAMES_PER_SECOND
-        seconds = min(seconds, max_seconds or seconds)
-        return learned(job, seconds, latents_fingerprint(path))
-    found = survey(path, max_seconds)
-    check_length(found.seconds * SAMPLE_RATE)
-    if options.show is not None:  # the prompt states the length, which only decoding gives exactly
-        return learned(job, read_audio(path, max_seconds).shape[1] / SAMPLE_RATE, found.fingerprint)
-    return learned(job, found.seconds, found.fingerprint)
-
-
-def dry_run(jobs: list[Job], options: argparse.Namespace) -> list[Learned]:
-    songs = []
-    for job in healthy(jobs):
-        with left_out_if_bad(job):
-            songs.append(foreseen(job, options))
-    return songs
-
-
-def wants_hints(options: argparse.Namespace, is_from_tensors: bool) -> bool:
-    if options.hints:
-        return True
-    for folder in [options.tensor_dir, options.source] if is_from_tensors else [options.tensor_dir]:
-        if folder_has_hints(folder):
-            say(f"{inline(folder)} has hints, so every song gets them, as with --hints")
-            return True
-    return False
-
-
-@contextlib.contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    with locked(folder):
-        try:
-            yield
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise RunError("out of memory; close other programs, or add --device cpu. Encoded audio is kept") from error
-
-
-def encode_all(jobs: list[Job], options: argparse.Namespace, conditioner: Conditioner) -> None:
-    model = conditioner.model
-    is_repair = is_tensor_file(jobs[0].entry.path)
-    vae = None if is_repair else find_part(VAE_FOLDER, options.checkpoint_dir, model)
-    hinting = Hinting(options.tensor_dir, conditioner) if wants_hints(options, is_repair) else None
-    say(f"{'Repairing' if is_repair else 'Preparing'} {len(jobs)} songs for {model} on {conditioner.device}, in fp32")
-    with writing(options.tensor_dir):
-        preparation = Preparation(options, conditioner, vae)
-        preparation.begin(jobs)
-        if hinting:
-            hinting.begin()
-        preparation.encode(jobs)
-        if hinting:
-            hinting.add(jobs)
-        preparation.finish(jobs)
-
-
-def only_add_hints(jobs: list[Job], options: argparse.Namespace, conditioner: Conditioner) -> None:
-    """The folder is not marked as unfinished, since it can be trained on after each file."""
-    hinting = Hinting(options.tensor_dir, conditioner)
-    say(f"Adding hints to {len(jobs)} songs for {conditioner.model} on {conditioner.device}, in fp32")
-    with writing(options.tensor_dir):
-        hinting.begin()
-        hinting.add(jobs)
-
-
-def write_all(jobs: list[Job], options: argparse.Namespace) -> list[Learned]:
-    model = find_model(options.model, options.checkpoint_dir)
-    conditioner = Conditioner(model, options.checkpoint_dir, choose_device(options.device))
-    if only_gains_hints(jobs, options):
-        only_add_hints(jobs, options, conditioner)
+def check(options: argparse.Namespace) -> None:
+    """Refuses wrong flags, without reading a song or downloading anything."""
+    if not writes(options):
+        require_extra("audio", ["av", "tinytag"], "`prepare`")
+    elif not options.tensor_dir:
+        raise InputError("--tensor-dir is required, except with --dry-run or --show")
     else:
-        encode_all(jobs, options, conditioner)
-    files = files_by_name(options.tensor_dir)
-    return [learned(job, job.frames / FRAMES_PER_SECOND, latents_fingerprint(files[job.name])) for job in healthy(jobs)]
+        require_audio_extra("prepare")
+        place = next(path for path in (options.tensor_dir, *options.tensor_dir.parents) if os.path.lexists(path))
+        if not place.is_dir():
+            raise InputError(f"{inline(place)} is not a folder; give another --tensor-dir")
+        refuse_if_in_use(options.tensor_dir)
+    if not options.source.is_dir():
+        raise InputError(f"{inline(options.source)} is not a folder; name the folder that holds the songs")
+    if (options.split or 0) > LONGEST_SECONDS:
+        raise InputError(f"--split cannot be {options.split:g}; it must be at most {LONGEST_SECONDS}")
+    if options.dataset_json and not os.path.isfile(options.dataset_json):
+        raise InputError(f"--dataset-json {inline(options.dataset_json)} is not a file; check the path")
 
 
-def only_gains_hints(jobs: list[Job], options: argparse.Namespace) -> bool:
-    return is_tensor_file(jobs[0].entry.path) and is_in_place(options)
+def learned(job: Job) -> Learned:
+    audio = f"{job.recording.fingerprint} from frame {job.piece.start if job.piece else 0}"
+    return Learned(job.entry.name, job.frames / FRAMES_PER_SECOND, job.text, job.entry.sources, audio)
+
+
+def show_songs(jobs: list[Job], in_detail: bool = False) -> None:
+    for job in healthy(jobs):
+        if in_detail and not job.piece and not is_tensor_file(job.entry.path):
+            with job.entry.left_out_if_bad():  # the prompt states the length, which only decoding gives exactly
+                job.frames = read_audio(job.entry.path, job.settings.max_duration).shape[1] // SAMPLES_A_FRAME
+    songs = [learned(job) for job in healthy(jobs)]
+    say("\n".join(["", *([line for song in songs for line in in_full(song)] if in_detail else table(songs)), ""]))
+    for flag in flags(songs):
+        warn(flag)
+
+
+def preview(options: argparse.Namespace) -> list[Job]:
+    plan = Plan(options, writes=False)
+    show_songs(plan.jobs, in_detail=options.show is not None)
+    plan.refuse_guesses()
+    if options.show is None:
+        say(f"{len(healthy(plan.jobs))} songs would be prepared; nothing was written")
+    else:
+        say(f"Nothing was written. Past {CAPTION_TOKENS} and {LYRIC_TOKENS:,} tokens these are cut, with a warning")
+    return plan.jobs
+
+
+def write(options: argparse.Namespace) -> list[Job]:
+    is_in_place = os.path.realpath(options.source) == os.path.realpath(options.tensor_dir)
+    if is_in_place and not files_in(options.source).songs:
+        jobs = add_hints_in_place(options)
+    else:
+        plan = Plan(options, writes=True)
+        plan.refuse_guesses()
+        jobs = plan.jobs
+        if healthy(jobs):
+            write_plan(plan, options)
+    show_songs(jobs)
+    unchanged = sum(job.is_current and not job.needs_hints for job in healthy(jobs))
+    say(f"{len(healthy(jobs))} songs are ready in {inline(options.tensor_dir)} ({unchanged} unchanged)")
+    return jobs
+
+
+def run(options: argparse.Namespace) -> None:
+    """options: those of `add_flags`, and `source`, `tensor_dir`, `model`, `checkpoint_dir` and `device`.
+
+    A model of None is the one that the folder remembers. No model stays in memory. If some songs were left out, it
+    raises a RunError once the others are ready.
+    """
+    check(options)
+    jobs = write(options) if writes(options) else preview(options)
+    if failed := [inline(f"{job.entry.name}: {job.entry.problem}") for job in jobs if job.entry.problem]:
+        raise RunError("\n  ".join([f"{len(failed)} of {len(jobs)} songs were left out:", *failed]))
 
 
 def main(arguments: list[str]) -> int:
-    options = parse(arguments)
-    writes = not options.dry_run and options.show is None
-    if writes:
-        require_audio_extra("prepare")
-        refuse_if_in_use(options.tensor_dir)
-    else:
-        require_extra("audio", ["av"], "`prepare`")
-    jobs = find_jobs(options)
-    songs = write_all(jobs, options) if writes else dry_run(jobs, options)
-
-    shown = table(songs) if options.show is None else [line for song in songs for line in in_full(song)]
-    say("\n".join(["", *shown, ""]))
-    for flag in flags(songs):
-        warn(flag)
-    if writes:
-        unchanged = sum(job.is_current for job in healthy(jobs))
-        say(f"{len(songs)} songs are ready in {inline(options.tensor_dir)} ({unchanged} unchanged)")
-    elif options.show is None:
-        say(f"{len(songs)} songs would be prepared; nothing was written")
-    else:
-        say(f"Nothing was written. Past {CAPTION_TOKENS} and {LYRIC_TOKENS:,} tokens these are cut, with a warning")
-    if failed := [inline(f"{job.entry.name}: {job.entry.problem}") for job in jobs if job.entry.problem]:
-        fate = "got no hints" if only_gains_hints(jobs, options) else "were left out"
-        raise RunError("\n  ".join([f"{len(failed)} of {len(jobs)} songs {fate}:", *failed]))
+    run(parse(arguments))
     return 0

@@ -10,6 +10,7 @@ from ...console import InputError
 from ...decoder import LATENT_CHANNELS
 from ...files import load_pickle
 from ...song_files import has_trigger, metadata_of, plain_name, stored_tensor
+from .prompts import TAG_POSITIONS
 from .record import Entry, Notes, Origin, known_fields
 
 STORED = "stored"
@@ -51,12 +52,21 @@ def stored_entry(path: Path) -> Entry:
     """A tensor file as a song to repair."""
     entry = Entry(path, plain_name(path.name))
     unsaid = Notes()  # each tool stores keys of its own, which no one typed
-    try:
+    with entry.left_out_if_bad():
         metadata = stored_metadata(path)
         if not metadata.keys() & {"caption", "lyrics", "custom_tag", "genre"}:
             raise InputError("it stores no caption or lyrics to rebuild from; prepare it from the song")
         pairs = [(str(key), value) for key, value in metadata.items() if key not in NOT_TRUSTED]
         entry.take(known_fields(pairs, Origin(entry.name, unsaid)), STORED, unsaid)
-    except InputError as error:
-        entry.problem = str(error)
     return entry
+
+
+def position_in(metadata: dict[str, Any], trigger: str) -> str | None:
+    """Where a file has its trigger word. Older files do not record it, but most captions show it."""
+    made = part_of(metadata, "prepared")
+    caption = str(metadata.get("caption") or "")
+    if made.get("tag_position") in TAG_POSITIONS:
+        return made["tag_position"]
+    if caption == trigger:
+        return "replace" if "caption" in part_of(made, "sources") else None
+    return "prepend" if without_appended(caption, trigger) == caption else "append"

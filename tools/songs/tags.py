@@ -1,112 +1,86 @@
 """What players and taggers store in the audio file itself."""
 
-import mmap
+import contextlib
 import re
 from pathlib import Path
 
 from ...console import InputError
-from .audio import opened
-from .id3 import lyrics_in, synced_frames
-from .record import Fields, Origin, heading, is_same, known_fields
+from .audio import ape_tag_of, opened
+from .lyrics import read_lyrics
+from .record import TAGS, Entry, Notes, Origin, heading, known_fields
+from .stamps import STAMP
+from .typed_text import ENCODING_REMEDY, NotUnicodeError
 
-# FFmpeg gives some ID3 and MP4 tags a common name, and passes the others on as they are.
 TAG_NAMES = {
     "lyrics": ["lyrics", "unsyncedlyrics", "uslt", "syncedlyrics"],
-    "bpm": ["tbpm", "bpm", "tmpo", "tempo"],
-    "keyscale": ["tkey", "initialkey", "key"],
+    "bpm": ["bpm", "tbpm", "tempo"],
+    "keyscale": ["initialkey", "tkey", "key"],
     "genre": ["genre"],
     "language": ["language", "tlan"],
 }
 FIELD_OF_TAG = {tag: name for name, tags in TAG_NAMES.items() for tag in tags}
 LANGUAGE_PREFIX = re.compile(r"\A[a-zA-Z]{3}\|\|")  # some taggers write eng|| before the lyrics
-END_TAG_BYTES = 2**16
-LYRICS_IN_END_TAG = re.compile(rb"\0(?i:(?:unsynced ?)?lyrics)\0[^\0]|LYRICSBEGIN")  # APEv2's item, and Lyrics3
+UNDECODED = "\N{REPLACEMENT CHARACTER}"
+SEVERAL_WORDS = re.compile(r"\S\s+\S|[ぁ-鿿]{4}")  # Chinese and Japanese have no spaces
+MOVE_THEM = "put the lyrics in a .lyrics.txt file beside the song"
 
 
-def stored_tags(path: Path) -> dict[str, str]:
+def stored_tags(path: Path, encoding: str) -> dict[str, list[str]]:
+    """Each field's values. The encoding is for ID3's Latin-1 frames, which old taggers filled with any code page."""
+    from tinytag import TinyTag, TinyTagException
+
+    tags = None
+    with contextlib.suppress(TinyTagException), path.open("rb") as file:
+        is_unsynchronised = re.match(rb"ID3..[\x80-\xff]", file.read(6), re.DOTALL)
+        if not is_unsynchronised:
+            file.seek(0)
+            tags = TinyTag.get(file_obj=file, duration=False, encoding=encoding).as_dict()
+    if tags is None:  # tinytag garbles such an ID3 tag, and reads none in Matroska, WavPack or APE
+        with opened(path) as container:
+            tags = {name: [text] for name, text in container.metadata.items()}
+    values: dict[str, list[str]] = {}
+    for tag, texts in tags.items():
+        field = FIELD_OF_TAG.get(heading(tag.partition("-")[0]))  # as in lyrics-eng
+        if field and isinstance(texts, list):
+            values.setdefault(field, []).extend(LANGUAGE_PREFIX.sub("", text) for text in texts)
+    return values
+
+
+def times_syllables(lyrics: str) -> bool:
+    """As a karaoke file's SYLT frame does. tinytag gives each syllable a line, and drops the frame's own breaks."""
+    parts = [STAMP.split(line)[-1] for line in lyrics.split("\n") if STAMP.match(line)]
+    is_many = len(parts) > 20 or any(part.endswith(" ") for part in parts)
+    return is_many and 4 * sum(1 for part in parts if SEVERAL_WORDS.search(part)) < len(parts)
+
+
+def take_lyrics(entry: Entry, values: list[str], notes: Notes) -> None:
+    """The first plain lyrics win, and timed ones give them their times."""
+    if not any(re.search("[\r\n]", value.strip()) for value in values):  # a comment for each line
+        values = ["\n".join(values)]
+    usable = [value for value in values if not times_syllables(value)]
+    if not usable:
+        entry.unreadable["lyrics"] = InputError(f"its lyrics tag times single syllables and has no lines; {MOVE_THEM}")
+    for value in sorted(reversed(usable), key=lambda value: not read_lyrics(value, is_from_a_player=True).timed):
+        entry.take(known_fields([("lyrics", value)], Origin(entry.name, notes)), TAGS, notes)
+
+
+def take_tags(entry: Entry, code_page: str | None, notes: Notes) -> None:
     try:
-        # MP4's tempo is passed on only with the first. The second spares a look at the audio, slow for WAV.
-        with opened(path, export_all="1", probesize="32") as container:
-            # Only Ogg keeps tags with the stream. The language of an MP4 stream is just its encoder's default.
-            holder = container.streams.audio[0] if container.format.name == "ogg" else container
-            return dict(holder.metadata)
-    except InputError:  # it is reported when the audio is read
-        return {}
-
-
-def comment_values(path: Path, tag: str, joined: str) -> list[str]:
-    """FFmpeg joins repeated Vorbis comments with a semicolon. The length before each in the file tells them apart."""
-    if ";" not in joined:
-        return [joined]
-    content = joined.encode()
-    name = f"{tag}=".encode()
-    values = []
-    start = 0
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as stored:
-        for comment in re.finditer(b"\0" + re.escape(name), stored, re.IGNORECASE):
-            end = start + int.from_bytes(stored[comment.start() - 3 : comment.start() + 1], "little") - len(name)
-            if not start < end < len(content) or content[end] != ord(";"):
-                break
-            values.append(content[start:end].decode())
-            start = end + 1
-    return [*values, content[start:].decode()]
-
-
-def tag_values(path: Path, tag: str, field: str, joined: str) -> list[str]:
-    if field == "genre":
-        return [", ".join(genre.strip() for genre in joined.split(";"))]
-    if field != "lyrics":
-        return [joined]
-    values = [LANGUAGE_PREFIX.sub("", value) for value in comment_values(path, tag, joined)]
-    has_a_line_each = not any(re.search("[\r\n]", value.strip()) for value in values)
-    return ["\n".join(values)] if has_a_line_each else values
-
-
-def has_lyrics_at_its_end(path: Path) -> bool:
-    """FFmpeg passes over the tags that follow an MP3's audio."""
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - END_TAG_BYTES))
-            end = file.read()
-    except OSError:  # it is reported when the audio is read
-        return False
-    return re.search(b"APETAGEX|LYRICS200|LYRICSEND", end) is not None and LYRICS_IN_END_TAG.search(end) is not None
-
-
-def read_tags(path: Path, origin: Origin) -> Fields:
-    fields: Fields = {}
-    # By length, so that ID3's `lyrics-eng` comes before a described `lyrics-translation-eng`.
-    for tag, joined in sorted(stored_tags(path).items(), key=lambda item: len(item[0])):
-        field = "lyrics" if tag.lower().startswith("lyrics-") else FIELD_OF_TAG.get(heading(tag))
-        if not field:
-            if "lyrics" in tag.lower() and "\n" in joined.strip():
-                origin.note(f"its tag {tag} is not read; if those are its lyrics, put them in a .lyrics.txt file")
-            elif tag.lower() == "cuesheet":
-                origin.note(f"its tag {tag} is not read; to cut it into tracks, export that as a .cue file")
-            continue
-        if "\ufffd" in joined:
-            origin.note(f"its tag {tag} is not Unicode and is left out; save it again with a tag editor")
-            continue
-        for number, value in enumerate(tag_values(path, tag, field, joined)):
-            for name, text in known_fields([(field, value)], origin).items():
-                if name in fields and not is_same(name, fields[name], text):
-                    which = f"a later {tag}" if number else tag
-                    origin.note(f"its tags give two values for {name}; that of {which} is left out")
-                fields.setdefault(name, text)
-    if "lyrics" not in fields and has_lyrics_at_its_end(path):
-        origin.note("the lyrics in its APE or Lyrics3 tag are not read; put them in a .lyrics.txt file")
-    return fields
-
-
-def read_synced_lyrics(path: Path, origin: Origin) -> Fields:
-    """Those of the first SYLT frame that has any."""
-    try:
-        texts = [text for frame in synced_frames(path) if (text := lyrics_in(frame))]
-    except ValueError:
-        origin.note("its tag SYLT cannot be read and is left out; save it again with a tag editor")
-        return {}
-    except OSError:  # it is reported when the audio is read
-        return {}
-    if len(texts) > 1:
-        origin.note("its tags give two values for lyrics; that of a later SYLT is left out")
-    return known_fields([("lyrics", text) for text in texts[:1]], origin)
+        tags = stored_tags(entry.path, "utf-8")
+        has_ape_lyrics = re.search(rb"(?i)\0(?:unsynced ?)?lyrics\0[^\0]", ape_tag_of(entry.path))
+    except (InputError, OSError):  # it is reported when the audio is read
+        return
+    for field, values in tags.items():
+        if code_page and UNDECODED in "".join(values):
+            values = stored_tags(entry.path, code_page)[field]
+        if UNDECODED in "".join(values):
+            problem = f"its {field} tag is not {code_page or 'Unicode'} text; with a tag editor {ENCODING_REMEDY}"
+            entry.unreadable[field] = NotUnicodeError(problem)
+        elif field == "lyrics":
+            take_lyrics(entry, values, notes)
+        else:
+            genres = (genre.strip() for value in values for genre in value.split(";"))
+            text = ", ".join(dict.fromkeys(genres)) if field == "genre" else values[0]
+            entry.take(known_fields([(field, text)], Origin(entry.name, notes)), TAGS, notes)
+    if has_ape_lyrics and "lyrics" not in entry.fields:
+        entry.unreadable["lyrics"] = InputError(f"its lyrics are in an APE tag, which is not read; {MOVE_THEM}")

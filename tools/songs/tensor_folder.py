@@ -2,10 +2,9 @@
 
 import contextlib
 import copy
-import filecmp
 import hashlib
+import io
 import json
-import os
 import re
 import tempfile
 from pathlib import Path, PurePosixPath
@@ -15,22 +14,21 @@ import filelock
 import torch
 from torch import Tensor
 
-from ...console import InputError, inline, listing, say, warn
-from ...files import TensorFile, load_pickle, read_json, reader_prefix, remove, whole, write_json, write_tensors
+from ...console import InputError, inline
+from ...files import TensorFile, load_pickle, read_json, reader_prefix, whole, write_json, write_tensors
 from ...song_files import (
     MANIFEST_FILE,
-    UNFINISHED_PREPARE,
-    is_tensor_file,
+    has_trigger,
     listed_songs,
     live_tensors,
-    manifest_names,
     metadata_of,
     plain_name,
     tensor_files_in,
 )
-from .record import Entry
+from .stored import part_of
 
 FORMAT_VERSION = 1
+HINT_KEYS = ("hinted_context_latents", "hinted_encoder_hidden_states", "hinted_encoder_attention_mask")
 
 
 def is_being_read(folder: Path) -> bool:
@@ -44,65 +42,19 @@ def is_being_read(folder: Path) -> bool:
     return False
 
 
+def refuse_if_in_use(folder: Path) -> None:
+    if is_being_read(folder):
+        raise InputError(f"a run is training on {inline(folder)}; wait for it, stop it, or give another --tensor-dir")
+
+
 def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps([FORMAT_VERSION, *values], sort_keys=True).encode()).hexdigest()[:32]
 
 
-def tensor_name(song: str) -> str:
-    """From the song's path alone, so that adding a song of the same name elsewhere renames nothing."""
+def tensor_name(song: str, salt: str = "") -> str:
+    """From the song's path within its source, so that adding a song of the same name elsewhere renames nothing."""
     stem = re.sub(r"[^\w -]+", "_", PurePosixPath(song).stem).strip()[:48]
-    return f"{stem}-{hashlib.sha256(song.encode()).hexdigest()[:8]}.pt"
-
-
-def file_name_for(entry: Entry) -> str:
-    """A repaired tensor file keeps its name."""
-    return entry.name if is_tensor_file(entry.path) else tensor_name(entry.name)
-
-
-def piece_name(whole_name: str, number: int) -> str:
-    return f"{whole_name.removesuffix('.pt')}-{number:03}.pt"
-
-
-def files_by_name(folder: Path) -> dict[str, Path]:
-    return {plain_name(file.name): file for file in tensor_files_in(folder)}
-
-
-def lies_in(song: Path, folder: Path) -> bool:
-    return song.resolve().is_relative_to(folder.resolve())
-
-
-def manifest_trigger(folder: Path) -> dict[str, str]:
-    """The official app keeps `custom_tag` and `tag_position` in the manifest, and not in its songs' files."""
-    try:
-        about = read_json(folder / MANIFEST_FILE, "mend it").get("metadata")
-    except InputError:
-        return {}
-    if not isinstance(about, dict):
-        return {}
-    return {key: about[key] for key in ("custom_tag", "tag_position") if isinstance(about.get(key), str)}
-
-
-def counted_files(folder: Path) -> list[Path]:
-    """Those that training would take. Where the manifest is damaged, all count."""
-    try:
-        return listed_songs(folder)[0]
-    except InputError:
-        return sorted(tensor_files_in(folder)) if os.access(folder, os.R_OK) and folder.is_dir() else []
-
-
-def save_song(path: Path, song: dict[str, Any]) -> None:
-    with whole(path) as draft, draft.open("wb") as file:
-        torch.save(song, file)
-
-
-def song_to_amend(path: Path) -> dict[str, Any]:
-    """A copy in memory, because Windows cannot replace a file that is mapped."""
-    return copy.deepcopy(load_pickle(path))
-
-
-def refuse_if_in_use(folder: Path) -> None:
-    if is_being_read(folder):
-        raise InputError(f"a run is training on {inline(folder)}; wait for it, stop it, or give another --tensor-dir")
+    return f"{stem}-{hashlib.sha256((song + salt).encode()).hexdigest()[:8]}.pt"
 
 
 class Staging:
@@ -123,105 +75,58 @@ class Staging:
 
 
 class TensorFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.staging = Staging(path / UNFINISHED_PREPARE)
-        self.present = files_by_name(path)
-        self.ours: dict[str, dict[str, Any]] = {}  # how each whole file of ours was made
-        self.song_ids: dict[str, str] = {}
-        self.foreign: dict[str, str] = {}  # each file of another tool, with the name of its audio
-        for name, file in self.present.items():
-            with contextlib.suppress(InputError):  # a damaged file is made again
-                stored = load_pickle(file)
-                metadata = metadata_of(stored) if isinstance(stored, dict) else {}
-                made = metadata.get("prepared")
-                if isinstance(made, dict):
-                    live_tensors(stored)
-                    self.ours[name] = made
-                    self.song_ids[name] = str(metadata.get("song_id", ""))
-                else:
-                    self.foreign[name] = str(metadata.get("filename", ""))
-        self.name_with_audio = {made.get("audio"): name for name, made in self.ours.items()}
+    """As it was when the command began. A damaged file is in none of the collections but `files` and `listed`."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.path = path or Path()
+        self.files = {plain_name(file.name): file for file in tensor_files_in(path)} if path and path.is_dir() else {}
+        self.listed = set(self.files)  # those that training takes
+        self.metadata: dict[str, dict[str, Any]] = {}
+        self.made: dict[str, dict[str, Any]] = {}  # how each file of ours was made
+        self.hinted: set[str] = set()
+        self.trigger: dict[str, str] = {}  # the official app keeps it in the manifest, and not in its songs' files
+        if not self.files:
+            return
+        with contextlib.suppress(InputError):  # where the manifest is missing or damaged, all count
+            self.listed = {plain_name(file.name) for file in listed_songs(self.path)[0]}
+            about = part_of(read_json(self.path / MANIFEST_FILE), "metadata")
+            self.trigger = {
+                key: about[key] for key in ("custom_tag", "tag_position") if isinstance(about.get(key), str)
+            }
+        for name in self.files:
+            with contextlib.suppress(InputError):
+                self.look_at(name)
+
+    def look_at(self, name: str) -> None:
+        stored = load_pickle(self.files[name])
+        metadata = metadata_of(stored) if isinstance(stored, dict) else {}
+        if made := part_of(metadata, "prepared"):
+            live_tensors(stored)
+            self.made[name] = made
+        self.metadata[name] = metadata
+        live_tensors(stored, hinted=True)
+        self.hinted.add(name)
+
+    def trigger_of(self, name: str) -> str:
+        metadata = self.metadata.get(name, {})
+        of_manifest = self.trigger.get("custom_tag", "").strip()
+        if "custom_tag" not in metadata and has_trigger(str(metadata.get("caption")), of_manifest):
+            return of_manifest
+        return str(metadata.get("custom_tag") or "").strip()
 
     def file(self, name: str) -> Path:
-        return self.present.get(name, self.path / name)
+        return self.files.get(name, self.path / name)
 
-    def begin(self) -> None:
-        """Marks the folder as unfinished, which training refuses. No run can start between the mark and the check."""
-        was_marked = self.staging.path.exists()
-        self.staging.path.mkdir(exist_ok=True)
-        try:
-            refuse_if_in_use(self.path)
-        except InputError:
-            if not was_marked:
-                self.staging.path.rmdir()
-            raise
+    def load(self, name: str) -> dict[str, Any]:
+        """A copy in memory, because Windows cannot replace a file that is mapped."""
+        return copy.deepcopy(load_pickle(self.file(name)))
 
-    def claim(self, name: str, song: Path) -> dict[str, Any]:
-        """How the file of this name was made, if there is one. It must not be another song's."""
-        made = self.ours.get(name, {})
-        other = Path(str(made.get("file", song)))
-        if name in self.foreign or (other.is_file() and not filecmp.cmp(other, song, shallow=False)):
-            raise InputError(f"{self.path / name} came from elsewhere and is kept; choose another --tensor-dir")
-        return made
+    def save(self, name: str, song: dict[str, Any]) -> None:
+        content = io.BytesIO()  # torch would turn a full disk into a RuntimeError
+        torch.save(song, content)
+        with whole(self.file(name)) as draft:
+            draft.write_bytes(content.getbuffer())
 
-    def write_song(self, name: str, latents: Tensor, context: Tensor, condition: Tensor, metadata: dict) -> None:
-        song = {
-            "target_latents": latents.clone(),
-            "attention_mask": torch.ones(len(latents)),
-            "encoder_hidden_states": condition.clone(),
-            "encoder_attention_mask": torch.ones(len(condition), dtype=torch.bool),
-            "context_latents": context.clone(),
-            "metadata": metadata,
-        }
-        live_tensors(song)  # refuses NaN and infinity
-        save_song(self.file(name), song)
-
-    def add_song_id(self, name: str, song_id: str) -> None:
-        song = song_to_amend(self.file(name))
-        song["metadata"]["song_id"] = song_id
-        save_song(self.file(name), song)
-
-    def from_elsewhere(self, current: dict[str, str], source: Path) -> set[str]:
-        """The files that count now, and that another tool or another folder of songs gave."""
-        recordings = set(current.values())
-        names = set(self.foreign)
-        for name, made in self.ours.items():
-            song = Path(str(made.get("file")))
-            is_outside = song.exists() and not lies_in(song, source)
-            if is_outside and made.get("recording", made.get("audio")) not in recordings:
-                names.add(name)
-        if (self.path / MANIFEST_FILE).exists():
-            with contextlib.suppress(InputError):  # a damaged manifest is replaced, and then all count
-                names &= set(manifest_names(self.path / MANIFEST_FILE))
-        return names
-
-    def tell_of_unlisted(self, unlisted: list[str], source: Path) -> None:
-        say(f"The manifest leaves out {listing(unlisted)}, which no present song gives")
-        songs = [Path(str(self.ours[name].get("file"))) for name in unlisted if name in self.ours]
-        gone = {song.parent for song in songs if not song.exists() and not lies_in(song, source)}
-        if gone:
-            warn(
-                f"songs that were in {listing(map(str, sorted(gone)))} are no longer trained on; "
-                "if they have only moved, prepare their new folder into this --tensor-dir too"
-            )
-
-    def finish(self, current: dict[str, str], audio_names: set[str], source: Path, about: dict[str, Any]) -> None:
-        """Lists the current songs, each with its recording's key, and whatever came from elsewhere. Deletes none."""
-        elsewhere = self.from_elsewhere(current, source)
-        names = sorted({*current, *elsewhere})
-        if names:
-            about = manifest_trigger(self.path) | about
-            write_json(self.path / MANIFEST_FILE, {"metadata": about, "samples": names, "num_samples": len(names)})
-        elif self.present:
-            say("No song could be prepared, so the folder keeps the songs that it had")
-        if kept := sorted(elsewhere - set(current)):
-            say(f"The manifest also lists {listing(kept)}, which came from elsewhere")
-        if twice := [name for name in kept if self.foreign.get(name) in audio_names]:
-            warn(
-                f"another tool made {listing(twice)} from audio with the names of these songs; if it is the same, "
-                "delete those files, or each song is learned twice and may be held out as well"
-            )
-        if names and (unlisted := sorted(self.present.keys() - set(names))):
-            self.tell_of_unlisted(unlisted, source)
-        remove(self.staging.path)
+    def write_manifest(self, names: set[str], about: dict[str, str]) -> None:
+        manifest = {"metadata": self.trigger | about, "samples": sorted(names), "num_samples": len(names)}
+        write_json(self.path / MANIFEST_FILE, manifest)

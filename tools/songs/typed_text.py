@@ -1,31 +1,20 @@
 """Text and JSON files as people save them."""
 
 import json
-import locale
-import sys
 from pathlib import Path
 from typing import Any
 
-from ...console import InputError, inline, warn
+from ...console import InputError, inline
 from ...files import read_text
 
-# What Excel and older editors write, without saying so in the file.
-USUAL_CODE_PAGE = locale.getencoding() if sys.platform == "win32" else "cp1252"
+ENCODING_REMEDY = (
+    "save it as UTF-8, or name its code page with --encoding (cp1252 for Western European text, cp1250 for Central "
+    "European, cp1251 for Cyrillic, gbk for Chinese, cp932 for Japanese)"
+)
 
 
-def read_in_code_page(path: Path, code_page: str | None) -> str:
-    try:
-        text = path.read_text(encoding=code_page or USUAL_CODE_PAGE)
-    except UnicodeError as error:
-        raise InputError(
-            f"{inline(path)} is neither UTF-8 nor {code_page or USUAL_CODE_PAGE} text; save it as UTF-8, or name its "
-            "code page with --encoding (cp1251 for Cyrillic, cp932 for Japanese, gbk for Chinese)"
-        ) from error
-    if not code_page:
-        example = " ".join(word for word in text.split() if not word.isascii())[:40]
-        remedy = f"if {example!r} looks wrong, give --encoding"
-        warn(f"{inline(path)} is not UTF-8 and was read as {USUAL_CODE_PAGE}; {remedy}")
-    return text
+class NotUnicodeError(InputError):
+    """Its bytes do not say which code page they are in, and a wrong guess would be learned."""
 
 
 def plain_text(text: str, path: Path) -> str:
@@ -40,13 +29,16 @@ def plain_text(text: str, path: Path) -> str:
 
 
 def read_typed(path: Path, code_page: str | None) -> str:
-    """Any Unicode form, or else the code page."""
+    """Any Unicode form, or else the code page that the user named."""
     try:
         text = read_text(path)  # this also refuses a file that is over the limit
     except InputError as error:
         if not isinstance(error.__cause__, UnicodeDecodeError):
             raise
-        text = read_in_code_page(path, code_page)
+        try:
+            text = path.read_text(encoding=code_page or "utf-8")
+        except UnicodeError:
+            raise NotUnicodeError(f"{inline(path)} is not {code_page or 'Unicode'} text; {ENCODING_REMEDY}") from error
     return plain_text(text, path)
 
 
