@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import struct
 
 import pytest
 import torch
@@ -33,6 +34,13 @@ def write_songs(folder, *names):
         write_audio(folder / name, tone(0.2, level=0.05 * number))
 
 
+def ape_tag(key, value):
+    """APEv2, with its header and its footer."""
+    item = len(value).to_bytes(4, "little") + bytes(4) + key + b"\0" + value
+    frame = b"APETAGEX" + struct.pack("<III", 2000, len(item) + 32, 1) + bytes(12)
+    return frame + item + frame
+
+
 def first_samples(encoder, audio):
     return audio[0, : audio.shape[1] // 1920 * 1920].reshape(-1, 1920)[:, :64].clone()
 
@@ -59,11 +67,21 @@ def captions(folder):
     return {name: song["metadata"]["caption"] for name, song in stored(folder).items()}
 
 
-def as_an_earlier_version_wrote(folder, with_sources):
-    """Takes out what later versions add to a file's metadata. The first release recorded no sources either."""
+def tensors_of(song):
+    return {key: value for key, value in song.items() if key != "metadata"}
+
+
+def assert_same_tensors(first, second):
+    torch.testing.assert_close(tensors_of(first), tensors_of(second), rtol=0, atol=0)
+
+
+def as_an_earlier_release_wrote(folder, is_the_first=False):
+    """Takes out what later releases add. The first recorded no song_id, and not where the fields came from."""
+    (folder / "sources.json").unlink()
     for path in folder.glob("*.pt"):
         song = torch.load(path)
-        del song["metadata"]["song_id"], song["metadata"]["prepared"]["tag_position"]
-        if not with_sources:
-            del song["metadata"]["prepared"]["sources"]
+        later = ["song_group", "recording_seconds", "track"]
+        for key in later + ["song_id", "tag_position", "sources"] * is_the_first:
+            song["metadata"].pop(key, None)
+            song["metadata"]["prepared"].pop(key, None)
         torch.save(song, path)

@@ -6,7 +6,9 @@ import torch
 
 from acestep_lora import InputError
 from acestep_lora.tools.songs.audio import read_audio, survey
+from acestep_lora.tools.songs.song_folder import files_in
 from helpers import tone, write_audio
+from preparing import ape_tag
 
 av = pytest.importorskip("av")
 
@@ -36,21 +38,47 @@ def test_surround_is_mixed_down_with_its_centre(tmp_path):
     assert loud.abs().max() == pytest.approx(1)
 
 
-@pytest.mark.parametrize("suffix", ["wav", "opus", "flac", "mp3"])
-def test_a_file_that_is_cut_short_is_named(tmp_path, capsys, suffix):
-    path = write_audio(tmp_path / f"a.{suffix}", tone(4))
+def test_damage_that_the_decoder_finds_is_named(tmp_path, capsys):
+    path = write_audio(tmp_path / "a.flac", tone(4))
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 6 // 10])
-    read_audio(path, max_seconds=1)
-    assert not capsys.readouterr().err
     assert 48000 < read_audio(path).shape[1] < 3 * 48000
-    assert f"a.{suffix} may be damaged or cut off" in capsys.readouterr().err
+    assert "a.flac may be damaged or cut off" in capsys.readouterr().err
 
 
-def test_a_wav_that_was_written_to_a_pipe_is_whole(tmp_path, capsys):
+@pytest.mark.parametrize("id3v1", [b"", b"TAG" + bytes(125)])
+def test_a_picture_in_a_tag_at_the_end_is_neither_audio_nor_damage(tmp_path, capsys, id3v1):
+    plain = write_audio(tmp_path / "plain.mp3")
+    picture = np.random.default_rng(0).bytes(300_000)
+    (tmp_path / "a.mp3").write_bytes(plain.read_bytes() + ape_tag(b"Cover Art (Front)", picture) + id3v1)
+    tagged, expected = read_audio(tmp_path / "a.mp3"), read_audio(plain)
+    assert torch.equal(tagged[:, : expected.shape[1]], expected)
+    assert tagged.shape[1] < expected.shape[1] + 1152  # FFmpeg keeps the last frame's padding in a file of this size
+    assert survey(tmp_path / "a.mp3").fingerprint == survey(plain).fingerprint
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [("a.webm", "libopus"), ("a.mp4", "aac"), ("a.wma", "wmav2"), ("a.wv", "wavpack"), ("a.caf", "pcm_s16le")],
+)
+def test_whatever_decodes_is_a_song(tmp_path, name, codec):
+    with av.open(str(tmp_path / name), "w") as container:
+        stream = container.add_stream(codec, rate=48000, bit_rate=128_000)
+        frame = av.AudioFrame.from_ndarray(tone(2), format="fltp", layout="stereo")
+        frame.sample_rate = 48000
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    (tmp_path / "notes.bin").write_bytes(np.random.default_rng(0).bytes(50_000))
+    assert files_in(tmp_path).songs == [tmp_path / name]
+    assert survey(tmp_path / name).seconds == pytest.approx(2, abs=0.1)
+    assert read_audio(tmp_path / name).shape[1] / 48000 == pytest.approx(2, abs=0.1)
+
+
+@pytest.mark.parametrize("size", [b"\xff\xff\xff\xff", b"\0\0\x10\0"])
+def test_a_wav_whose_header_states_too_much_is_whole(tmp_path, capsys, size):
     path = write_audio(tmp_path / "a.wav", tone(1))
     data = path.read_bytes()
     size_at = data.index(b"data") + 4
-    path.write_bytes(b"RIFF\xff\xff\xff\xff" + data[8:size_at] + b"\xff\xff\xff\xff" + data[size_at + 4 :])
+    path.write_bytes(b"RIFF" + size + data[8:size_at] + b"\xff\xff\xff\xff" + data[size_at + 4 :])
     assert read_audio(path).shape == (2, 48000) and not capsys.readouterr().err
 
 

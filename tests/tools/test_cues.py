@@ -3,7 +3,7 @@
 import pytest
 
 from acestep_lora import InputError
-from acestep_lora.tools.songs.cues import CueSheets, Track, read_cue
+from acestep_lora.tools.songs.cues import Track, read_cue, sheets_of
 from acestep_lora.tools.songs.record import Entry
 
 SHEET = """REM GENRE Jazz
@@ -20,11 +20,11 @@ FILE "Live Set.wav" WAVE
 TRACKS = [Track(0, "Café"), Track(101 * 60 * 25 + 2 * 25 + 10, "Late")]
 
 
-def sheets_in(folder, sheets, *songs):
+def sheets_in(folder, sheets, *songs, code_page=None):
     for name, content in sheets.items():
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     entries = [Entry(folder / name, name) for name in songs]
-    found = CueSheets(folder, entries, None).of_recording
+    found = sheets_of(sorted(folder.iterdir()), entries, lambda path: code_page)
     return {path.name: sheet.tracks for path, sheet in found.items()}, entries
 
 
@@ -34,7 +34,6 @@ def sheets_in(folder, sheets, *songs):
         SHEET,
         SHEET.replace("\n", "\r\n").encode("utf-8-sig"),
         SHEET.encode("utf-16"),
-        SHEET.encode("cp1252"),
         SHEET.replace("\n", "\r"),
         SHEET.replace("\n", " \n\n").replace(" 0", "\t0"),
         SHEET.replace("INDEX", "index").replace("TRACK", "Track").replace("Live Set.wav", "LIVE SET.WAV"),
@@ -42,7 +41,7 @@ def sheets_in(folder, sheets, *songs):
         SHEET.replace('"Live Set.wav"', "“Live Set.wav”"),
         SHEET.replace("Live Set.wav", "C:\\Rips\\Live Set.wav"),
     ],
-    ids=["plain", "bom", "utf-16", "cp1252", "cr", "spaces", "case", "unquoted", "curly", "windows path"],
+    ids=["plain", "bom", "utf-16", "cr", "spaces", "case", "unquoted", "curly", "windows path"],
 )
 def test_a_sheet_cuts_the_recording_that_it_names_in_any_format(tmp_path, content):
     tracks, _ = sheets_in(tmp_path, {"sheet.CUE": content}, "Live Set.flac", "other.flac")
@@ -52,6 +51,14 @@ def test_a_sheet_cuts_the_recording_that_it_names_in_any_format(tmp_path, conten
 @pytest.mark.parametrize("name", ["renamed.cue", "renamed.flac.cue"])
 def test_a_sheet_whose_file_is_gone_cuts_its_namesake(tmp_path, name):
     assert sheets_in(tmp_path, {name: SHEET}, "renamed.flac")[0] == {"renamed.flac": TRACKS}
+
+
+def test_a_sheet_in_a_code_page_needs_that_named_only_if_it_cuts(tmp_path):
+    sheet = {"a.cue": SHEET.encode("cp1252")}
+    with pytest.raises(InputError, match="--encoding"):
+        sheets_in(tmp_path, sheet, "a.flac")
+    assert sheets_in(tmp_path, sheet, "a.flac", code_page="cp1252")[0] == {"a.flac": TRACKS}
+    assert sheets_in(tmp_path, {"a.cue": SHEET.partition("  TRACK 02")[0].encode("cp1252")}, "a.flac")[0] == {}
 
 
 def test_a_sheet_that_fits_no_song_is_named(tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""`prepare --hints`."""
+"""The hints that `prepare` makes."""
 
 import os
 import shlex
@@ -12,11 +12,12 @@ from acestep_lora import train
 from acestep_lora.base_model import find_model
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.hints import Hinter
-from acestep_lora.tools.songs.hinting import HINT_KEYS, RECORD_FILE
 from acestep_lora.tools.songs.prompts import SongText
+from acestep_lora.tools.songs.tensor_folder import HINT_KEYS
 from helpers import edit_song, same_adapter, snapshot, stop_after
 from preparing import (
-    as_an_earlier_version_wrote,
+    as_an_earlier_release_wrote,
+    assert_same_tensors,
     forbid_encoding_audio,
     stored,
     without_the_vae,
@@ -38,14 +39,6 @@ def conditioner_of(model):
     return Conditioner(find_model(str(model)), None, torch.device("cpu"))
 
 
-def tensors_of(song):
-    return {key: value for key, value in song.items() if key != "metadata"}
-
-
-def assert_same_tensors(first, second):
-    torch.testing.assert_close(tensors_of(first), tensors_of(second), rtol=0, atol=0)
-
-
 def without_hints(song):
     return {key: value for key, value in song.items() if key not in HINT_KEYS}
 
@@ -53,7 +46,7 @@ def without_hints(song):
 @pytest.mark.parametrize("variant", ["model", "xl_model"])
 def test_hints_from_audio_are_the_tokenizers_with_the_second_instruction(prepared, tmp_path, request, variant):
     model = request.getfixturevalue(variant)
-    assert prepared("--hints", "--trigger", "zz", "--model", model).status == 0
+    assert prepared("--trigger", "zz", "--model", model).status == 0
     song = stored(tmp_path / "tensors")["a.wav"]
     conditioner = conditioner_of(model)
     text = SongText("zz, calm", "la", 90, "A minor", "", "en")
@@ -66,9 +59,9 @@ def test_hints_from_audio_are_the_tokenizers_with_the_second_instruction(prepare
 def test_an_older_folder_gains_the_same_hints_and_keeps_its_tensors(prepared, tmp_path, monkeypatch, source):
     write_texts(tmp_path / "audio", {"a.caption.txt": "very long " * 99})
     flags = ["--trigger", "zz", "--tag-position", "append"]
-    prepared(*flags, "--hints", into="at once")
-    prepared(*flags)
-    as_an_earlier_version_wrote(tmp_path / "tensors", with_sources=False)
+    prepared(*flags, into="at once")
+    prepared(*flags, "--no-hints")
+    as_an_earlier_release_wrote(tmp_path / "tensors", is_the_first=True)
     before = stored(tmp_path / "tensors")["a.wav"]
     forbid_encoding_audio(monkeypatch)
     assert prepared("--hints", source=source).status == 0
@@ -96,57 +89,43 @@ def test_a_file_without_its_text_is_named_and_the_rest_get_hints(prepared, songs
     before = snapshot(songs)
     status, _, err = prepared("--hints", source="songs", into="songs")
     assert status == 1
-    assert "2 of 5 songs got no hints" in err
+    assert "2 of 5 songs were left out" in err
     assert "song_0001.pt: it stores no caption or lyrics" in err
     assert "song_0002.pt: it stores no lyrics" in err
-    assert "with --hints on the song's audio" in err
     assert {name for name, _ in before.items() & snapshot(songs).items()} == {"song_0001.pt", "song_0002.pt"}
 
 
-def test_a_repair_makes_hints_when_asked_and_keeps_them_when_not(prepared, songs, tmp_path):
-    prepared("--hints", source="songs", into="repaired")
-    prepared(source="repaired", into="again")
-    first, second = (torch.load(tmp_path / folder / "song_0000.pt") for folder in ("repaired", "again"))
-    assert second.keys() >= set(HINT_KEYS)
-    assert_same_tensors(first, second)
+def test_a_folder_keeps_hints_or_their_lack_until_it_is_told(prepared, tmp_path):
+    def with_hints():
+        return {name for name, song in stored(tmp_path / "tensors").items() if song.keys() >= set(HINT_KEYS)}
 
-
-@pytest.mark.parametrize("keeps_its_record", [True, False])
-def test_a_later_prepare_keeps_the_hints_current(prepared, tmp_path, keeps_its_record):
-    prepared("--hints")
-    if not keeps_its_record:
-        (tmp_path / "tensors" / RECORD_FILE).unlink()
-    write_songs(tmp_path / "audio", "b.wav", "a.wav")
-    write_texts(tmp_path / "audio", {"a.txt": "caption: edited"})
-    assert "has hints, so every song gets them" in prepared().out
-    prepared("--hints", into="fresh")
-    for name in ("a.wav", "b.wav"):
-        assert_same_tensors(stored(tmp_path / "tensors")[name], stored(tmp_path / "fresh")[name])
-
-
-def test_hints_outlast_a_command_that_was_stopped_after_replacing_the_files(prepared, tmp_path, monkeypatch):
-    prepared("--hints")
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Hinter, "load", lambda self: 1 / 0)
-        prepared("--trigger", "zz")
-    assert "hinted_context_latents" not in stored(tmp_path / "tensors")["a.wav"]
+    prepared("--no-hints")
+    write_songs(tmp_path / "more", "b.wav", "c.wav")
+    (tmp_path / "more/b.wav").unlink()
+    prepared("--instrumental", source="more")
     prepared()
-    assert stored(tmp_path / "tensors")["a.wav"].keys() >= set(HINT_KEYS)
+    assert with_hints() == set()
+    prepared("--hints", source="tensors")
+    write_texts(tmp_path / "audio", {"a.txt": "caption: edited"})
+    prepared()
+    assert with_hints() == {"a.wav", "c.wav"}
+    prepared("--no-hints")
+    assert with_hints() == {"c.wav"}
 
 
 def test_the_tokenizer_is_loaded_only_for_hints_that_are_lacking(prepared, tmp_path, monkeypatch):
-    prepared("--hints")
+    prepared()
     before = snapshot(tmp_path / "tensors")
     monkeypatch.setattr(Hinter, "load", lambda self: pytest.fail("the tokenizer was loaded"))
     assert "(1 unchanged)" in prepared().out
     assert "(1 unchanged)" in prepared("--hints", source="tensors").out
     assert snapshot(tmp_path / "tensors") == before
-    assert prepared(into="plain").status == 0
+    assert prepared("--no-hints", into="plain").status == 0
 
 
 @pytest.mark.parametrize("source", ["audio", "tensors"])
 def test_damaged_hints_are_made_again(prepared, tmp_path, monkeypatch, source):
-    prepared("--hints")
+    prepared()
     good = stored(tmp_path / "tensors")["a.wav"]
     edit_song(next(tmp_path.glob("tensors/*.pt")), hinted_context_latents=lambda old: old * torch.nan)
     forbid_encoding_audio(monkeypatch)
@@ -154,15 +133,13 @@ def test_damaged_hints_are_made_again(prepared, tmp_path, monkeypatch, source):
     assert_same_tensors(stored(tmp_path / "tensors")["a.wav"], good)
 
 
-def test_hints_from_another_model_are_named_and_later_replaced(prepared, tmp_path):
-    prepared("--hints")
-    good = stored(tmp_path / "tensors")["a.wav"]
-    assert "prepared for another model" in prepared("--hints", "--model", "xl-base", source="tensors").err
-    prepared()
-    assert_same_tensors(stored(tmp_path / "tensors")["a.wav"], good)
+def test_hints_in_place_come_from_the_folders_model_and_no_other_family(prepared):
+    prepared("--no-hints", "--model", "xl-base")
+    assert "prepared for another model" in prepared("--hints", "--model", "turbo", source="tensors").err
+    assert "xl-base" in prepared("--hints", source="tensors").out
 
 
-def test_a_model_without_the_tokenizer_is_refused_before_anything_is_written(prepared, model, tmp_path):
+def test_a_model_without_the_tokenizer_gives_no_hints_and_says_so(prepared, model, tmp_path):
     shutil.copytree(model, tmp_path / "model")
     weights = load_file(model / "model.safetensors")
     kept = {name: weight for name, weight in weights.items() if "tokenizer." not in name}
@@ -171,13 +148,15 @@ def test_a_model_without_the_tokenizer_is_refused_before_anything_is_written(pre
     assert status == 2
     assert "lacks the audio tokenizer" in err
     assert not (tmp_path / "tensors").exists()
+    assert "the songs get no hints" in prepared("--model", tmp_path / "model").out
+    assert not stored(tmp_path / "tensors")["a.wav"].keys() & set(HINT_KEYS)
 
 
 def test_a_folder_that_gains_hints_in_place_takes_no_other_change(prepared, songs):
     before = snapshot(songs)
     status, _, err = prepared("--hints", "--trigger", "zz", source="songs", into="songs")
     assert status == 2
-    assert "for --trigger, give another --tensor-dir" in err
+    assert "for --trigger zz, give another --tensor-dir" in err
     assert snapshot(songs) == before
 
 

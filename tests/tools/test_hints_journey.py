@@ -1,4 +1,4 @@
-"""From audio through `prepare --hints`, training and validation to a cover, by the commands of docs/hints.md."""
+"""From audio through `prepare`, training and validation to a cover, by the commands of docs/hints.md."""
 
 import json
 import wave
@@ -44,7 +44,7 @@ def test_from_audio_to_a_cover(cli, audio_install, tmp_path, monkeypatch, varian
 def test_hints_are_added_to_tensors_as_the_docs_say(cli, audio_install, tmp_path, monkeypatch):
     work_in(tmp_path, audio_install, monkeypatch)
     write_album(1)
-    assert cli("prepare", "my_songs", "--tensor-dir", "my_tensors").status == 0
+    assert cli("prepare", "my_songs", "--tensor-dir", "my_tensors", "--no-hints").status == 0
     run_recipe(cli, "hints.md", "Adding hints to tensors")
     [song] = Path("my_tensors").glob("*.pt")
     assert torch.load(song)["hinted_context_latents"].shape == (12, 128)

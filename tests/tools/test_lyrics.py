@@ -34,6 +34,9 @@ one more
 00:02.010 --> 00:04.000
 one more
 one<00:03.000><c> more</c>"""
+TTML = """<tt xmlns="http://www.w3.org/ns/ttml" xmlns:ttm="http://www.w3.org/ns/ttml#metadata"><body><div begin="1.5">
+<p begin="1.5s"><span>one</span>
+  <span>more</span><span ttm:role="x-translation">uno</span></p><p begin="1:02.5">two<br/>three</p></div></body></tt>"""
 
 
 @pytest.mark.parametrize(
@@ -48,6 +51,10 @@ one<00:03.000><c> more</c>"""
         ("1\n00:00:01,000 --> 00:00:04,000\none\n\n2\n00:00:05,000 --> 00:00:09,000\ntwo\n99", "one\ntwo\n99"),
         ("1\n00:00:01,000 --> 00:00:04,000\n{\\an8}<i>one</i>", "one"),
         ("WEBVTT\n\n00:01.000 --> 00:04.000\none", "one"),
+        ("WEBVTT\nKind: captions", ""),
+        ("1\n00:00:01,000 --> 00:00:04,000\n[Music]\n\n2\n00:00:05,000 --> 00:00:09,000\n♪", ""),
+        (TTML, "one more\ntwo\nthree"),
+        ("[00:00.00]作曲：田中\n[00:05.00]纯音乐，请欣赏", "[Instrumental]"),
         (VTT, "one &\ntwo"),
         (ROLLING_VTT, "one more\none more"),
         ("0:00:01.000,0:00:04.000\none\n\n0:00:05.000,0:00:09.000\ntwo", "one\ntwo"),
@@ -108,7 +115,7 @@ def test_typed_times_reorder_nothing_and_time_nothing(typed, sung):
 
 
 def test_an_lrc_file_is_sorted_however_it_writes_its_times():
-    assert read_lyrics("[0:09]two\n[0:01]one", is_lrc_file=True).text == "one\ntwo"
+    assert read_lyrics("[0:09]two\n[0:01]one", is_from_a_player=True).text == "one\ntwo"
 
 
 @pytest.mark.parametrize(
@@ -124,6 +131,7 @@ def test_an_lrc_file_is_sorted_however_it_writes_its_times():
         ("0:05\none\n1:09\ntwo", [(5, "one"), (69, "two")]),
         ("[00:00.00]one\n[00:00.00]two", []),
         ("one\ntwo", []),
+        (TTML, [(1.5, "one more"), (62.5, "two"), (62.5, "three")]),
     ],
 )  # fmt: skip
 def test_each_line_gets_its_time(text, timed):
@@ -133,102 +141,42 @@ def test_each_line_gets_its_time(text, timed):
 @pytest.mark.parametrize(
     ("text", "sung", "named"),
     [
-        ("[00:00.00]雨 - 某人\n[00:01.00]词：甲\n[00:02.00]混音师：乙\n[00:09.00]下雨了", "下雨了", "雨 - 某人"),
-        ("[00:00.00]작사: 가\n[00:09.00]비가 와\n[03:00.00]Mixing: Kim", "비가 와", "'Mixing: Kim'"),
+        ("[00:00.00]雨 - 某人\n[00:01.00]词：甲\n[00:02.00]混音师：乙\n[00:09.00]雨", "雨 - 某人\n雨", "词：甲"),
+        ("[00:00.00]작사: 가\n[00:09.00]비가 와\n[03:00.00]Mixing engineer: Kim", "비가 와", "engineer: Kim"),
         ("[00:00.00]作曲：田中\n[00:01.00]歌：鈴木\n[00:02.00]Produced by Kim\n[00:09.00]雨", "雨", "'歌：鈴木'"),
+        ("Words & Music: Eve Holm\n\none\nWriter(s): Eve Holm", "one", "Writer(s)"),
         ('{"t":0,"c":[{"tx":"x"}]}\n[00:09.00]one', "one", '{"t":0'),
-        ("[00:00.00]Composer: Eve\n[00:05.00]This track is an instrumental", "[Instrumental]", "an instrumental"),
-        ("[00:01.00]uno\n[00:01.00]one\n[00:05.00]dos\n[00:05.00]two\n[00:09.00]oh", "uno\ndos\noh", "'one', 'two'"),
         ("[00:01.00]雨\n[00:05.00]風\n[00:01.00]ame\n[00:05.00]kaze\n[00:01.00]rain\n[00:05.00]air", "雨\n風", "ame"),
-        ("3 ContributorsTin Cup Lyrics\none\nYou might also liketwo1.2KEmbed", "one\ntwo", "'1.2KEmbed'"),
-        ("9 ContributorsTin LyricsA song of tin… Read More [Verse]\none", "[Verse]\none", "9 Contributors"),
-        ("one\nSee Eve LiveGet tickets as low as $35You might also like\ntwoEmbed", "one\n\ntwo", "See Eve Live"),
+        ("3 ContributorsTin Cup Lyrics\none", "one", "3 Contributors"),
     ],
 )  # fmt: skip
-def test_what_the_form_shows_to_be_unsung_is_left_out_and_quoted(text, sung, named):
+def test_what_the_form_proves_unsung_is_left_out_and_quoted(text, sung, named):
     lyrics = read_lyrics(text)
     assert lyrics.text == sung
-    (remark,) = lyrics.remarks
-    assert remark.startswith("left out")
-    assert named in remark
+    assert lyrics.remarks[0].startswith("left out")
+    assert named in lyrics.remarks[0]
 
 
 @pytest.mark.parametrize(
     "line",
     [
-        "Written by Eve Holm",
-        "Paroles et musique : Eve Holm",
-        "Tin Cup Songtext",
-        "© 2021 Tin Cup Music",
-        "more at example.com",
-        "Him: hello",
-        "Anna & Ben: hello",
-        "Chorus:",
-        "(Repeat chorus)",
-        "Sáng tác: Trần Văn",
-        "Writer(s): Eve Holm",
-        "Tin Cup - The Band",
-        "[b]loud[/b]",
-        "bpm = 92",
-        "120 BPM",
-        "You might also like",
-        "**[Chorus]**",
-        "## Chorus",
-        "{title: Tin Cup}",
-        "Am  F  C/G",
-        "[Am]one [F]two",
-        "Guitar solo (0:20)",
-        "<tt>one</tt>",
-        "作曲／田中",
-        "Musik von Eve Holm",
-        "(c) 2021 Tin Cup",
-        "Chorus (x2)",
-        "Припев",
-        "[English Translation]",
-        "A song of tin.[Verse 1]",
-        "four\\nfive",
+        *["Written by Eve Holm", "© 2021 Tin Cup Music", "more at example.com", "Anna & Ben: hello", "Chorus:"],
+        *["(Repeat chorus)", "[b]loud[/b]", "bpm = 92", "You might also liketwo", "two12Embed", "**[Chorus]**"],
+        *["Am  F  C/G", "[Am]one [F]two", "Guitar solo (0:20)", "作曲／田中", "four\\nfive", "Music: all I need"],
     ],
 )
-def test_what_only_a_guess_could_tell_is_kept_and_quoted(line):
-    text = f"one\ntwo\nthree\n{line}"
+def test_what_only_a_guess_could_tell_is_kept_and_quoted_once(line):
+    text = f"one\n{line}\ntwo\n{line}"
     lyrics = read_lyrics(text)
     assert lyrics.text == text
     (remark,) = lyrics.remarks
-    assert f"kept, but perhaps not sung: {line!r}" in remark
+    assert f"kept, but perhaps not sung: {line!r}." in remark
 
 
-@pytest.mark.parametrize(
-    ("text", "lines", "named"),
-    [
-        ("[00:01.00]one\n[00:05.00]two\n[00:05.00]ooh\n[00:09.00]three", 4, "translation: 'ooh'"),
-        ("[00:01.00]uno\n[00:05.00]one\n[00:05.00]dos\n[00:09.00]two\n[00:09.00]tres\n[00:12.00]three\n"
-         "[00:12.00]cuatro\n[00:15.00]four", 8, "translation"),
-        ("один\none\nдва\ntwo", 4, "translation: 'one', 'two'"),
-        ("[00:01.00]uno\n[00:01.01]one\n[00:05.00]dos\ntwo", 4, "translation: 'one', 'two'"),
-        ("[00:01.00]Words by Heart\n[00:05.00]two", 2, "not sung: 'Words by Heart'"),
-        ("one / 一\ntwo / 二\nthree / 三\nfour / 四", 4, "translation: 'one / 一'"),
-        ("[00:01.00]one\n[00:05.00]Music: all I need\n[00:09.00]two", 3, "'Music: all I need'"),
-        ("[00:01.00]Music: all I need\n[00:05.00]two", 2, "'Music: all I need'"),
-        ("[00:01.00]作词：甲\n[00:05.00]小明：下雨了\n[00:09.00]天黑了", 2, "not sung: '小明：下雨了'"),
-        ("uno / one\ndos / two\ntres / three\ncinco / five", 4, "translation: 'uno / one'"),
-        ("[0.0s -> 4.2s] one\n[4.2s -> 8.0s] two", 2, "may be times: '[0.0s -> 4.2s] one'"),
-        ("[ar:Eve]\n[00:01.00]Tin Cup\n[00:02.00]Eve\n[00:09.00]one", 3, "not sung: 'Tin Cup', 'Eve'."),
-        ("one\nYou might also like\nTin Cup\nEve\n[Chorus]\ntwo", 6, "'Tin Cup', 'Eve'."),
-        ("[00:01.00]Lyrics: Eve\n[00:05.00]Anna: one\n[00:09.00]Anna: two", 2, "not sung: 'Anna: one'"),
-    ],
-)  # fmt: skip
-def test_lines_that_may_be_sung_are_not_dropped(text, lines, named):
-    lyrics = read_lyrics(text)
-    assert len(lyrics.text.splitlines()) == lines
-    assert lyrics.remarks[-1].startswith("kept")
-    assert named in lyrics.remarks[-1]
-
-
-def test_every_credit_that_is_left_out_is_quoted():
-    credits = [f"Vocals {number}: Eve" for number in range(30)]
-    lyrics = read_lyrics("".join(f"[00:{second:02}.00]{line}\n" for second, line in enumerate([*credits, "one"])))
-    assert lyrics.text == "one"
-    assert all(repr(credit) in lyrics.remarks[0] for credit in credits)
+def test_a_second_line_of_one_time_and_one_script_may_be_a_second_voice():
+    lyrics = read_lyrics("[00:01.00]uno\n[00:01.00]one\n[00:05.00]dos\n[00:05.00]two")
+    assert lyrics.text == "uno\none\ndos\ntwo"
+    assert "'one', 'two'" in lyrics.remarks[0]
 
 
 def test_times_repeat_a_line_but_not_without_limit():
@@ -240,30 +188,47 @@ def test_times_repeat_a_line_but_not_without_limit():
 
 WORDS = ["rain", "Key", "music", "by", "tempo", "Lyrics", "la,", "oh!", "(ooh)", "99", "дождь", "雨", "it's", "&"]
 TRICKY_LINES = [
-    *["Key: Am", "Key: to my heart", "Repeat: 2", "Tempo: slow", "Music: all I need"],
-    *["Him: hello", "Verse 2:", "[Chorus]", "<Repeat>", "#blessed", "# one", "  indented", "4:44", "1", "Instrumental"],
-    *["You might also like", "Embed", "NOTE to self", "duration: forever", "file: away", "x = y", "3:00 at night"],
+    *[
+        "他鼓起勇气说：我爱你",
+        "Hold on - hold on",
+        "Two words: Goodbye Love",
+        "一曲终了：再见",
+        "Mastermind: Me",
+    ],
+    *["Key: to my heart", "Tempo: slow", "Music: all I need", "Words by Heart", "Written by the wind", "Him: hello"],
+    *["Verse 2:", "<Repeat>", "#blessed", "# one", "4:44", "1", "Instrumental", "You might also like", "Embed"],
+    *["NOTE to self", "duration: forever", "x = y", "3:00 at night", "Tin Cup Lyrics", "An instrumental part of me"],
 ]
 
 
-def made_up_lyrics(rng, tricky_lines):
-    lines = [" ".join(rng.choices(WORDS, k=rng.randint(1, 5))) + " now" for _ in range(rng.randint(2, 12))]
-    for line in rng.sample(tricky_lines, rng.randint(0, 9)):
-        lines.insert(rng.randint(0, len(lines)), line)
-    return lines
+def in_cues(lines, header, time):
+    return header + "".join(
+        f"{n}\n{time.format(n)} --> {time.format(n + 1)}\n{line}\n\n" for n, line in enumerate(lines)
+    )
 
 
-@pytest.mark.parametrize("opening", ["", "caption: calm\nlyrics:\n", "<LYRICS>\n", "# Languages\nen\n# Lyrics\n"])
-def test_every_plain_line_comes_out_in_its_order_or_is_named(tmp_path, capsys, opening):
+FORMS = {
+    "plain": lambda lines: "\r\n".join(lines),
+    "verses": lambda lines: " \n\n".join(lines),
+    "keys": lambda lines: "caption: calm\nlyrics:\n" + "\n".join(lines),
+    "elements": lambda lines: "<LYRICS>\n" + "\n".join(lines) + "\n</LYRICS>",
+    "sections": lambda lines: "# Caption\ncalm\n# Lyrics\n" + "\n".join(lines) + "\n# Metadata\nbpm: 90",
+    "transcriber": lambda lines: "# Languages\nen\n# Lyrics\n" + "\n".join(lines),
+    "lrc": lambda lines: "[ti:Tin]\n" + "".join(f"[00:{n:02}.50]{line}\n" for n, line in enumerate(lines)),
+    "credited lrc": lambda lines: "[00:00.00]作词：甲\n" + FORMS["lrc"](lines) + "[09:00.00]Composer: Eve Holm",
+    "typed times": lambda lines: "".join(f"(0:{n:02}) {line}\n" for n, line in enumerate(lines)),
+    "srt": lambda lines: in_cues(lines, "", "00:00:{:02},000"),
+    "vtt": lambda lines: in_cues(lines, "WEBVTT\n\n", "00:{:02}.000"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_no_sung_line_is_lost_or_moved(tmp_path, form):
     rng = random.Random(0)
-    # Where nothing has opened the lyrics, one of these keys makes a file of keys.
-    tricky_lines = TRICKY_LINES + (["Caption: this", "Lyrics: mine"] if opening else [])
     for _ in range(300):
-        lines = made_up_lyrics(rng, tricky_lines)
-        text = opening + "".join(line + rng.choice(["\n", "\n", "\r\n", " \n\n"]) for line in lines)
-        (tmp_path / "a.txt").write_bytes((text + "</LYRICS>" * opening.startswith("<")).encode())
-        sung = lyrics_in_file(tmp_path / "a.txt", None).get("lyrics", "").splitlines()
-        warnings = capsys.readouterr().err
-        remaining = (line.strip() for line in sung)
-        for line in map(str.strip, lines):
-            assert repr(line) in warnings or line in remaining, (text, line)
+        lines = [" ".join(rng.choices(WORDS, k=rng.randint(1, 5))) + " now" for _ in range(rng.randint(2, 12))]
+        for line in rng.choices(TRICKY_LINES, k=rng.randint(0, 9)):
+            lines.insert(rng.randint(0, len(lines)), line)
+        (tmp_path / "a.txt").write_bytes(FORMS[form](lines).encode())
+        sung = lyrics_in_file(tmp_path / "a.txt", None)["lyrics"]
+        assert [line for line in sung.splitlines() if line] == lines

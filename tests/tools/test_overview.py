@@ -6,8 +6,8 @@ from acestep_lora.tools.songs.overview import Learned, flags, in_full, table
 from acestep_lora.tools.songs.prompts import SongText
 
 
-def flagged(text, sources=None):
-    return "".join(flags([Learned("a.wav", 1, text, sources or {}, "")]))
+def flagged(text):
+    return "".join(flags([Learned("a.wav", 1, text, {}, "")]))
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,6 @@ def test_a_trigger_word_alone_is_no_caption_unless_it_was_asked_for():
         SongText("zz", custom_tag="zz")
     )
     assert not flagged(SongText(custom_tag="zz", tag_position="replace"))
-    assert "is read as lyrics" in flagged(SongText(lyrics="slow piano"), {"lyrics": "*.txt"})
 
 
 def test_the_table_has_a_song_a_line():
@@ -44,15 +43,9 @@ def test_the_table_has_a_song_a_line():
     ]
 
 
-@pytest.mark.parametrize(
-    ("lyrics", "shown"),
-    [
-        ("[Intro]\n[Verse]\nThe kettle sings at half past five", "The kettle sings at half pas..."),
-        ("雨" * 20, "雨" * 14 + "..."),
-    ],
-)
-def test_long_first_words_are_cut_to_one_width(lyrics, shown):
-    assert Learned("a.wav", 1, SongText(lyrics=lyrics), {}, "").first_words == shown
+def test_long_first_words_are_cut():
+    text = SongText(lyrics="[Intro]\n[Verse]\nThe kettle sings at half past five")
+    assert Learned("a.wav", 1, text, {}, "").first_words == "The kettle sings at half pas..."
 
 
 def test_a_song_in_full_holds_both_prompts_letter_for_letter():
@@ -61,15 +54,6 @@ def test_a_song_in_full_holds_both_prompts_letter_for_letter():
     assert text.caption_prompt(61) in shown
     assert text.lyric_prompt() in shown
     assert shown.startswith("a.wav, from *.json (caption), *.lrc (lyrics)")
-
-
-def test_a_txt_read_as_lyrics_is_flagged_when_the_genre_stands_in():
-    text = SongText("Jazz", "A slow trio with brushed drums.", genre="Jazz")
-    assert "is read as lyrics" in flagged(text, {"caption": "tags", "lyrics": "*.txt"})
-
-
-def test_lyrics_in_the_caption_are_flagged():
-    assert "'[Verse 1]', as lyrics do" in flagged(SongText("[Verse 1]\nRain on the roof"))
 
 
 @pytest.mark.parametrize("word", ["TBD", "nein", "暂无歌词"])

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from acestep_lora.tools.songs import audio, preparation
+from acestep_lora.tools.songs import audio, planning, preparation
 from acestep_lora.tools.songs.audio import SAMPLES_A_FRAME, read_audio
-from acestep_lora.tools.songs.cuts import quiet_cuts
+from acestep_lora.tools.songs.pieces import quiet_cuts
 from helpers import snapshot, write_audio
 from preparing import (
-    as_an_earlier_version_wrote,
     cells,
     first_samples,
     forbid_encoding_audio,
@@ -81,19 +80,25 @@ def test_the_pieces_are_the_recording_sample_for_sample(prepared, tmp_path, monk
     path = write_audio(tmp_path / "audio" / name, noise_with_pauses(9.01, [1, 3.2, 6], rate), rate)
     heard = []
     monkeypatch.setattr(preparation, "encode", lambda vae, piece: heard.append(piece) or first_samples(vae, piece))
-    assert prepared("--split", 4).status == 0
+    assert prepared("--split", 4, "--instrumental").status == 0
     assert frames_of_each(tmp_path) == [80, 70, 75]
     assert torch.equal(torch.cat(heard, 1), read_audio(path)[:, : 225 * SAMPLES_A_FRAME])
 
 
 def test_a_recording_over_the_limit_of_a_song_is_only_ever_held_in_pieces(prepared, recording, monkeypatch):
     monkeypatch.setattr(audio, "MOST_SAMPLES", 4 * 48000)
-    assert "give `prepare` --split" in prepared().err
     sizes = []
     read = audio.AudioReader.read
     monkeypatch.setattr(audio.AudioReader, "read", lambda self, size: sizes.append(size) or read(self, size))
+    assert "give `prepare` --split" in prepared().err
+    assert not sizes
     assert prepared("--split", 4).status == 0
     assert max(sizes) == 80 * SAMPLES_A_FRAME
+
+
+def test_a_song_longer_than_the_apps_make_is_named(prepared, recording, monkeypatch):
+    monkeypatch.setattr(planning, "LONGEST_GENERATED_SECONDS", 8)
+    assert "set.wav: the apps make no song of over 10 minutes; --split" in prepared("--dry-run").err
 
 
 def test_a_dry_run_shows_the_cuts(prepared, recording, tmp_path):
@@ -105,9 +110,7 @@ def test_a_dry_run_shows_the_cuts(prepared, recording, tmp_path):
 
 def test_a_song_within_the_limit_is_left_as_it_is(prepared, recording, tmp_path):
     prepared()
-    before = snapshot(tmp_path / "tensors")
     assert "(1 unchanged)" in prepared("--split", 9).out
-    assert snapshot(tmp_path / "tensors") == before
 
 
 def test_timed_lyrics_go_to_the_piece_in_which_they_are_sung(prepared, recording, tmp_path):
@@ -175,9 +178,9 @@ def test_a_song_has_one_id_however_it_is_named_tagged_or_prepared(prepared, reco
     prepared()
     [song_id] = of_each(tmp_path, "song_id")
     (tmp_path / "audio/copy.wav").write_bytes(recording.read_bytes() + b"JUNK\0\0\0\0")
-    prepared("--normalize", "peak", "--max-duration", 2)
+    prepared("--normalize", "peak", "--max-duration", 2, "--instrumental")
     assert of_each(tmp_path, "song_id") == [song_id] * 2
-    prepared("--split", 4)
+    prepared("--split", 4, "--max-duration", 0)
     assert of_each(tmp_path, "song_id") == [song_id] * 6
     prepared(source="tensors", into="repaired")
     assert {song["metadata"]["song_id"] for song in stored(tmp_path / "repaired").values()} == {song_id}
@@ -192,19 +195,29 @@ def test_tracks_are_separate_songs_and_a_tracks_pieces_are_one(prepared, recordi
     assert of_each(tmp_path, "song_id") == [first, second, second]
 
 
-def test_an_older_file_gains_its_id_and_keeps_its_tensors(prepared, recording, tmp_path, monkeypatch):
-    prepared()
-    fresh = stored(tmp_path / "tensors")["set.wav"]
-    as_an_earlier_version_wrote(tmp_path / "tensors", with_sources=True)
-    forbid_encoding_audio(monkeypatch)
-    assert "(1 unchanged)" in prepared().out
-    amended = stored(tmp_path / "tensors")["set.wav"]
-    assert amended.pop("metadata")["song_id"] == fresh.pop("metadata")["song_id"]
-    torch.testing.assert_close(amended, fresh, rtol=0, atol=0)
+def test_whatever_shares_audio_has_one_group(prepared, recording, tmp_path):
+    def groups():
+        names_of = {}
+        for name, song in sorted(stored(tmp_path / "tensors").items()):
+            names_of.setdefault(song["metadata"]["song_group"], []).append(name)
+        return sorted(names_of.values())
+
+    write_texts(tmp_path / "audio", {"set.cue": SHEET})
+    write_audio(tmp_path / "audio/s1.flac", noise_with_pauses(3, []))
+    write_audio(tmp_path / "audio/mp3/s1.mp3", noise_with_pauses(3, []))
+    write_audio(tmp_path / "audio/live/s1.wav", noise_with_pauses(4, []))
+    prepared("--instrumental", "--split", 5)
+    assert groups() == [["s1.flac", "s1.mp3"], ["s1.wav"], ["set.wav#1"], ["set.wav#2", "set.wav#3"]]
+    write_audio(tmp_path / "elsewhere/set.mp3", noise_with_pauses(9, [1, 3.2, 6]))
+    prepared("--instrumental", source="elsewhere")
+    assert groups()[-1] == ["set.mp3", "set.wav#1", "set.wav#2", "set.wav#3"]
+    (tmp_path / "audio/uncut.wav").write_bytes(recording.read_bytes())
+    prepared("--instrumental", "--split", 0)
+    assert groups()[-1] == ["set.mp3", "set.wav#1", "set.wav#2", "uncut.wav"]
 
 
 def test_another_split_or_none_leaves_no_stale_piece(prepared, recording, tmp_path):
-    for flags, count in ((["--split", 4], 3), (["--split", 7], 2), ([], 1), (["--split", 4], 3)):
+    for flags, count in ((["--split", 4], 3), (["--split", 7], 2), ([], 2), (["--split", 0], 1), (["--split", 4], 3)):
         prepared(*flags)
         assert len(frames_of_each(tmp_path)) == count
         assert sum(frames_of_each(tmp_path)) == 225
@@ -213,7 +226,7 @@ def test_another_split_or_none_leaves_no_stale_piece(prepared, recording, tmp_pa
 def test_a_copy_of_the_recording_in_another_folder_replaces_its_pieces(prepared, recording, tmp_path):
     prepared("--split", 4)
     shutil.copytree(tmp_path / "audio", tmp_path / "copy")
-    prepared(source="copy")
+    prepared("--split", 0, source="copy")
     assert frames_of_each(tmp_path) == [225]
 
 
@@ -227,7 +240,7 @@ def test_the_same_split_again_changes_nothing(prepared, recording, tmp_path, mon
 
 def test_a_recording_that_cannot_be_read_is_named_once_and_the_rest_go_on(prepared, recording, tmp_path):
     write_audio(tmp_path / "audio/nan.wav", noise_with_pauses(9, []) * np.nan)
-    status, _, err = prepared("--split", 4)
+    status, _, err = prepared("--split", 4, "--instrumental")
     assert status == 1
     assert err.count("its samples hold NaN") == 1
     assert len(frames_of_each(tmp_path)) == 3

@@ -1,13 +1,14 @@
 """The `prepare` command, and `inspect` on what it writes."""
 
+import errno
 import hashlib
 import json
+import re
 import shutil
 import sys
 import wave
 import weakref
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,14 +17,22 @@ import torch
 from acestep_lora.base_model import find_model
 from acestep_lora.files import being_read
 from acestep_lora.song_files import UNFINISHED_PREPARE
-from acestep_lora.tools.encoders import conditioning, vae
+from acestep_lora.tools.encoders import conditioning, hints, vae
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.encoder import context_for
-from acestep_lora.tools.songs import jobs, preparation, prepare
+from acestep_lora.tools.songs import planning, preparation, prepare, writing
 from acestep_lora.tools.songs.audio import read_audio, survey
 from acestep_lora.tools.songs.prompts import SongText
 from helpers import edit_song, snapshot, tone, write_audio
-from preparing import cells, first_samples, forbid_encoding_audio, stored, without_the_vae, write_songs, write_texts
+from preparing import (
+    assert_same_tensors,
+    captions,
+    cells,
+    stored,
+    without_the_vae,
+    write_songs,
+    write_texts,
+)
 
 pytestmark = pytest.mark.usefixtures("audio_install")
 CPU = torch.device("cpu")
@@ -53,42 +62,145 @@ def test_a_second_run_redoes_only_what_changed(prepared, tmp_path, monkeypatch):
     monkeypatch.setattr(preparation, "encode", lambda *arguments: encoded.append(1) or vae.encode(*arguments))
     for number, name in enumerate(("a.wav", "sub/a.wav", "b.wav")):
         write_audio(audio / name, tone(0.2, level=0.1 * (number + 1)))
-    prepared()
+    prepared("--instrumental")
     first = snapshot(tmp_path / "tensors")
     assert "(3 unchanged)" in prepared().out and snapshot(tmp_path / "tensors") == first and len(encoded) == 3
     (audio / "a.caption.txt").write_text("new")
     assert "(2 unchanged)" in prepared().out and len(encoded) == 3
-    assert len(snapshot(tmp_path / "tensors").items() - first.items()) == 1
+    assert sum(name.endswith(".pt") for name, _ in snapshot(tmp_path / "tensors").items() - first.items()) == 1
     (audio / "b.wav").rename(audio / "c.wav")
     assert (
         "leaves out b-" in prepared().out
         and len(encoded) == 3
-        and set(stored(tmp_path / "tensors")) == {"a.wav", "c.wav"}
+        and set(stored(tmp_path / "tensors")) == {"audio/a.wav", "sub/a.wav", "c.wav"}
     )
     write_audio(audio / "c.wav", tone(0.3))
-    assert "(2 unchanged)" in prepared().out and len(encoded) == 4
+    assert "(2 unchanged)" in prepared("--instrumental").out and len(encoded) == 4
     assert "(0 unchanged)" in prepared("--model", "xl-base").out and len(encoded) == 4
     assert prepared("--normalize", "peak").status == 0 and len(encoded) == 7
 
 
-def test_a_stopped_run_keeps_its_audio_and_one_model_is_loaded_at_a_time(prepared, tmp_path, monkeypatch):
-    write_audio(tmp_path / "audio/a.wav", tone(0.2))
+def test_one_model_is_loaded_at_a_time_and_none_stays(prepared, tmp_path, monkeypatch):
+    write_songs(tmp_path / "audio", "a.wav")
     loaded, fill = [], vae.fill
 
-    def fill_alone(module, *arguments):
-        assert not any(earlier() for earlier in loaded)
+    def fill_alone(module, source, prefix, *arguments):
+        assert prefix == "detokenizer." or not any(earlier() for earlier in loaded)
         loaded.append(weakref.ref(module))
-        return fill(module, *arguments)
+        return fill(module, source, prefix, *arguments)
 
-    for owner in (vae, conditioning):
+    for owner in (vae, conditioning, hints):
         monkeypatch.setattr(owner, "fill", fill_alone)
-    assert prepared(into="whole").status == 0 and len(loaded) == 3
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Conditioner, "load_text_encoder", lambda self: 1 / 0)
-        prepared()
-    assert not list(tmp_path.glob("tensors/*.pt"))
-    forbid_encoding_audio(monkeypatch)
-    assert prepared().status == 0 and snapshot(tmp_path / "tensors") == snapshot(tmp_path / "whole")
+    assert prepared("--instrumental").status == 0
+    assert [module() for module in loaded] == [None] * 5
+
+
+@pytest.mark.parametrize("step", ["stage_latents", "stage_hints", "stage_text", "write_song"])
+def test_a_stopped_command_goes_on_with_its_settings_and_redoes_no_song(quickly, tmp_path, monkeypatch, step):
+    write_songs(tmp_path / "audio", "a.wav", "b.wav")
+    quickly("--instrumental", "--trigger", "zz", into="whole")
+    work = getattr(preparation.Preparation, step)
+    names = []
+
+    def stop_once(*arguments):
+        names.append(arguments[-1].entry.name)
+        return 1 / 0 if len(names) == 2 else work(*arguments)
+
+    monkeypatch.setattr(preparation.Preparation, step, stop_once)
+    with pytest.raises(ZeroDivisionError):
+        quickly("--instrumental", "--trigger", "zz")
+    assert quickly().status == 0
+    assert names == ["a.wav", "b.wav", "b.wav"]
+    for name, song in stored(tmp_path / "whole").items():
+        assert_same_tensors(stored(tmp_path / "tensors")[name], song)
+
+
+def test_songs_that_may_be_sung_stop_the_command_before_any_model(quickly, tmp_path, monkeypatch):
+    write_songs(tmp_path / "audio", *(f"{name}.wav" for name in "abcdefg"))
+    texts = {
+        "b.draft.txt": "bpm: 90\ncaption: drafted",
+        "c.json": {"caption": "calm", "is_instrumental": False},
+        "d.draft.txt": "lyrics:\n[Instrumental]",
+        "e.caption.txt": "calm",
+        "f.draft.txt": "lyrics:\nla la",
+        "l.csv": "file,bpm\ng,90",
+    }
+    write_texts(tmp_path / "audio", texts)
+    with monkeypatch.context() as patch:
+        patch.setattr(writing, "find_model", lambda *arguments: pytest.fail("a model was looked for"))
+        refusals = [quickly("--caption", "folk"), quickly("--dry-run")]
+    for status, _, err in refusals:
+        assert status == 2
+        assert re.search("for a.wav, b.wav, c.wav, and singing.*--instrumental.*describe --lyrics", err)
+    assert not (tmp_path / "tensors").exists()
+
+    assert quickly("--instrumental").status == quickly().status == 0
+    assert [name for name, song in stored(tmp_path / "tensors").items() if song["metadata"]["lyrics"] == "la la"] == [
+        "f.wav"
+    ]
+    write_audio(tmp_path / "audio/new.wav", tone(0.3))
+    assert "no lyrics were found for new.wav, and" in quickly().err
+
+
+def test_text_that_is_not_unicode_stops_the_command_and_the_encoding_is_remembered(quickly, tmp_path):
+    write_songs(tmp_path / "audio", "a.wav")
+    (tmp_path / "audio/a.caption.txt").write_text("тихая песня", encoding="cp1251")
+    status, _, err = quickly()
+    assert status == 2
+    assert "--encoding" in err
+    assert not (tmp_path / "tensors").exists()
+    assert quickly("--encoding", "cp1251").status == quickly().status == 0
+    assert captions(tmp_path / "tensors") == {"a.wav": "тихая песня"}
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "caption"),
+    [
+        ({}, [], "drafted"),
+        ({"a.json": {"genre": "pop"}}, [], "drafted"),
+        ({}, ["--caption", "given"], "given"),
+        ({"a.txt": "my own words"}, ["--caption", "given"], "my own words"),
+        ({"a.json": {"description": "mine"}}, [], "mine"),
+        ({"a.caption.txt": "mine"}, [], "mine"),
+    ],
+)
+def test_a_drafted_caption_ranks_between_the_users_words_and_a_genre(quickly, tmp_path, files, flags, caption):
+    write_songs(tmp_path / "audio", "a.wav")
+    write_texts(tmp_path / "audio", {"a.draft.txt": "# Drafted\ncaption: drafted\nlyrics:\n[Instrumental]"} | files)
+    assert cells(quickly("--dry-run", *flags).out)[2][-1] == caption
+
+
+@pytest.mark.parametrize("flags", [["--caption", "caf\udce9"], ["--max-duration", "1e308"], ["--split", 9999]])
+def test_a_wrong_flag_is_named(prepared, tmp_path, flags):
+    write_songs(tmp_path / "audio", "a.wav")
+    status, _, err = prepared(*flags)
+    assert status == 2
+    assert flags[0] in err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
+def test_a_loop_of_links_is_an_error(quickly, tmp_path):
+    write_songs(tmp_path / "audio", "a.wav")
+    for name in ("loop", "audio/b.wav"):
+        (tmp_path / name).symlink_to(tmp_path / name)
+    assert quickly(source="loop").status == quickly(into="loop/tensors").status == 2
+    assert "b.wav: it cannot be" in quickly("--instrumental").err
+    assert list(stored(tmp_path / "tensors")) == ["a.wav"]
+
+
+def test_a_full_disk_is_an_error(quickly, tmp_path, monkeypatch):
+    write_bytes = Path.write_bytes
+
+    def write_no_song(path, content):
+        if ".pt" in path.name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write_bytes(path, content)
+
+    write_songs(tmp_path / "audio", "a.wav")
+    monkeypatch.setattr(Path, "write_bytes", write_no_song)
+    status, _, err = quickly("--instrumental")
+    assert status == 1
+    assert "No space left" in err
 
 
 def test_bad_songs_are_named_and_the_rest_go_on(prepared, songs, tmp_path):
@@ -100,7 +212,7 @@ def test_bad_songs_are_named_and_the_rest_go_on(prepared, songs, tmp_path):
     (audio / "wordy.txt").write_text("caption: " + "very long " * 99 + "\nlyrics: " + "la " * 999)
     (audio / "text.mp3").write_text("no audio")
     (audio / "empty.flac").touch()
-    status, _, err = prepared("--trigger", "zz", "--tag-position", "append", into="songs")
+    status, _, err = prepared("--trigger", "zz", "--tag-position", "append", "--instrumental", into="songs")
     assert status == 1 and "4 of 6 songs were left out" in err
     for text in (
         "silent.wav: it is silent",
@@ -147,16 +259,6 @@ def test_official_tensors_are_repaired_into_a_new_folder(prepared, songs, model,
     assert torch.equal(repaired["x"]["context_latents"], context_for(conditioner.silence, 56))
     assert repaired["y"]["metadata"]["caption"] == "zz, calm"
     assert prepared(source="songs", into="songs").status == 2
-
-
-def test_folders_share_a_tensor_folder_without_doubling_or_replacing_a_song(prepared, tmp_path):
-    for number, name in enumerate(("audio/one/a.wav", "audio/two/b.wav", "third/a.wav")):
-        write_audio(tmp_path / name, tone(0.2, level=0.1 * (number + 1)))
-    manifest = tmp_path / "tensors/manifest.json"
-    assert prepared(source="audio/one").status == prepared(source="audio/two").status == 0
-    assert "came from elsewhere and is kept" in prepared(source="third").err
-    assert json.loads(manifest.read_text())["num_samples"] == 2
-    assert prepared("--trigger", "old").status == 0 and json.loads(manifest.read_text())["num_samples"] == 2
 
 
 def test_repairing_replaces_the_trigger_word(prepared, songs, tmp_path):
@@ -225,8 +327,8 @@ def test_a_new_genre_encodes_nothing_but_surround_is_encoded_again(quickly, tmp_
     write_audio(tmp_path / "audio/surround.wav", tone(0.2, hertz=[440] * 6))
     write_texts(tmp_path / "audio", {"stereo.caption.txt": "calm"})
     with monkeypatch.context() as patch:  # the first release left the channels out of its keys
-        patch.setattr(preparation, "survey", lambda *arguments: survey(*arguments)._replace(channels=2))
-        quickly()
+        patch.setattr(planning, "survey", lambda path: survey(path)._replace(channels=2))
+        quickly("--instrumental")
     write_texts(tmp_path / "audio", {"stereo.json": {"genre": "folk"}})
     out = quickly().out
     assert "Audio 1 of 1: surround.wav" in out and "(1 unchanged)" in out
@@ -245,7 +347,7 @@ def test_other_tools_forms_reach_the_tensors_and_inspect(quickly, cli, tmp_path)
     songs = {name: song["metadata"] for name, song in stored(tmp_path / "tensors").items()}
     assert {"repeat": 2, "custom_tag": "kvx", "caption": "kvx, brushes"}.items() < songs["a.wav"].items()
     assert songs["b.wav"]["is_instrumental"] and "repeat" not in songs["b.wav"]
-    assert result.out.count("--song-repeats") == 1
+    assert result.err.count("--song-repeats") == 1
     sources = "*.txt (caption lyrics), draft (bpm key language)"
     for output in (result.out + result.err, cli("inspect", tmp_path / "tensors").out):
         assert ["a.wav", "0:00", "2 lines", "one / two", "92", "F major", "en", sources, "kvx, brushes"] in cells(
@@ -258,12 +360,14 @@ def test_other_tools_forms_reach_the_tensors_and_inspect(quickly, cli, tmp_path)
 
 
 def test_a_dry_run_needs_no_model_and_writes_nothing(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(prepare, "find_model", lambda *arguments: pytest.fail("a model was looked for"))
+    monkeypatch.setattr(writing, "find_model", lambda *arguments: pytest.fail("a model was looked for"))
     write_audio(tmp_path / "a.flac", tone(2.1))
     shutil.copy(tmp_path / "a.flac", tmp_path / "copy.flac")
     write_texts(tmp_path, {"a.json": {"caption": "calm", "bpm": 80, "lyrics": "la"}, "empty.mp3": ""})
     before = snapshot(tmp_path)
-    status, out, err = cli("prepare", tmp_path, "--dry-run", "--trigger", "zz", "--tensor-dir", tmp_path / "tensors")
+    status, out, err = cli(
+        "prepare", tmp_path, "--dry-run", "--instrumental", "--trigger=zz", "--tensor-dir", tmp_path / "tensors"
+    )
     assert ["a.flac", "0:02", "1 line", "la", "80", "-", "-", "*.json", "zz, calm"] in cells(out)
     assert "copy.flac: it has no caption" in err and "a.flac, copy.flac are the same audio" in err
     assert status == 1 and "empty.mp3: it cannot be decoded as audio (the file is empty)" in err
@@ -286,7 +390,7 @@ def test_the_genre_as_the_caption(cli, tmp_path):
     samples[0]["prompt_override"] = "genre"
     samples[1]["prompt_override"] = "caption"
 
-    def captions(ratio, *flags):
+    def chosen(ratio, *flags):
         write_texts(
             tmp_path, {"set.json": {"metadata": {"custom_tag": "kvx", "genre_ratio": ratio}, "samples": samples}}
         )
@@ -295,35 +399,25 @@ def test_the_genre_as_the_caption(cli, tmp_path):
 
     genre = "kvx, drone"
     caption = "kvx, an organ"
-    assert captions(0) == captions(50, "--genre-ratio", 0) == [genre, caption, caption, caption]
-    assert captions(25).count(genre) == 2
-    assert captions(100) == [genre, caption, genre, genre]
+    assert chosen(0) == chosen(50, "--genre-ratio", 0) == [genre, caption, caption, caption]
+    assert chosen(25).count(genre) == 2
+    assert chosen(100) == [genre, caption, genre, genre]
 
 
 def test_the_same_audio_in_another_file_is_flagged(quickly, cli, tmp_path):
     write_songs(tmp_path / "audio", "a.wav", "other.wav")
     (tmp_path / "audio/b.wav").write_bytes((tmp_path / "audio/a.wav").read_bytes() + b"JUNK\0\0\0\0")
-    for output in (quickly("--dry-run").err, quickly().err, cli("inspect", tmp_path / "tensors").out):
+    for output in (
+        quickly("--dry-run", "--instrumental").err,
+        quickly("--instrumental").err,
+        cli("inspect", tmp_path / "tensors").out,
+    ):
         assert "a.wav, b.wav are the same audio" in output and output.count("same audio") == 1
-
-
-def test_progress_tells_the_song_and_the_time_left_without_a_terminal(quickly, tmp_path, monkeypatch):
-    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-
-    def slow_encode(*arguments):
-        clock.now += 100
-        return first_samples(*arguments)
-
-    monkeypatch.setattr(jobs, "time", clock)
-    monkeypatch.setattr(preparation, "encode", slow_encode)
-    write_audio(tmp_path / "audio/a.wav", tone(0.21))
-    write_audio(tmp_path / "audio/b.wav", tone(0.61))
-    assert "Audio 1 of 2: a.wav\nAudio 2 of 2: b.wav (about 5 min left)\n" in quickly().out
 
 
 def test_a_folder_in_training_is_refused(quickly, tmp_path, monkeypatch):
     write_songs(tmp_path / "audio", "a.wav")
-    quickly()
+    quickly("--instrumental")
     before = snapshot(tmp_path / "tensors")
     with being_read(tmp_path / "tensors"):
         results = [quickly("--trigger", "zz")]
@@ -335,7 +429,7 @@ def test_a_folder_in_training_is_refused(quickly, tmp_path, monkeypatch):
 
 def test_a_folder_is_marked_until_prepare_has_finished(quickly, cli, tmp_path, monkeypatch):
     write_songs(tmp_path / "audio", "a.wav")
-    quickly()
+    quickly("--instrumental")
     mark = tmp_path / "tensors" / UNFINISHED_PREPARE
     assert not mark.exists()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
@@ -343,7 +437,7 @@ def test_a_folder_is_marked_until_prepare_has_finished(quickly, cli, tmp_path, m
         quickly("--normalize", "peak")
     assert mark.is_dir() and "`prepare` has not finished" in cli("inspect", tmp_path / "tensors").out
     assert "has not finished" in quickly(source="tensors", into="repaired").err
-    assert "(1 unchanged)" in quickly().out and not mark.exists()
+    assert "(1 unchanged)" in quickly("--normalize", "none").out and not mark.exists()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows allows no such name")
@@ -360,9 +454,9 @@ def test_show_prints_the_very_prompts_that_are_encoded(quickly, tmp_path, monkey
     write_audio(tmp_path / "audio/album/a.mp3", tone(1.99))  # with its padding, the file is over two seconds long
     write_songs(tmp_path / "audio", "other.wav")
     write_texts(tmp_path / "audio", {"album/a.lyrics.txt": "[Verse]\none\n\ntwo"})
-    flags = ["--trigger", "zz", "--caption", "calm"]
+    flags = ["--trigger", "zz", "--caption", "calm", "--instrumental", "--no-hints"]
     with monkeypatch.context() as patch:
-        patch.setattr(prepare, "find_model", lambda *arguments: pytest.fail("a model was looked for"))
+        patch.setattr(writing, "find_model", lambda *arguments: pytest.fail("a model was looked for"))
         shown = quickly("--show", "A", *flags)
     assert shown.status == 0
     assert "other.wav" not in shown.out

@@ -1,142 +1,269 @@
-"""Adding songs to a tensor folder: the trigger word and the captions that it remembers."""
+"""What a tensor folder remembers of its sources."""
+
+import itertools
+import random
+import shutil
+import sys
 
 import pytest
 
-from helpers import edit_song, snapshot
-from preparing import as_an_earlier_version_wrote, captions, without_the_vae, write_songs, write_texts
+from helpers import edit_song, snapshot, tone, write_audio
+from preparing import (
+    as_an_earlier_release_wrote,
+    assert_same_tensors,
+    captions,
+    forbid_encoding_audio,
+    stored,
+    without_the_vae,
+    write_texts,
+)
 
-pytestmark = pytest.mark.usefixtures("audio_install", "one_song")
+pytestmark = pytest.mark.usefixtures("audio_install")
+
+
+@pytest.fixture(autouse=True)
+def add_song(tmp_path, monkeypatch):
+    """Each has audio of its own. The folder `audio` starts with a.wav."""
+    without_the_vae(monkeypatch)
+    numbers = itertools.count(1)
+
+    def add(name, description="lyrics: la", seconds=0.2):
+        path = write_audio(tmp_path / name, tone(seconds, level=next(numbers) / 500))
+        path.with_suffix(".txt").write_text(description)
+
+    add("audio/a.wav", "caption: calm")
+    return add
 
 
 @pytest.fixture
-def one_song(tmp_path, monkeypatch):
-    without_the_vae(monkeypatch)
-    write_songs(tmp_path / "audio", "a.wav")
-    write_texts(tmp_path / "audio", {"a.caption.txt": "calm"})
+def learned(tmp_path):
+    return lambda: captions(tmp_path / "tensors")
 
 
-def add_song(tmp_path, description="caption: loud"):
-    write_songs(tmp_path / "audio", "a.wav", "b.wav")
-    write_texts(tmp_path / "audio", {"b.txt": description})
-
-
-@pytest.mark.parametrize("version", ["first release", "second release", "this one"])
-@pytest.mark.parametrize(
-    ("position", "old", "new"),
-    [("prepend", "zz, calm", "zz, loud"), ("append", "calm, zz", "loud, zz"), ("replace", "zz", "zz")],
-)
-def test_new_songs_get_the_folders_trigger_word(prepared, tmp_path, version, position, old, new):
-    prepared("--trigger", "zz", "--tag-position", position)
-    if version != "this one":
-        as_an_earlier_version_wrote(tmp_path / "tensors", with_sources=version == "second release")
-    add_song(tmp_path)
-    out = prepared().out
-    assert captions(tmp_path / "tensors") == {"a.wav": old, "b.wav": new}
-    assert "Keeping the folder's trigger word 'zz'" in out
-    assert "(1 unchanged)" in out
-
-
-def as_the_official_app_wrote(folder):
-    (path,) = folder.glob("*.pt")
-    edit_song(path, metadata={"caption": "calm, zz", "filename": "a.wav"})
-    path.rename(folder / "theirs.pt")
-    write_texts(folder, {"manifest.json": {"metadata": {"custom_tag": "zz"}, "samples": ["theirs.pt"]}})
-
-
-def test_an_official_folder_keeps_its_word_and_a_song_that_it_has_already_is_named(prepared, tmp_path):
-    prepared()
-    as_the_official_app_wrote(tmp_path / "tensors")
-    assert "another tool made theirs.pt" in prepared().err
-    add_song(tmp_path)
-    prepared()
-    assert captions(tmp_path / "tensors")["b.wav"] == "loud, zz"
-    assert '"custom_tag": "zz"' in (tmp_path / "tensors/manifest.json").read_text()
-
-
-def test_an_album_that_moved_away_is_not_dropped_without_a_warning(prepared, tmp_path):
-    prepared()
-    write_songs(tmp_path / "second", "x.wav", "y.wav")
-    (tmp_path / "second/x.wav").unlink()
-    assert "no longer trained on" not in prepared(source="second").err
-    (tmp_path / "audio").rename(tmp_path / "moved")
-    assert "no longer trained on" in prepared(source="second").err
-    prepared(source="moved")
-    assert set(captions(tmp_path / "tensors")) == {"a.wav", "y.wav"}
-
-
-def test_a_dry_run_and_show_use_the_folders_trigger_word(prepared):
-    prepared("--trigger", "zz")
-    assert "zz, calm" in prepared("--dry-run").out
-    assert "zz, calm" in prepared("--show", "a.wav").out
-
-
-def test_changing_the_trigger_word_is_said_and_remembered(prepared, tmp_path):
-    prepared("--trigger", "zz")
-    assert "a.wav: the trigger word 'zz' becomes 'yy'" in prepared("--trigger", "yy").err
-    prepared()
-    assert captions(tmp_path / "tensors") == {"a.wav": "yy, calm"}
-
-
-@pytest.mark.parametrize("flag", ["--no-trigger", "--trigger="])
-def test_dropping_the_trigger_word_is_said_and_remembered(prepared, tmp_path, flag):
-    prepared("--trigger", "zz")
-    assert "a.wav: the trigger word 'zz' is dropped" in prepared(flag).err
-    add_song(tmp_path)
-    prepared()
-    assert captions(tmp_path / "tensors") == {"a.wav": "calm", "b.wav": "loud"}
-
-
-def test_a_word_that_replaced_a_songs_own_goes_on_replacing_it(prepared, tmp_path):
-    add_song(tmp_path, "caption: own, loud\ntrigger: own")
-    prepared("--trigger", "zz")
+def test_a_second_command_without_flags_changes_nothing(prepared, add_song, tmp_path):
+    add_song("audio/long.wav", "bpm: 90", seconds=3)
+    add_song("audio/left_out.wav")
+    write_texts(tmp_path, {"list.json": [{"audio_path": "a.wav", "lyrics": "listed"}, {"audio_path": "long.wav"}]})
+    flags = ["--model", "xl-base", "--split", 2, "--max-duration", 2.8, "--normalize", "peak", "--caption", "live"]
+    prepared("--dataset-json", tmp_path / "list.json", *flags, "--trigger", "zz", "--tag-position", "append")
     before = snapshot(tmp_path / "tensors")
-    assert "b.wav: the folder's trigger word 'zz' replaces its own, 'own'" in prepared().err
+    assert "calm, zz" in prepared("--dry-run").out
+    out = prepared().out
+    assert "--model xl-base --split 2 " in out
+    assert "(3 unchanged)" in out
     assert snapshot(tmp_path / "tensors") == before
-    assert "b.wav: its own trigger word 'own' stays" in prepared("--no-trigger").err
-    assert captions(tmp_path / "tensors") == {"a.wav": "calm", "b.wav": "own, loud"}
 
 
-def test_a_new_song_keeps_its_own_word_and_is_named(prepared, tmp_path):
-    prepared("--trigger", "zz")
-    add_song(tmp_path, "caption: loud\ntrigger: own")
-    assert "b.wav: its own trigger word 'own' is not the folder's" in prepared().err
+def test_each_setting_can_be_dropped(prepared, add_song, learned, tmp_path):
+    add_song("audio/b.wav")
+    add_song("audio/c.wav", "caption: own, loud\ntrigger: own")
+    write_texts(tmp_path, {"list.json": [{"audio_path": "b.wav"}, {"audio_path": "c.wav"}]})
+    prepared("--dataset-json", tmp_path / "list.json", "--caption", "live", "--trigger", "zz")
+    assert learned() == {"b.wav": "zz, live", "c.wav": "zz, loud"}
+    (tmp_path / "list.json").unlink()
+    assert "list.json is not there; name it with --dataset-json" in prepared().err
+    prepared("--dataset-json=", "--caption=", "--no-trigger")
     prepared()
-    assert captions(tmp_path / "tensors") == {"a.wav": "zz, calm", "b.wav": "own, loud"}
+    assert learned() == {"a.wav": "calm", "b.wav": "", "c.wav": "own, loud"}
 
 
-def test_the_word_of_another_tools_tensors_goes_to_new_songs(prepared, songs):
-    for path in songs.glob("*.pt"):
-        edit_song(path, metadata={"caption": "piano", "custom_tag": "zz"})
-    prepared(into="songs")
-    assert captions(songs)["a.wav"] == "zz, calm"
-
-
-def test_no_trigger_takes_the_word_out_of_repaired_tensors(prepared, tmp_path):
+@pytest.mark.parametrize(("flags", "description"), [(["--trigger", "yy"], "bpm: 90"), ([], "trigger: yy")])
+def test_another_trigger_word_needs_add(prepared, add_song, learned, tmp_path, flags, description):
     prepared("--trigger", "zz")
-    prepared("--no-trigger", source="tensors", into="repaired")
-    assert captions(tmp_path / "repaired") == {"a.wav": "calm"}
+    add_song("other/b.wav", description)
+    before = snapshot(tmp_path / "tensors")
+    status, _, err = prepared(*flags, source="other")
+    assert status == 2
+    assert "--add" in err
+    assert snapshot(tmp_path / "tensors") == before
+    assert prepared(*flags, "--add", source="other").status == prepared(source="other").status == prepared().status == 0
+    assert learned() == {"a.wav": "zz, calm", "b.wav": "yy"}
 
 
-def test_caption_goes_only_to_songs_without_one_and_outranks_a_genre(prepared, tmp_path):
-    add_song(tmp_path, "genre: pop")
-    result = prepared("--caption", "live trio", "--trigger", "zz")
-    assert captions(tmp_path / "tensors") == {"a.wav": "zz, calm", "b.wav": "zz, live trio"}
-    assert result.err == ""
-
-
-def test_a_given_caption_stays_with_its_song_when_the_songs_move(prepared, tmp_path):
-    add_song(tmp_path, "bpm: 90")
-    prepared("--caption", "live trio")
+def test_a_new_album_gets_the_folders_word_and_model_and_may_share_file_names(prepared, add_song, learned, tmp_path):
+    prepared("--trigger", "zz", "--tag-position", "append", "--model", "xl-base", "--caption", "live")
     (tmp_path / "audio").rename(tmp_path / "moved")
-    write_songs(tmp_path / "moved", "a.wav", "b.wav", "c.wav")
-    result = prepared(source="moved")
-    assert captions(tmp_path / "tensors") == {"a.wav": "calm", "b.wav": "live trio", "c.wav": ""}
-    assert "Keeping the earlier --caption 'live trio'" in result.out
-    assert "c.wav: it has no caption" in result.err
+    add_song("other/a.wav", "genre: pop")
+    prepared(source="other")
+    assert learned() == {"audio/a.wav": "calm, zz", "other/a.wav": "pop, zz"}
+    assert {song["metadata"]["model_family"] for song in stored(tmp_path / "tensors").values()} == {"XL"}
 
 
-def test_changing_a_given_caption_is_said(prepared, tmp_path):
-    add_song(tmp_path, "bpm: 90")
-    prepared("--caption", "live trio")
-    assert "b.wav: --caption replaces the caption 'live trio'" in prepared("--caption=").err
-    assert captions(tmp_path / "tensors")["b.wav"] == ""
+def test_a_song_that_was_left_out_once_comes_back_as_it_was(prepared, add_song, learned, tmp_path):
+    add_song("other/b.wav")
+    add_song("other/c.wav")
+    prepared("--trigger", "zz")
+    prepared("--trigger", "yy", "--caption", "live", "--add", source="other")
+    write_texts(tmp_path, {"other/b.json": "{typo"})
+    assert prepared(source="other").status == 1
+    assert "b.wav" not in learned()
+    (tmp_path / "other/b.json").unlink()
+    prepared(source="other")
+    assert learned()["b.wav"] == "yy, live"
+
+
+def test_albums_keep_their_settings_in_a_folder_around_them_or_in_a_copy(prepared, add_song, learned, tmp_path):
+    for album in ("one", "two"):
+        add_song(f"audio/{album}/{album}.wav")
+        prepared("--caption", album, source=f"audio/{album}")
+    prepared("--trigger", "zz")
+    expected = {"a.wav": "zz, calm", "one.wav": "zz, one", "two.wav": "zz, two"}
+    assert learned() == expected
+    shutil.copytree(tmp_path / "audio", tmp_path / "copy")
+    assert "3 songs are ready" in prepared(source="copy").out
+    assert learned() == expected
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
+def test_a_list_moves_with_its_album_and_a_linked_song_leaves_with_its_row(prepared, add_song, learned, tmp_path):
+    add_song("library/b.wav")
+    (tmp_path / "audio/b.wav").symlink_to(tmp_path / "library/b.wav")
+    write_texts(tmp_path, {"audio/list.json": [{"audio_path": name, "caption": "listed"} for name in ("a", "b")]})
+    prepared("--dataset-json", tmp_path / "audio/list.json")
+    (tmp_path / "audio").rename(tmp_path / "moved")
+    write_texts(tmp_path, {"moved/list.json": [{"audio_path": "a", "caption": "edited"}]})
+    prepared(source="moved")
+    assert learned() == {"a.wav": "edited"}
+
+
+def test_another_tools_songs_stay_and_give_their_word(prepared, add_song, learned, tmp_path):
+    prepared()
+    (path,) = tmp_path.glob("tensors/*.pt")
+    edit_song(path.rename(path.with_name("theirs.pt")), metadata={"caption": "calm, zz", "filename": "a.wav"})
+    write_texts(tmp_path / "tensors", {"manifest.json": {"metadata": {"custom_tag": "zz"}, "samples": ["theirs.pt"]}})
+    (tmp_path / "tensors/sources.json").unlink()
+    add_song("audio/b.wav", "caption: loud")
+    assert "another tool made theirs.pt" in prepared().err
+    assert learned()["b.wav"] == "loud, zz"
+    assert "theirs.pt" in (tmp_path / "tensors/manifest.json").read_text()
+
+
+@pytest.mark.parametrize("place", ["audio", "moved"])
+@pytest.mark.parametrize("is_the_first", [True, False])
+@pytest.mark.parametrize(("position", "new"), [("prepend", "zz, loud"), ("append", "loud, zz"), ("replace", "zz")])
+def test_an_earlier_releases_folder_keeps_its_tensors_and_settings(
+    prepared, add_song, learned, tmp_path, place, is_the_first, position, new
+):
+    add_song("audio/inner/long.wav", "caption: long", seconds=2)
+    flags = ["--model", "xl-base", "--normalize", "peak", "--max-duration", 1, "--no-hints"]
+    prepared("--trigger", "zz", "--tag-position", position, *flags)
+    as_an_earlier_release_wrote(tmp_path / "tensors", is_the_first)
+    before = stored(tmp_path / "tensors")
+    (tmp_path / "audio").rename(tmp_path / place)
+    add_song(f"{place}/b.wav", "caption: loud")
+    assert "(2 unchanged)" in prepared(source=place).out
+    assert learned().keys() == {"a.wav", "long.wav", "b.wav"}
+    assert learned()["b.wav"] == new
+    for name, song in before.items():
+        assert_same_tensors(stored(tmp_path / "tensors")[name], song)
+
+
+def test_what_an_earlier_release_did_not_record_is_found_or_asked_for(prepared, add_song, tmp_path, monkeypatch):
+    add_song("audio/long.wav", "bpm: 90", seconds=3)
+    rows = [{"audio_path": "a.wav", "lyrics": "listed"}, {"audio_path": "long.wav"}]
+    write_texts(tmp_path, {"list.json": rows})
+    prepared("--dataset-json", tmp_path / "list.json", "--split", 2, "--caption", "live")
+    as_an_earlier_release_wrote(tmp_path / "tensors")
+    forbid_encoding_audio(monkeypatch)
+    (tmp_path / "list.json").rename(tmp_path / "away.json")
+    assert "with --dataset-json and --split, and did not record" in prepared().err
+    (tmp_path / "away.json").rename(tmp_path / "list.json")
+    assert "(3 unchanged)" in prepared("--split", 2).out
+
+
+class Collection:
+    """Three albums, each with its own flags, and what people do to them."""
+
+    def __init__(self, folder, add_song, rng):
+        self.folder = folder
+        self.add_song = add_song
+        self.rng = rng
+        self.numbers = itertools.count()
+        self.places = {}
+        self.flags = {}
+        for album in ("one", "two", "three"):
+            self.places[album] = folder / album
+            self.flags[album] = {"--trigger": album, "--caption": f"{album} live", "--tag-position": "prepend"}
+            for _ in range(4):
+                self.add(album)
+
+    def free_name(self, album):
+        names = [f"{inner}{number:02}.wav" for inner in ("", "", "", "bonus/") for number in range(6)]
+        path = self.rng.choice([path for name in names if not (path := self.places[album] / name).exists()])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def song(self, album):
+        return self.rng.choice(sorted(self.places[album].rglob("*.wav")))
+
+    def add(self, album):
+        self.add_song(self.free_name(album))
+
+    def edit_text(self, album):
+        self.song(album).with_suffix(".txt").write_text(f"caption: take {next(self.numbers)}")
+
+    def export_again(self, album):
+        self.add_song(self.song(album))
+
+    def rename(self, album, into=None):
+        old, new = self.song(album), self.free_name(into or album)
+        for suffix in (".wav", ".txt"):
+            old.with_suffix(suffix).rename(new.with_suffix(suffix))
+
+    def give_away(self, album):
+        if len(list(self.places[album].rglob("*.wav"))) > 3:
+            self.rename(album, self.rng.choice(list(self.places)))
+
+    def remove(self, album):
+        if len(list(self.places[album].rglob("*.wav"))) > 3:
+            self.song(album).unlink()
+
+    def move(self, album):
+        self.places[album] = self.places[album].rename(self.folder / f"place {next(self.numbers)}")
+
+    def trade_places(self, album):
+        other = self.rng.choice([name for name in self.places if name != album])
+        mine, theirs = self.places[album], self.places[other]
+        self.move(album)
+        self.places[other] = theirs.rename(mine)
+        self.places[album] = self.places[album].rename(theirs)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_order_of_changes_ends_as_a_fresh_prepare_would(prepared, add_song, tmp_path, seed):
+    rng = random.Random(seed)
+    albums = Collection(tmp_path, add_song, rng)
+    changes = ["add", "edit_text", "export_again", "rename", "give_away", "remove", "move", "trade_places"]
+    settings = [("--caption", "later"), ("--normalize", "peak"), ("--trigger", "yy"), ("--tag-position", "append")]
+
+    lost_a_song = set()
+
+    def prepare(album, flags, into="tensors"):
+        words = [*itertools.chain(*flags.items()), *["--add"] * ("--trigger" in flags), "--no-hints"]
+        result = prepared(*words, source=albums.places[album], into=into)
+        assert result.status == 0, result.err
+        lost_a_song.discard(album)
+
+    for album, flags in albums.flags.items():
+        prepare(album, flags)
+    for _ in range(20):
+        album = rng.choice(list(albums.places))
+        change = rng.choice(changes)
+        if change in ("export_again", "give_away", "remove"):
+            if album in lost_a_song:  # an album that has moved is known by the audio of half its songs
+                prepare(album, {})
+            lost_a_song.add(album)
+        getattr(albums, change)(album)
+        if rng.random() < 0.4:
+            given = dict(rng.sample(settings, rng.randint(0, 1)))
+            albums.flags[album] |= given
+            prepare(album, given)
+    for album in rng.sample(list(albums.places), 3):
+        prepare(album, {})
+        prepare(album, albums.flags[album], into="fresh")
+
+    grown, fresh = stored(tmp_path / "tensors"), stored(tmp_path / "fresh")
+    assert len(grown) == sum(len(list(place.rglob("*.wav"))) for place in albums.places.values())
+    assert {name: song["metadata"] for name, song in grown.items()} == {name: fresh[name]["metadata"] for name in fresh}
+    for name in fresh:
+        assert_same_tensors(grown[name], fresh[name])

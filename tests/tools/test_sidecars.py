@@ -101,6 +101,7 @@ def test_every_sidecar_in_every_encoding(read, encoding):
             "._v1.mp3": "", "__MACOSX/v1.mp3": "",
         },
         encoding,
+        code_page="cp1252",
     )  # fmt: skip
     assert songs == {
         "v1.2.WAV": SongText("café", "wins"),
@@ -140,7 +141,7 @@ def test_a_csv_as_a_spreadsheet_saves_it(read, capsys, delimiter):
     [
         ({"y/a.wav": "", "l.csv": "file,bpm\na.wav,90"}, "could be x/a.wav, y/a.wav"),
         ({"l.csv": "file,caption\na.wav,calm, slow"}, "more cells than headings"),
-        ({"l.csv": "file,bpm\na.wav,90\na,91"}, "again, and differently"),
+        ({"l.csv": "file,bpm\na.wav,90\na,91"}, "l.csv, line 2, and l.csv, line 3, disagree about its bpm"),
         ({"x/a.json": "{caption: 1}"}, "not valid JSON"),
         ({"x/a.txt": "caption: a\nbpm: 1\ntempo: 2"}, "two values for bpm"),
     ],
@@ -157,7 +158,7 @@ def test_an_open_quotation_mark_swallows_no_rows(read):
 
 def test_lyrics_that_look_like_a_key_stay_lyrics(read, capsys):
     assert read({"a.wav": "", "a.txt": "Key: to my heart\nis lost"})["a.wav"].lyrics == "Key: to my heart\nis lost"
-    assert "is read as lyrics" in capsys.readouterr().err
+    assert "perhaps not sung: 'Key: to my heart'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("bare", [False, True])
@@ -183,16 +184,16 @@ def test_lyrics_after_a_key_never_vanish_silently(read, capsys):
     )
 
 
-def test_unread_files_are_named_and_a_runs_previews_are_no_songs(read, capsys):
-    songs = read(
-        {"a.wav": "", "a.lyrics.txt.txt": "la", "A.TXT": "la", "run/run_info.json": {}, "run/samples/b.wav": ""}
-    )
-    assert list(songs) == ["a.wav"] and "nothing reads a.lyrics.txt.txt." in capsys.readouterr().err
+def test_unread_files_are_named_but_not_a_cover(read, capsys):
+    read({"a.wav": "", "a.lyrics.txt.txt": "la", "a.md": "la", "b.dsf": "", "a.jpg": ""})
+    assert "nothing reads a.lyrics.txt.txt, a.md, b.dsf." in capsys.readouterr().err
 
 
-def test_documents_beside_a_song_are_named_but_not_its_cover(read, capsys):
-    read({"a.wav": "", "a.md": "la", "a.pages": "la", "a.jpg": ""})
-    assert "nothing reads a.md, a.pages." in capsys.readouterr().err
+@pytest.mark.parametrize("inside", ["", "inner/"])
+def test_previews_and_comparisons_are_no_songs(read, inside):
+    run = ["run_info.json", "samples/b.wav"]
+    comparison = ["compare.html", "base.wav", "step_000010.wav"]
+    assert list(read(dict.fromkeys(["a.wav", *(inside + name for name in run + comparison)], ""))) == ["a.wav"]
 
 
 def test_a_description_goes_to_the_file_that_it_names(read, tmp_path):
@@ -205,6 +206,7 @@ def test_a_description_goes_to_the_file_that_it_names(read, tmp_path):
 
 ELEMENTS = f"""<CAPTION>\nbrushes\n</CAPTION>\n<LYRICS>\n{VERSE}\n</LYRICS>\n<BPM>92</BPM>
 <KEYSCALE>F major</KEYSCALE>\n<TIMESIGNATURE>3</TIMESIGNATURE>\n<DURATION>150</DURATION>\n<LANGUAGE>en</LANGUAGE>"""
+SECTIONS = f"# Caption\nbrushes\n\n## lyrics\n{VERSE}\n\n# Metadata\nbpm: 66\n- vocal_language: en"
 SIDE_STEP = f"""caption: brushes\ngenre: jazz\nsignature: 3/4\nis_instrumental: false\ncustom_tag: kvx\nrepeat: 2
 duration: 150\nlyrics:\n{VERSE}"""
 
@@ -214,7 +216,15 @@ duration: 150\nlyrics:\n{VERSE}"""
     [
         ({"a.txt": ELEMENTS}, SongText("brushes", VERSE, 92, "F major", "3", "en")),
         ({"a.txt": "brushes", "a.lyrics": VERSE}, SongText("brushes", VERSE)),
-        ({"a.txt": "brushes", "b.wav": "", "b.lyrics": VERSE}, SongText("brushes")),
+        ({"a.txt": "Slow brushes. It rains.\n"}, SongText("Slow brushes. It rains.")),
+        ({"a.txt": "Instrumental"}, SongText()),
+        ({"a_caption.txt": "brushes", "a-lyrics.txt": VERSE}, SongText("brushes", VERSE)),
+        ({"a.caption": "brushes", "a.pt-BR.lrc": "[00:01.00]um"}, SongText("brushes", "um")),
+        ({"a.en-orig.srt": "00:00:01,000 --> 00:00:02,000\none", "a.de.srt": "eins"}, SongText(lyrics="one")),
+        ({"a.txt": SECTIONS}, SongText("brushes", VERSE, 66, language="en")),
+        ({"a.txt": "# Caption\ncaption: fog\n# Lyrics\nlyrics: la"}, SongText("fog", "la")),
+        ({"a.json": {"tags": ["fog", "rain"], "norm_lyrics": VERSE}}, SongText("fog, rain", VERSE)),
+        ({"a.json": {"bpm": None, "cot_bpm": 96, "cot_keyscale": "Em"}}, SongText(bpm=96, keyscale="E minor")),
         ({"a_prompt.txt": "brushes", "a_lyrics.txt": VERSE}, SongText("brushes", VERSE)),
         ({"a_lyrics.wav": "", "a_lyrics.txt": VERSE}, SongText()),
         ({"a.lyrics.txt": f"# Languages\nen\n\n# Lyrics\n{VERSE}"}, SongText(lyrics=VERSE, language="en")),
@@ -242,7 +252,6 @@ duration: 150\nlyrics:\n{VERSE}"""
         ({"a.elrc": "[00:01.00]<00:01.00>one"}, SongText(lyrics="one")),
         ({"Lyrics/A.LRC": "[00:01.00]one", "Lyrics/a.txt": "one"}, SongText(lyrics="one")),
         ({"a.json": {"caption": "<b>R&amp;B</b>", "lyrics": "\x1b[32mla\xa0la\x1b[0m"}}, SongText("R&B", "la la")),
-        ({"a.txt": "la, la, la"}, SongText(lyrics="la, la, la")),
         ({"a.txt": "go, run, hide", "a.caption.txt": "fog"}, SongText("fog", "go, run, hide")),
         ({"a.txt": "lang: en", "a.json": {"language": "unknown", "bpm": 0}}, SongText(language="en")),
     ],
@@ -269,28 +278,24 @@ def test_an_element_that_is_never_closed_is_named(read):
     assert "add </LYRICS>" in read({"a.wav": "", "a.txt": "<CAPTION>x</CAPTION>\n<LYRICS>\nla"})["a.wav"]
 
 
-def test_an_unknown_key_is_named_once_and_left_out(read, capsys):
-    keyed = "caption: calm\nartist: me\ntrigger: zz\nstray words\n"
-    table = "file,bpm,Mood\na,90,sad\nb,90,glad"
-    songs = read({"a.wav": "", "a.txt": keyed, "b.wav": "", "b.txt": keyed, "l.csv": table})
-    assert songs["a.wav"] == songs["b.wav"] == SongText("calm", bpm=90, custom_tag="zz")
-    err = capsys.readouterr().err
-    assert "a.txt, b.txt: 'artist' is not a known key" in err and err.count("'Mood'") == 1
-    assert "the lines after its trigger are left out" in err
+def test_the_unused_keys_of_a_file_get_one_line(read, capsys):
+    settings = {"caption": "calm", "seed": 1, "shift": 3, "lyrics": "la", "raw_lyrics": "lah"}
+    table = "file,bpm,Mood,Year\na,90,sad,\nb,90,glad,1999"
+    songs = read({"a.wav": "", "a.json": settings, "b.wav": "", "b.json": settings, "l.csv": table})
+    assert songs["a.wav"] == songs["b.wav"] == SongText("calm", "la", 90)
+    assert capsys.readouterr().err.splitlines() == [
+        "warning: a.json, b.json: these keys are not used: raw_lyrics, seed, shift",
+        "warning: l.csv: these keys are not used: Mood, Year",
+    ]
 
 
-@pytest.mark.parametrize(
-    ("files", "named"),
-    [
-        ({"a.txt": "genre: pop\ncaption: calm\n#lofi #chill\n#bpm: 90"}, "is left out: #lofi #chill"),
-        ({"a.txt": "genre: pop\ncaption: calm\nAudio: tape hiss"}, "'Audio' is not a known key"),
-        ({"a.json": {"genres": ["pop", "soul"], "genre": "pop", "caption": "calm"}}, "'genres' is left out"),
-    ],
-)
-def test_what_may_describe_the_song_is_named_when_it_is_left_out(read, capsys, files, named):
-    assert read({"a.wav": ""} | files)["a.wav"] == SongText("calm", genre="pop")
-    (warning,) = capsys.readouterr().err.splitlines()
-    assert named in warning
+def test_subtitles_in_several_languages_are_ambiguous_unless_there_are_other_lyrics(read):
+    assert "a.de.vtt, a.en.vtt; keep the sung" in read({"a.wav": "", "a.en.vtt": "one", "a.de.vtt": "eins"})["a.wav"]
+    assert read({"a.lyrics.txt": "one"})["a.wav"] == SongText(lyrics="one")
+
+
+def test_lyrics_of_megabytes_are_refused(read):
+    assert "over the limit of 500,000" in read({"a.wav": "", "a.lyrics.txt": "la la\n" * 100_000})["a.wav"]
 
 
 def test_the_order_of_precedence(read, tmp_path, capsys):
@@ -331,7 +336,7 @@ def test_a_csv_in_an_albums_folder_describes_that_album(read):
 def test_two_csvs_that_disagree_are_ambiguous(read):
     tables = {"songs.csv": "file,key,bpm\na,Am,90\nb,Am,", "songs_old.csv": "file,key,bpm\na,Am,80\nb,A minor,70"}
     songs = read({"a.wav": "", "b.wav": ""} | tables)
-    assert "songs.csv and songs_old.csv disagree about its bpm" in songs["a.wav"]
+    assert "songs.csv, line 2, and songs_old.csv, line 2, disagree about its bpm" in songs["a.wav"]
     assert songs["b.wav"] == SongText(bpm=70, keyscale="A minor")
 
 
@@ -353,17 +358,18 @@ def test_the_work_for_a_csv_grows_with_its_rows_and_not_their_square(read, monke
             "read as keys and not sung: 'caption: fog'",
         ),
         ({"a.txt": "lyrics:\none\nbpm: 92\ntwo"}, SongText(lyrics="one\nbpm: 92\ntwo"), "not sung: 'bpm: 92'"),
-        ({"a.txt": "one\ntwo\nLyrics: Eve"}, SongText(lyrics="one\ntwo\nLyrics: Eve"), "not sung: 'Lyrics: Eve'"),
+        ({"a.txt": "one\ntwo\nLyrics: Eve"}, SongText(lyrics="one\ntwo"), "left out, as credits"),
+        ({"a.txt": "caption: fog\nbpm: 90\nstray words"}, SongText("fog", bpm=90), "left out: 'stray words'"),
         ({"a.txt": "Lyrics: Eve\n\none"}, SongText(lyrics="Eve\n\none"), "'Eve' is sung"),
         ({"a.txt": "Him: hello\nHer: bye"}, SongText(lyrics="Him: hello\nHer: bye"), "not sung: 'Him: hello'"),
-        ({"a.caption.txt": "fog\nTempo: slow"}, SongText("fog\nTempo: slow"), "part of the caption: 'Tempo: slow'"),
-        ({"a.txt": "古筝，慢板，雨声"}, SongText("古筝，慢板，雨声"), "is read as the caption"),
-        ({"a.txt": "drone at 60 bpm"}, SongText("drone at 60 bpm"), "is read as the caption"),
-        ({"a.txt": "go, run, hide", "a.json": {"caption": "fog"}}, SongText("fog", "go, run, hide"), "as the lyrics"),
+        ({"a.txt": "go, run, hide", "a.json": {"caption": "fog"}}, SongText("fog", "go, run, hide"), "as its lyrics"),
         ({"a.txt": "a, b, c", "a.json": {"caption": "fog", "lyrics": "la"}}, SongText("fog", "la"), "is left out"),
         ({"a.caption.txt": "fog", "a.json": {"description": "Out now!"}}, SongText("fog"), "of *.json is left out"),
-        ({"a.json": {"prompt": "one\ntwo\nthree"}}, SongText("one\ntwo\nthree"), "is its caption: 'one', 'two'"),
-        ({"a.txt": "Description: tall\none"}, SongText(lyrics="Description: tall\none"), "is read as lyrics"),
+        (
+            {"a.txt": "Description: tall\none"},
+            SongText(lyrics="Description: tall\none"),
+            "not sung: 'Description: tall'",
+        ),
         ({"l.csv": "file,lyrics\na,words/a.txt"}, SongText(lyrics="words/a.txt"), "not sung: 'words/a.txt'"),
     ],
 )
@@ -425,15 +431,6 @@ def test_json_lines_as_the_dataset_file(read, tmp_path, capsys, name):
     songs = read({"audio/a.wav": "", name: '{"audio": "audio/a.wav", "prompt": "fog"}'}, dataset_json=tmp_path / name)
     assert songs == {"audio/a.wav": SongText("fog")}
     assert not capsys.readouterr().err
-
-
-def test_every_other_file_is_named_with_its_remedy(read, capsys):
-    read(dict.fromkeys(["a.wav", "a.qrc", "a.en.srt", "words", "b.dsf", "a.cue"], ""))
-    assert [line.split(" ")[3:7] for line in capsys.readouterr().err.splitlines()] == [
-        ["a.cue.", "To", "cut", "a"],
-        ["a.en.srt,", "a.qrc,", "words.", "Beside"],
-        ["b.dsf.", "If", "that", "is"],
-    ]
 
 
 def test_an_ordinary_album_gives_no_warning(read, capsys):

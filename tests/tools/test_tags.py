@@ -5,10 +5,11 @@ import pytest
 from acestep_lora.tools.songs.audio import survey
 from acestep_lora.tools.songs.prompts import SongText, song_text
 from acestep_lora.tools.songs.sidecars import read_song_folder
-from helpers import tone, write_audio
+from helpers import tone
+from preparing import ape_tag
 
 av = pytest.importorskip("av")
-CODECS = {".flac": "flac", ".opus": "libopus", ".m4a": "aac", ".mp3": "libmp3lame"}
+CODECS = {".flac": "flac", ".opus": "libopus", ".m4a": "aac", ".mp3": "libmp3lame", ".mka": "libopus"}
 
 
 def write_tagged(path, tags, **options):
@@ -23,11 +24,11 @@ def write_tagged(path, tags, **options):
     return path
 
 
-def write_id3(path, frames):
+def write_id3(path, frames, version=4, is_unsynchronised=False):
     """By hand, since FFmpeg writes no USLT frame. Every size is below 128, so it takes one byte."""
-    body = b"".join(name + len(data).to_bytes(4) + b"\0\0" + data for name, data in frames)
+    body = b"".join(name + len(data).to_bytes(len(name)) + bytes(2 * (version > 2)) + data for name, data in frames)
     audio = write_tagged(path, {}, id3v2_version="0").read_bytes()
-    path.write_bytes(b"ID3\4\0\0" + len(body).to_bytes(4) + body + audio)
+    path.write_bytes(b"ID3" + bytes([version, 0, 0x80 * is_unsynchronised]) + len(body).to_bytes(4) + body + audio)
 
 
 def described(folder):
@@ -47,6 +48,7 @@ def test_id3(tmp_path, capsys):
     [
         ("a.flac", {"LYRICS": "[00:02.00]two\n[00:01.00]one", "BPM": "92", "INITIALKEY": "8A"}, "A minor"),
         ("a.opus", {"UNSYNCEDLYRICS": "eng||one\ntwo", "bpm": "92.00", "InitialKey": "Am"}, "A minor"),
+        ("a.mka", {"LYRICS": "one\ntwo", "BPM": "92"}, ""),
         ("a.m4a", {"lyrics": "one\rtwo", "tmpo": "92"}, ""),
     ],
 )
@@ -63,12 +65,24 @@ def test_tags_rank_between_a_draft_and_any_sidecar(tmp_path, capsys):
     assert "a.flac: *.lrc overrides the lyrics of tags" in capsys.readouterr().err
 
 
-def test_tags_that_cannot_be_used_are_named(tmp_path, capsys):
-    frames = [(b"USLT", b"\3engtranslation\0one"), (b"USLT", b"\3deu\0eins"), (b"TCON", b"\3caf\xe9")]
-    write_id3(tmp_path / "a.mp3", frames)
-    assert described(tmp_path) == SongText(lyrics="eins")
-    err = capsys.readouterr().err
-    assert "that of lyrics-translation-eng is left out" in err and "its tag genre is not Unicode" in err
+def test_itunes_frames_of_three_letters_and_several_genres(tmp_path):
+    write_id3(tmp_path / "a.mp3", [(b"ULT", b"\0eng\0one\rtwo"), (b"TBP", b"\x00104"), (b"TCO", b"\0Ska\0Dub")], 2)
+    assert described(tmp_path) == SongText(lyrics="one\ntwo", bpm=104, genre="Ska, Dub")
+
+
+def test_an_unsynchronised_tag(tmp_path):
+    frame = b"\1eng" + "".encode("utf-16") + b"\0\0" + "één\ntwee".encode("utf-16")
+    write_id3(tmp_path / "a.mp3", [(b"USLT", frame.replace(b"\xff", b"\xff\0"))], is_unsynchronised=True)
+    assert described(tmp_path).lyrics == "één\ntwee"
+
+
+@pytest.mark.parametrize(("words", "code_page"), [("Сани стоят", "cp1251"), ("下雨了", "gbk"), ("café", "cp1252")])
+def test_a_tag_in_a_code_page_is_refused_until_that_is_named_or_a_file_replaces_it(tmp_path, words, code_page):
+    write_id3(tmp_path / "a.mp3", [(b"USLT", b"\0eng\0" + words.encode(code_page))])
+    assert "--encoding" in read_song_folder(tmp_path)[0].problem
+    assert read_song_folder(tmp_path, code_page=code_page)[0].fields == {"lyrics": words}
+    (tmp_path / "a.lyrics.txt").write_text("typed")
+    assert read_song_folder(tmp_path)[0].problem is None
 
 
 def test_a_copy_with_other_tags_is_the_same_audio(tmp_path):
@@ -76,78 +90,25 @@ def test_a_copy_with_other_tags_is_the_same_audio(tmp_path):
     assert first.read_bytes() != second.read_bytes() and survey(first).fingerprint == survey(second).fingerprint
 
 
-def synced_frame(pieces, codec="utf-8", unit=2, content=1):
-    """SYLT's content, from texts and their times."""
-    number = ["latin-1", "utf-16", "utf-16-be", "utf-8"].index(codec)
-    end = b"\0\0" if codec.startswith("utf-16") else b"\0"
-    timed = b"".join(text.encode(codec) + end + time.to_bytes(4) for text, time in pieces)
-    return bytes([number]) + b"eng" + bytes([unit, content]) + "x".encode(codec) + end + timed
-
-
-LINES = [("één", 255), ("twee", 65_000)]
-
-
-@pytest.mark.parametrize("codec", ["latin-1", "utf-16", "utf-16-be", "utf-8"])
-@pytest.mark.parametrize("pieces", [LINES, [("é", 255), ("én", 900), ("\ntw", 65_000), ("ee", 66_000)]])
-def test_synchronised_lyrics_by_line_or_by_syllable(tmp_path, capsys, codec, pieces):
-    write_id3(tmp_path / "a.mp3", [(b"TBPM", b"\x0092"), (b"SYLT", synced_frame(pieces, codec))])
-    (entry,) = read_song_folder(tmp_path)
-    assert entry.fields["lyrics"] == "één\ntwee"
-    assert entry.timed_lyrics == [(0.255, "één"), (65, "twee")]
-    assert not capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("texts", "sung"),
-    [
-        (["go on", "go home\n", "come back", "stay here"], "go on\ngo home\ncome back\nstay here"),
-        (["巷口的灯", "还亮着吗", "\n", "猫在数雨"], "巷口的灯\n还亮着吗\n\n猫在数雨"),
-        (["the ", "ket", "tle ", "sings"], "the kettle sings"),
-    ],
-)
-def test_most_entries_tell_synchronised_lines_from_syllables(tmp_path, texts, sung):
-    pieces = [(text, 1000 * number) for number, text in enumerate(texts, 1)]
-    write_id3(tmp_path / "a.mp3", [(b"SYLT", synced_frame(pieces))])
-    assert described(tmp_path).lyrics == sung
-
-
-def test_lyrics_and_cues_in_tags_that_are_not_read_are_named(tmp_path, capsys):
-    write_tagged(tmp_path / "a.flac", {"CUESHEET": "TRACK 01 AUDIO"})
-    for name, key in (("sung.mp3", b"Lyrics"), ("levelled.mp3", b"MP3GAIN_MINMAX")):
-        with write_tagged(tmp_path / name, {}).open("ab") as file:
-            file.write(b"\3\0\0\0\0\0\0\0" + key + b"\0one" + b"APETAGEX" + bytes(24))
-    read_song_folder(tmp_path)
-    err = capsys.readouterr().err
-    assert "a.flac: its tag CUESHEET is not read" in err
-    assert "sung.mp3: the lyrics in its APE or Lyrics3 tag are not read" in err and "levelled" not in err
-
-
-def test_synchronised_lyrics_in_an_unsynchronised_tag_of_a_wav(tmp_path):
-    frame = synced_frame(LINES, "utf-16")
-    body = (b"SYLT" + len(frame).to_bytes(4) + b"\0\0" + frame).replace(b"\xff", b"\xff\0")
-    tag = b"ID3\3\0\x80" + len(body).to_bytes(4) + body
-    with write_audio(tmp_path / "a.wav").open("ab") as file:
-        file.write(b"id3 " + len(tag).to_bytes(4, "little") + tag)
-    assert described(tmp_path).lyrics == "één\ntwee"
+def synced_frame(*texts):
+    return b"\3eng\2\1\0" + b"".join(text.encode() + b"\0" + (500 * n).to_bytes(4) for n, text in enumerate(texts, 1))
 
 
 def test_plain_lyrics_win_over_synchronised_ones_and_get_their_times(tmp_path):
-    plain = "[Verse]\nÉén,\ntwee!"
-    write_id3(tmp_path / "a.mp3", [(b"USLT", b"\3eng\0" + plain.encode()), (b"SYLT", synced_frame(LINES))])
-    (entry,) = read_song_folder(tmp_path)
-    assert entry.fields["lyrics"] == plain
-    assert entry.timed_lyrics == [(0.255, "[Verse]"), (0.255, "Één,"), (65, "twee!")]
+    synced = (b"SYLT", synced_frame("één", "twee"))
+    write_id3(tmp_path / "a.mp3", [synced])
+    assert read_song_folder(tmp_path)[0].timed_lyrics == [(0.5, "één"), (1, "twee")]
+    write_id3(tmp_path / "a.mp3", [synced, (b"USLT", "\3eng\0[Verse]\nÉén,\ntwee!".encode())])
+    assert read_song_folder(tmp_path)[0].timed_lyrics == [(0.5, "[Verse]"), (0.5, "Één,"), (1, "twee!")]
 
 
-def test_synchronised_chords_are_no_lyrics(tmp_path):
-    write_id3(tmp_path / "a.mp3", [(b"SYLT", synced_frame([("Am", 0)], content=5))])
-    assert described(tmp_path) == SongText()
-
-
-def test_damaged_synchronised_lyrics_are_named(tmp_path, capsys):
-    write_id3(tmp_path / "a.mp3", [(b"SYLT", synced_frame(LINES)[:-3])])
-    assert described(tmp_path) == SongText()
-    assert "a.mp3: its tag SYLT cannot be read" in capsys.readouterr().err
+def test_lyrics_that_cannot_be_read_leave_the_song_out(tmp_path):
+    write_id3(tmp_path / "a.mp3", [(b"SYLT", synced_frame("the ", "ket", "tle ", "sings"))])
+    with write_tagged(tmp_path / "b.mp3", {}).open("ab") as file:
+        file.write(ape_tag(b"Lyrics", b"one"))
+    karaoke, ape = read_song_folder(tmp_path)
+    assert "times single syllables" in karaoke.problem
+    assert "in an APE tag" in ape.problem
 
 
 def write_flac_comments(path, comments):
@@ -169,4 +130,4 @@ def write_flac_comments(path, comments):
 def test_repeated_comments_are_told_from_a_semicolon_in_the_lyrics(tmp_path, capsys, comments, lyrics, is_named):
     write_flac_comments(tmp_path / "a.flac", comments)
     assert described(tmp_path).lyrics == lyrics
-    assert ("two values for lyrics; that of a later" in capsys.readouterr().err) == is_named
+    assert ("tags overrides the lyrics of tags" in capsys.readouterr().err) == is_named

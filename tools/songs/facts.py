@@ -10,7 +10,7 @@ from ...files import load_pickle
 from ...song_files import UNFINISHED_PREPARE, Song, check_songs, doubts_about, listed_songs, one_line, tensor_files_in
 from .overview import SHOWN_FIELDS, Learned, aligned, flags, table
 from .prompts import SongText, read_values
-from .stored import STORED, latents_fingerprint, stored_metadata
+from .stored import STORED, latents_fingerprint, part_of, stored_metadata
 
 UNFINISHED = "`prepare` has not finished this folder, so training refuses it; run `prepare` again"
 EDITING_NOTE = "Captions and lyrics are encoded in the tensors. After editing one, run `prepare` again."
@@ -27,10 +27,7 @@ def learned_from(song: Song) -> Learned:
         language=one_line(metadata.get("language")) or "unknown",
         **values,
     )
-    made = metadata.get("prepared")
-    recorded = made.get("sources") if isinstance(made, dict) else None
-    if not isinstance(recorded, dict):
-        recorded = dict.fromkeys(SHOWN_FIELDS, STORED)
+    recorded = part_of(part_of(metadata, "prepared"), "sources") or dict.fromkeys(SHOWN_FIELDS, STORED)
     sources = {str(name): str(source) for name, source in recorded.items()}
     return Learned(song.title, song.frames / FRAMES_PER_SECOND, text, sources, latents_fingerprint(song.path))
 
@@ -58,7 +55,7 @@ def song_facts(song: Song, learned: Learned, sizes: StoredSizes) -> dict[str, An
         "condition_rows": song.rows,
         "padded_rows": sizes.rows - song.rows,
         "caption": song.caption,
-        "lyric_lines": learned.lyric_lines,
+        "lyric_lines": len(learned.sung_lines),
         "first_words": learned.first_words,
         "bpm": learned.text.bpm,
         "keyscale": learned.text.keyscale,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...console import listing
 from .prompts import INSTRUMENTAL
-from .stamps import STAMPED_MARK, TIME, TTML_START, Line, read_ttml, timed_lines, without_stamps
+from .stamps import LRC_STAMP, STAMPED_MARK, TIME, TTML_START, Line, read_ttml, timed_lines, without_stamps
 
 TRANSCRIBER_HEADER = re.compile(r"# *Languages? *\n([^#]*)# *Lyrics?\b", re.IGNORECASE)
 HTML_BREAK = re.compile(r"(?:<br ?/?>|</p>|</div>)\n?", re.IGNORECASE)
@@ -41,7 +41,7 @@ BETWEEN_ROLES = re.compile(r"(?:[\s/／&+,、]|\(s\)|\b(?:and|und|et|y|и|by)\b)
 CREDITED_BY = re.compile(r"(.{1,40}) by (.+)")
 CHORD = r"[A-G][#b]?(?:m|maj|min|dim|aug|sus|add)?\d{0,2}(?:/[A-G][#b]?)?"
 DOUBTFUL = re.compile(
-    r"^(?:[^\s:：\[]{1,20} ?){1,4}?[:：](?!\d)"  # a label
+    r"^[^\s:：\[]{1,20}(?: [^\sa-z:：][^\s:：]{0,19}){0,3} ?[:：](?!\d)"  # a label, such as a singer's name
     rf"|(?i:^\W*(?:{ROLE}|{EVERYDAY_ROLE})(?: and \w+)? by )[A-Z]|^(?:{ROLE})[ /／]"
     r"|[©℗]|(?i:\(c\) ?\d{4}|https?:|\w\.(?:com|net|org|txt|lrc)\b|\d ?bpm\b|you might also like|\d contributors?)"
     r"|Embed$|</\w|^[{#]|^\*\*|^```|\[/\w|\\n|^\w+ ?= ?\S"  # markup and settings
@@ -67,6 +67,10 @@ def without_markup(text: str) -> str:
     return HTML_ENTITY.sub(lambda entity: html.unescape(entity[0]).replace("\N{NO-BREAK SPACE}", " "), text)
 
 
+def site_headers_in(lines: list[Line]) -> set[int]:
+    return {place for place, line in enumerate(lines) if SITE_HEADER.fullmatch(line.words)}
+
+
 def roles_in(words: str, form: re.Pattern[str]) -> list[str]:
     """Those of a line such as `Words and music: Anna Berg`, if its whole label is roles and a name follows."""
     match = form.fullmatch(words.strip())
@@ -80,17 +84,21 @@ def roles_in(words: str, form: re.Pattern[str]) -> list[str]:
     return roles if is_a_name and has_only_roles else []
 
 
+def has_a_plain_role(roles: list[str]) -> bool:
+    return any(re.fullmatch(ROLE, role) for role in roles)
+
+
 def credits_in(lines: list[Line]) -> set[int]:
     """Their places. A credit under an everyday word counts only outside the singing, or next to another credit."""
     sung = {place: line.words for place, line in enumerate(lines) if line.is_sung}
     labelled = {place: roles for place, words in sung.items() if (roles := roles_in(words, LABELLED))}
-    found = {place for place, roles in labelled.items() if any(re.fullmatch(ROLE, role) for role in roles)}
+    found = {place for place, roles in labelled.items() if has_a_plain_role(roles)}
     for order in (list(sung), list(sung)[::-1]):
         follows_a_credit = False
         for place in order:
             if place in labelled and (follows_a_credit or place == order[0]):
                 found.add(place)
-            if follows_a_credit and roles_in(sung[place], CREDITED_BY):
+            if follows_a_credit and has_a_plain_role(roles_in(sung[place], CREDITED_BY)):
                 found.add(place)
             follows_a_credit = place in found
     return found
@@ -121,10 +129,11 @@ def translation_in(lines: list[Line]) -> set[int]:
     return {place for group in doubled for place in group[1:]}
 
 
-def doubtful_lines(lines: list[Line]) -> list[str]:
+def doubtful_lines(lines: list[Line], is_lrc: bool) -> list[str]:
     sung = [line.words.strip() for line in lines if line.is_sung]
     titles = [words for words in sung[:1] if re.search(r" [-–] \w", words)]
-    at_once = [lines[place].words for group in sharing_a_time(lines) for place in group[1:]]
+    # A cue of subtitles often has two lines, where LRC gives each line a time of its own.
+    at_once = [lines[place].words for group in sharing_a_time(lines) for place in group[1:]] if is_lrc else []
     return [*titles, *filter(DOUBTFUL.search, sung), *at_once]
 
 
@@ -160,14 +169,10 @@ def read_lyrics(text: str, is_from_a_player: bool = False) -> Lyrics:
         words = ""
 
     remarks = [f"left out, as credits, a header or a translation: {quoted(left_out)}"] if left_out else []
-    if doubted := doubtful_lines(lines):
+    if doubted := doubtful_lines(lines, is_lrc=LRC_STAMP.search(page) is not None):
         remarks.append(f"kept, but perhaps not sung: {quoted(doubted)}. Delete such lines, or put them in [brackets]")
     language = next((headers[key] for key in ("la", "lang", "language") if key in headers), language)
     return Lyrics(words, language, timed_lines(lines), remarks)
-
-
-def site_headers_in(lines: list[Line]) -> set[int]:
-    return {place for place, line in enumerate(lines) if SITE_HEADER.fullmatch(line.words)}
 
 
 def letters_of(line: Line) -> str:

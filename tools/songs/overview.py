@@ -10,8 +10,7 @@ from .prompts import INSTRUMENTAL, SongText
 from .stamps import Line
 
 SHOWN_FIELDS = {"caption": "caption", "lyrics": "lyrics", "bpm": "bpm", "keyscale": "key", "language": "language"}
-FIRST_WORDS_COLUMNS = 28
-LYRICS_MARK = re.compile(r"^\[(?:verse|chorus)[^\]\n]*\]$", re.IGNORECASE | re.MULTILINE)
+FIRST_WORDS_LETTERS = 28
 VOICE = r"(?:vocals?|vocalists?|voices?|singers?|singing|sings|sung|rapper|rapping|rapped|lyrics)"
 SPEAKS_OF_VOCALS = re.compile(rf"\b{VOICE}\b|人声|[男女]声|ボーカル|보컬|вокал", re.IGNORECASE)
 MEANS_NO_WORDS = re.compile(
@@ -40,16 +39,9 @@ class Learned:
         return [line.strip() for line in self.text.lyrics.splitlines() if Line(line).is_sung]
 
     @property
-    def lyric_lines(self) -> int:
-        return len(self.sung_lines)
-
-    @property
     def first_words(self) -> str:
         words = " ".join(" / ".join(self.sung_lines).split())
-        shown = words[:FIRST_WORDS_COLUMNS]
-        while columns_wide(shown) > FIRST_WORDS_COLUMNS:
-            shown = shown[:-1]
-        return shown if shown == words else shown.rstrip(" /") + "..."
+        return words if len(words) <= FIRST_WORDS_LETTERS else words[:FIRST_WORDS_LETTERS].rstrip(" /") + "..."
 
 
 def columns_wide(text: str) -> int:
@@ -82,7 +74,7 @@ def provenance(sources: dict[str, str]) -> str:
 def table(songs: list[Learned]) -> list[str]:
     def row(song: Learned) -> dict[str, object]:
         minutes, seconds = divmod(round(song.seconds), 60)
-        lines = f"{song.lyric_lines} line{'' if song.lyric_lines == 1 else 's'}"
+        lines = "1 line" if len(song.sung_lines) == 1 else f"{len(song.sung_lines)} lines"
         return {
             "song": song.name,
             "length": f"{minutes}:{seconds:02}",
@@ -112,32 +104,23 @@ def in_full(song: Learned) -> list[str]:
     ]
 
 
-def caption_flag(song: Learned) -> str | None:
+def flag_of(song: Learned) -> str | None:
     text = song.text
-    if text.custom_tag and text.tag_position == "replace":
-        return None
-    if text.caption in ("", text.custom_tag):
+    if text.caption in ("", text.custom_tag) and text.tag_position != "replace":
         return "it has no caption; write one in a .caption.txt file beside the song"
-    if mark := LYRICS_MARK.search(text.caption):
-        return f"its caption has a line {mark[0]!r}, as lyrics do; if they are, put them in a .lyrics.txt file"
     vocals = SPEAKS_OF_VOCALS.search(MEANS_NO_WORDS.sub("", song.caption))
-    if vocals and not song.lyric_lines:
+    if vocals and not song.sung_lines:
         return (
             f"its caption says {vocals[0]!r}, but it has no lyrics, so singing would be learned as instrumental; "
             "write them in a .lyrics.txt file beside the song, or draft them with `describe --lyrics`"
         )
-    return None
-
-
-def lyrics_flag(song: Learned) -> str | None:
-    """A stand-in such as `TBD`, or `no` in any language, is one short word."""
-    if re.fullmatch(r"\w{1,10}", song.text.lyrics):
-        return f"its whole lyrics are {song.text.lyrics!r}; if nothing is sung, write [Instrumental]"
+    if re.fullmatch(r"\w{1,10}", text.lyrics):  # a stand-in such as `TBD`, or `no` in any language
+        return f"its whole lyrics are {text.lyrics!r}; if nothing is sung, write [Instrumental]"
     return None
 
 
 def flags(songs: list[Learned]) -> list[str]:
-    found = [f"{inline(song.name)}: {flag}" for song in songs if (flag := caption_flag(song) or lyrics_flag(song))]
+    found = [f"{inline(song.name)}: {flag}" for song in songs if (flag := flag_of(song))]
     names_of = defaultdict(list)
     for song in songs:
         names_of[song.fingerprint].append(song.name)

@@ -126,7 +126,9 @@ class Plan:
         listed = self.folder.listed
         settings = Settings(hints=not listed or bool(listed & self.folder.hinted))
         settings.model = self.sources[-1].settings.model if self.sources else settings.model
-        new = SongSource(self.root, settings, usual_trigger=usual_trigger(self.folder, listed))
+        usual = usual_trigger(self.folder, listed)
+        has_its_own = self.options.trigger not in (None, usual.get("custom_tag"))
+        new = SongSource(self.root, settings, usual_trigger={} if has_its_own else usual)
         self.sources.append(around.twin_at(self.root) if around else new)
         return self.sources[-1]
 

@@ -1,6 +1,7 @@
 """A song's description, as people write it and as generation words it for the text encoder."""
 
 import dataclasses
+import functools
 import math
 import re
 import unicodedata
@@ -95,15 +96,9 @@ def read_time_signature(text: str) -> str:
     return match[1]
 
 
-def read_tag_position(text: str) -> str:
-    if text.lower() not in TAG_POSITIONS:
-        raise ValueError(f"the choices are {', '.join(TAG_POSITIONS)}")
-    return text.lower()
-
-
-def read_prompt_override(text: str) -> str:
-    if text.lower() not in ("caption", "genre"):
-        raise ValueError("the choices are caption, genre")
+def read_choice(choices: tuple[str, ...], text: str) -> str:
+    if text.lower() not in choices:
+        raise ValueError(f"the choices are {', '.join(choices)}")
     return text.lower()
 
 
@@ -125,8 +120,8 @@ READERS: dict[str, Callable[[str], Any]] = {
     "keyscale": read_key,
     "timesignature": read_time_signature,
     "language": read_language,
-    "tag_position": read_tag_position,
-    "prompt_override": read_prompt_override,
+    "tag_position": functools.partial(read_choice, TAG_POSITIONS),
+    "prompt_override": functools.partial(read_choice, ("caption", "genre")),
     "repeat": read_repeat,
     "is_instrumental": read_yes_or_no,
 }

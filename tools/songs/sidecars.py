@@ -16,7 +16,7 @@ from ...song_files import AUDIO_SUFFIXES, plain_name
 from .forms import is_one_paragraph, read_form, read_keyed
 from .lists import DatasetFile, apply_tables, is_table
 from .lyrics import quoted
-from .record import DRAFT, TAGS, Entry, Fields, Notes, Origin, folded, known_fields
+from .record import DRAFT, TAGS, Entry, Fields, Notes, Origin, folded, known_fields, meaning, tidied
 from .song_folder import FolderFiles, files_in, in_lyrics_folders, name_unread
 from .tags import take_tags
 from .typed_text import read_typed, read_typed_json
@@ -133,7 +133,7 @@ class SongReader:
             if self.neighbours[path.parent].beside(entry.path, ".lyrics"):  # SimpleTuner's layout
                 field = "caption"
             elif is_one_paragraph(text):
-                return {PARAGRAPH: words for words in known_fields([("caption", text)], origin).values()}
+                return {PARAGRAPH: tidied("caption", text)} if meaning("caption", text) else {}
         return read_form(text, field, origin, may_have_keys=suffix == ".txt")
 
 

@@ -101,8 +101,14 @@ def innermost(sources: list[SongSource], path: Path) -> SongSource | None:
     return max(around, key=lambda source: len(source.path.parts), default=None)
 
 
-def home_of(source: SongSource, root: Path, found: dict[Path, str]) -> Path | None:
-    """The folder in which the source's songs were found, if they are at least half of its own, or of those there."""
+def lies_in(source: SongSource, found: dict[Path, str]) -> bool:
+    """Whether it shares at least half of its songs with these files, or half of them with it."""
+    shared = source.audio.intersection(found.values())
+    return bool(shared) and 2 * len(shared) >= min(len(source.audio), len(found))
+
+
+def home_of(source: SongSource, root: Path, found: dict[Path, str]) -> Path:
+    """The folder that would hold the source's songs as it did before, going by those that were found."""
     names = {song.audio: song.name for song in source.songs}
     homes: Counter[Path] = Counter()
     for path, audio in found.items():
@@ -110,30 +116,27 @@ def home_of(source: SongSource, root: Path, found: dict[Path, str]) -> Path | No
             depth = len(PurePosixPath(names[audio]).parts)
             home = path.parents[min(depth, len(path.parents)) - 1]
             homes[home if home.is_relative_to(root) or home / names[audio] == path else root] += 1
-    if not homes:
-        return None
-    home = root if root in homes else homes.most_common(1)[0][0]
-    songs_there = sum(path.is_relative_to(home) for path in found)
-    return home if 2 * homes.total() >= min(len(names), songs_there) else None
+    return root if root in homes else homes.most_common(1)[0][0]
 
 
 def follow_moves(sources: list[SongSource], root: Path, audio_in: Callable[[Path], dict[Path, str]]) -> None:
     """Finds the sources that were moved or copied to `root`. `audio_in` gives the fingerprints in a folder."""
-
-    def has_left(source: SongSource) -> bool:
-        return source.audio.isdisjoint(audio_in(source.path).values())
-
+    found = audio_in(root)
     for source in list(sources):
         if os.path.realpath(source.path) == os.path.realpath(root):
             source.move_to(root)
-        home = home_of(source, root, audio_in(root))
-        if not home or (home.is_relative_to(source.path) and not has_left(source)):
+        if source.audio.isdisjoint(found.values()):
+            continue
+        home = home_of(source, root, found)
+        if home == source.path or not lies_in(source, audio_in(home)):
             continue
         occupant = next((other for other in sources if other.path == home), None)
-        if has_left(source) and (not occupant or has_left(occupant)):
+        if occupant and lies_in(occupant, audio_in(home)):
+            continue
+        if not lies_in(source, audio_in(source.path)):
             if occupant:  # two albums have traded names, or the other is still to be found
                 occupant.path = source.path
             source.move_to(home)
-        elif not occupant:
+        elif not occupant and not home.is_relative_to(source.path):
             sources.append(source.twin_at(source.path))
             sources[-1].move_to(home)
