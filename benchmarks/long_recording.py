@@ -59,7 +59,7 @@ def compare(work: Path, lengths: list[int]) -> None:
     for minutes in lengths:
         songs = work / f"{minutes}-minutes"
         write_recording(songs / "set.flac", minutes)
-        command = ["--prepare", songs, "--split", 240, "--caption", "noise", "--device", "cpu"]
+        command = ["--prepare", songs, "--split", 240, "--caption", "noise", "--instrumental", "--device", "cpu"]
         command += ["--tensor-dir", work / f"{minutes}-tensors", "--checkpoint-dir", work]
         _, _, dry_peak = in_a_process(*command, "--dry-run")
         output, _, peak = in_a_process(*command)

@@ -40,6 +40,7 @@ CASES = {
     "LRC credits": Case("a.lrc", "", "[00:01.00]Music: Eve\n"),
     "subtitles": Case("a.srt", "", "1\n00:00:01,000 --> 00:00:02,000\nla\n\n"),
     "a site's text": Case("a.lyrics.txt", "1 Contributor", "See 1 Lyrics ", "Embed"),
+    "sections": Case("a.txt", "", "# Lyrics\nla\n"),
     "digits": Case("a.lyrics.txt", "", "1"),
     "chords": Case("a.lyrics.txt", "", "Am ", "x"),
     "CSV rows": Case("l.csv", "file,bpm\n", "a.wav,90\n"),

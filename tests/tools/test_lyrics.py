@@ -63,7 +63,7 @@ TTML = """<tt xmlns="http://www.w3.org/ns/ttml" xmlns:ttm="http://www.w3.org/ns/
         ("[ti:Unsynced]\n[ar:Me]\none", "one"),
         ("[Verse] (0:15)\none\n[Chorus] 0:40-1:05\ntwo", "[Verse]\none\n[Chorus]\ntwo"),
         (
-            "[00:01.00]v1: one\n[00:01.00]v2: two\n[00:04.00]女：three\n[00:06.00]Jo: <00:06.00>four",
+            "[00:01.00]v1: one\n[00:02.00]v2: two\n[00:04.00]女：three\n[00:06.00]Jo: <00:06.00>four",
             "one\ntwo\nthree\nfour",
         ),
         ("[00:00.00]one\n[00:00.00]two\n[00:00.00]three", "one\ntwo\nthree"),

@@ -44,7 +44,7 @@ DOUBTFUL = re.compile(
     r"^[^\s:：\[]{1,20}(?: [^\sa-z:：][^\s:：]{0,19}){0,3} ?[:：](?!\d)"  # a label, such as a singer's name
     rf"|(?i:^\W*(?:{ROLE}|{EVERYDAY_ROLE})(?: and \w+)? by )[A-Z]|^(?:{ROLE})[ /／]"
     r"|[©℗]|(?i:\(c\) ?\d{4}|https?:|\w\.(?:com|net|org|txt|lrc)\b|\d ?bpm\b|you might also like|\d contributors?)"
-    r"|Embed$|</\w|^[{#]|^\*\*|^```|\[/\w|\\n|^\w+ ?= ?\S"  # markup and settings
+    r"|Embed$|</\w|^\{|^#+ |^\*\*|^```|\[/\w|\\n|^\w+ ?= ?\S"  # markup and settings
     r"|(?i:^\W?(?:repeat )?(?:intro|verse|chorus|bridge|outro)[ \dx()]*$)"
     rf"|[\[(<]{TIME}[\])>]|->|^{CHORD}(?:[ |]+{CHORD})+$|\[{CHORD}\]\w"
 )

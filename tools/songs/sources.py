@@ -102,9 +102,8 @@ def innermost(sources: list[SongSource], path: Path) -> SongSource | None:
 
 
 def lies_in(source: SongSource, found: dict[Path, str]) -> bool:
-    """Whether it shares at least half of its songs with these files, or half of them with it."""
-    shared = source.audio.intersection(found.values())
-    return bool(shared) and 2 * len(shared) >= min(len(source.audio), len(found))
+    """Whether these files hold the audio of at least half of its songs."""
+    return 2 * len(source.audio.intersection(found.values())) >= max(1, len(source.audio))
 
 
 def home_of(source: SongSource, root: Path, found: dict[Path, str]) -> Path:
