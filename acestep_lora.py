@@ -475,6 +475,8 @@ def validate_if_due(run: Run) -> None:
     run.base_losses = base
     ours = {hinted: validation_losses(run, hinted, adapted=True) for hinted in (False, True)}
     if not all(math.isfinite(one.loss) for losses in (*ours.values(), *base.values()) for one in losses):
+        if is_complete(run) and not progress.best_step and all(math.isfinite(one.loss) for one in base[False]):
+            raise RunError(f"training diverged: no validation of the adapter was finite. {overflow_advice(run)}")
         progress.validated_step = progress.step
         warn(f"the validation at step {progress.step} is not finite. {overflow_advice(run)}")
         return

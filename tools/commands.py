@@ -31,10 +31,11 @@ def run_tool(name: str, arguments: list[str]) -> int:
 
 
 def run_line(arguments: list[str], signals: Signals) -> int:
-    # A line written for another trainer may mean two of ours: one that prepares and one that trains.
-    for line in command_lines(arguments, OVERVIEW):
-        names_a_command = line and not line[0].startswith("-")
-        status = run_tool(line[0], line[1:]) if names_a_command else run_training(line, signals)
-        if status:
-            return status
-    return 0
+    lines = command_lines(arguments, OVERVIEW)
+    if len(lines) > 1:
+        from .album import run_stages
+
+        return run_stages(lines, arguments, signals)
+    (line,) = lines
+    names_a_command = line and not line[0].startswith("-")
+    return run_tool(line[0], line[1:]) if names_a_command else run_training(line, signals)

@@ -100,8 +100,16 @@ class Reading:
             self.locks.close()
 
 
+def require_extras(config: TrainConfig) -> None:
+    if config.sample_every or config.sample_prompts:
+        require_extra("audio", ["diffusers", "av"], "making previews")
+    if config.tensorboard:
+        require_extra("tensorboard", ["tensorboard"], "--tensorboard")
+
+
 def listeners_for(config: TrainConfig, evaluating: Evaluating) -> list[Listener]:
     """Is called before the model loads, so that previews can check their input and use the empty device."""
+    require_extras(config)
     device = torch.device(config.device)
     listeners: list[Listener] = [
         Reading(config),
@@ -109,11 +117,9 @@ def listeners_for(config: TrainConfig, evaluating: Evaluating) -> list[Listener]
         harmless(PeakMemory(device), "measuring the memory"),
     ]
     if config.sample_every:
-        require_extra("audio", ["diffusers", "av"], "making previews")
         previews = Previews(config, device)
         listeners.append(harmless(lambda event: previews.listen(event, evaluating), "a preview"))
     if config.tensorboard:
-        require_extra("tensorboard", ["tensorboard"], "--tensorboard")
         listeners.append(harmless(TensorBoard(config), "writing to TensorBoard"))
     return [
         *listeners,

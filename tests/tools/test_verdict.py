@@ -194,3 +194,9 @@ def test_a_failed_run_shows_the_failure_first_and_gives_no_advice(configure, fit
 
     fit(resume_from="latest", **settings)
     assert told()["verdict"].startswith("Better")
+
+
+def test_an_adapter_whose_every_validation_overflows_is_not_handed_over(configure, tmp_path):
+    with pytest.raises(RunError, match="no validation of the adapter was finite"):
+        train(configure(lr=1e30, max_steps=1, val_every=1))
+    assert not (tmp_path / "run/final").exists() and not (tmp_path / "run/export").exists()
