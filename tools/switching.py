@@ -167,7 +167,7 @@ THEIR_NAMES = [
 def their_parser(epilog: str) -> Parser:
     parser = training_parser()
     parser.epilog = epilog
-    parser.usage = "%(prog)s (--audio-dir DIR [--describe] | --tensor-dir DIR) [flags]\n       %(prog)s COMMAND [flags]"
+    parser.usage = "%(prog)s (--audio-dir DIR | --tensor-dir DIR) [flags]\n       %(prog)s COMMAND [flags]"
     for name in dict.fromkeys(THEIR_NAMES):
         parser.add_argument(flag(name), nargs="*", metavar="", help=HELP.get(name, argparse.SUPPRESS))
         parser.add_argument(flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)

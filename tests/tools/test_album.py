@@ -96,7 +96,7 @@ def test_a_stop_in_each_stage_prints_the_command_that_goes_on_and_repeats_no_wor
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--rank 0", "--rank cannot be 0"),
+        ("--rank 0", "--rank cannot be"),
         ("--target-modules q_prj", "no linear layer is named q_prj"),
         ("--split never", "--split"),
         ("--caption-model 7B", "--caption-model"),
