@@ -94,6 +94,11 @@ def groups_of_one_shape(data: Dataset, config: TrainConfig) -> list[tuple[Stream
     return [(stream, songs) for (stream, _), songs in groups.items()]
 
 
+def safe_for_cudnn(rows: int) -> int:
+    """Under a mask, 64 keys beyond a multiple of 128 can give NaN gradients on Hopper (pytorch issue 196678)."""
+    return rows + 16 if rows % 128 == 64 else rows
+
+
 def padded_sizes(data: Dataset, config: TrainConfig) -> PaddedRows:
     """Where such passes do differ, their conditions are padded to one of three sizes."""
     padded: PaddedRows = {}
@@ -101,7 +106,7 @@ def padded_sizes(data: Dataset, config: TrainConfig) -> PaddedRows:
         counts = {song: row_counts(song, stream, config) for song in songs}
         all_counts = set().union(*counts.values())
         largest = 64 * math.ceil(max(all_counts) / 64)  # so that a quarter is still a multiple of 16, as kernels like
-        sizes = (largest // 4, largest // 2, largest)
+        sizes = [safe_for_cudnn(size) for size in (largest // 4, largest // 2, largest)]
         if len(all_counts) > 1:
             padded |= {(stream, song): min(size for size in sizes if size >= max(counts[song])) for song in songs}
     return padded

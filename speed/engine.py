@@ -96,11 +96,13 @@ class FastEngine(Engine):
         config, data, runner = run.config, run.data, self.runner
         song, heaviest = batches.heaviest_batch(data)
         draws = data.examples(song, 2, Stream.VALIDATE, 0, 0, config.hint_ratio)  # none of which drops its condition
-        first, second = (dataclasses.replace(example, stream=Stream.TRAIN) for example in draws)
+        stream = Stream.TRAIN if song in data.repeats else Stream.PRESERVE  # or a graph would serve no later pass
+        first, second = (dataclasses.replace(example, stream=stream) for example in draws)
 
         def results_of_each_kind_of_pass() -> list[Tensor]:
             # The second batch differs in all its values, which shows whether a replay reads them.
-            other = dataclasses.replace(second, share=0.5, condition=None if config.cfg_ratio else second.condition)
+            is_dropped = config.cfg_ratio and stream is Stream.TRAIN
+            other = dataclasses.replace(second, share=0.5, condition=None if is_dropped else second.condition)
             trained = [[first] * heaviest.songs, [other] * heaviest.songs]
             if data.preserved:
                 trained.append(data.examples(max(data.preserved, key=data.frames_used), 1, Stream.PRESERVE, 0, 0, 0))

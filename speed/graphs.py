@@ -30,6 +30,11 @@ def graphs_apply(config: TrainConfig, device: torch.device, decoder: nn.Module, 
     return not present and config.cuda_graphs is not False
 
 
+def needs_warm_up() -> bool:
+    """On ROCm, MIOpen searches for a kernel when it first meets a shape, which it cannot do during a capture."""
+    return bool(torch.version.hip)
+
+
 class Graph(NamedTuple):
     captured: Any
     inputs: Batch
@@ -46,6 +51,7 @@ class Graphs:
     def __init__(self) -> None:
         self.most = 0  # as many as the plan has memory for; further shapes run plainly
         self.by_shape: dict[object, Graph] = {}
+        self.warmed_up: set[object] = set()
 
     def start(self, most: int, rehearse: Callable[[], list[Tensor]]) -> None:
         """Turns the graphs on, if the rehearsal gives the same results with them as without."""
@@ -106,7 +112,9 @@ class Graphs:
     def run(self, one_pass: Callable[[Run, Batch], Tensor], run: Run, batch: Batch) -> Tensor:
         """The same as one_pass(run, batch)."""
         key = (one_pass, batch.is_preserved, *(tensor.shape for tensor in tensors_of(batch)))
-        if key not in self.by_shape and len(self.by_shape) < self.most:
+        if needs_warm_up() and key not in self.warmed_up:
+            self.warmed_up.add(key)
+        elif key not in self.by_shape and len(self.by_shape) < self.most:
             try:
                 captured, result = self.capture(lambda: one_pass(run, batch))
                 self.by_shape[key] = Graph(captured, batch, result)

@@ -77,13 +77,20 @@ def free_in_cgroup(folder: Path, is_version_1: bool) -> int:
     return limit - used + sum(map(int, caches))
 
 
+def has_safe_cudnn() -> bool:
+    try:
+        return (torch.backends.cudnn.version() or 0) > LAST_UNSAFE_CUDNN
+    except RuntimeError:  # if any visible card is too old for this cuDNN, even one that the run does not use
+        return False
+
+
 @contextlib.contextmanager
 def use_device(device: torch.device) -> Iterator[None]:
     """Selects the device for the run. On CUDA it also caps the allocator, or Windows spills into system memory."""
     with contextlib.ExitStack() as undo:
         if device.type in ("cuda", "xpu"):
             undo.enter_context(torch.get_device_module(device).device(device))
-        if device.type == "cuda" and (torch.backends.cudnn.version() or 0) <= LAST_UNSAFE_CUDNN:
+        if device.type == "cuda" and not has_safe_cudnn():
             undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
             torch.backends.cuda.enable_cudnn_sdp(False)
         if device.type == "cuda" and has_own_memory(device):

@@ -197,7 +197,7 @@ def passes_trial(name: str, kind: type[Attend], device: torch.device, dtype: tor
                 distance = relative_distance(actual, output_and_gradients(Attend(reach), arguments))
             if not distance < ROUNDING:
                 raise RuntimeError(f"its result is {distance:.0%} off")
-    except RuntimeError as error:
+    except (RuntimeError, AttributeError) as error:  # the second, if torch has moved a private name
         warn(f"{name} attention does not work here ({first_line(error)}); going on without it")
         return False
     return True
@@ -218,8 +218,8 @@ def best_attention(device: torch.device, dtype: torch.dtype, head_dim: int) -> I
     }
     order = [backend for backend, is_on in switched_on.items() if is_on]
     if cuda.cudnn_sdp_enabled() and not torch.version.hip:
-        # By itself, torch prefers cuDNN from Hopper on, and before that never reaches it, even where flash is missing.
-        place = 1 if major < 9 and SDPBackend.FLASH_ATTENTION in order else 0
+        # torch prefers cuDNN at capabilities 9 and 10. Elsewhere it never reaches it, even where flash is missing.
+        place = 1 if major not in (9, 10) and SDPBackend.FLASH_ATTENTION in order else 0
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             if passes_trial("cuDNN's", BlockedAttend, device, dtype, head_dim):
                 order.insert(place, SDPBackend.CUDNN_ATTENTION)

@@ -12,6 +12,7 @@ from ..decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, Decoder, ModelConfig
 from ..injection import layer_number, linear_shapes, lokr_structure
 from ..settings import CPU, DTYPES, OPTIMIZER_BYTES, InputError, TrainConfig, say, shape_of, size_text
 from .batches import BatchSize, heaviest_batch
+from .graphs import needs_warm_up
 from .hardware import free_memory, has_own_memory
 from .loading import LAYER_MATRIX
 
@@ -44,6 +45,7 @@ class MemoryEstimate:
     shapes: int = 1  # a count: the graphs that it would take to replay every pass
     graph: int = 0  # one graph, with its inputs
     between_passes: int = 0  # validation and previews, which cannot use the graphs' pool
+    warms_up: bool = False  # whether each shape runs plainly once, beside that pool
 
     def frozen(self, plan: Plan) -> int:
         return self.weights - self.layer_weights * max(0, plan.offloaded - 2)
@@ -52,7 +54,7 @@ class MemoryEstimate:
         # Two layers more are for the one being recomputed and for the gradients that flow through it.
         one_pass = (self.layers - plan.recomputed + 2) * self.layer_kept + plan.recomputed * self.layer_input
         replayed = one_pass + plan.graphs * self.graph if plan.graphs else 0
-        plain = one_pass if plan.graphs < self.shapes else 0
+        plain = one_pass if plan.graphs < self.shapes or self.warms_up else 0
         return self.adapter + replayed + max(plain, self.between_passes)
 
     def fits(self, plan: Plan, free: int) -> bool:
@@ -75,6 +77,21 @@ def layer_values(sizes: ModelConfig, tokens: int, rows: int, songs: int, device:
     if device.type == "mps":
         kept_keys = tokens + 3 * sizes.sliding_window + 2 * rows
     return values + in_blocks * sizes.num_attention_heads * kept_keys
+
+
+def plain_layer_bytes(sizes: ModelConfig, batch: BatchSize, device: torch.device, dtype: torch.dtype) -> int:
+    """What a frozen layer keeps without the fast kernels."""
+    tokens = batch.tokens(sizes)
+    length = tokens // batch.songs
+    queries = sizes.num_attention_heads * sizes.head_dim
+    keys = sizes.num_key_value_heads * sizes.head_dim
+    # Each norm keeps its input in fp32, and MPS keeps the attention weights.
+    in_fp32 = tokens * (3 * sizes.hidden_size + 2 * queries + keys) + batch.rows * keys
+    if device.type == "mps":
+        in_fp32 += tokens * sizes.num_attention_heads * (length + batch.rows)
+    # Keys and values are repeated for each query head, and every second layer keeps a mask of all pairs of tokens.
+    values = tokens * (3 * sizes.intermediate_size + 6 * queries) + batch.rows * 2 * queries + length**2 // 2
+    return in_fp32 * 4 + values * dtype.itemsize
 
 
 def parameter_count(outputs: int, inputs: int, config: TrainConfig) -> int:
@@ -129,7 +146,10 @@ def training_estimate(
     parameters = sum(count(*shape_of_layer[name]) for name in targets)
     kept_values = sum(adapter_values(name, shape_of_layer[name], tokens, batch.rows, config) for name in targets)
     adapted_layers = len(set(map(layer_number, targets)))
-    layer_kept = estimate.layer_kept + (kept_values + parameters) * dtype.itemsize // adapted_layers
+    frozen_kept = estimate.layer_kept
+    if not config.fast_kernels:
+        frozen_kept = plain_layer_bytes(decoder.config, batch, device, dtype)
+    layer_kept = frozen_kept + (kept_values + parameters) * dtype.itemsize // adapted_layers
     stream_bytes = 2 if dtype == torch.bfloat16 else 4
     copies = 3 if config.ema_decay else 2
     batch_values = batch.frames * 4 * LATENT_CHANNELS + batch.rows * decoder.config.condition_width
@@ -141,6 +161,7 @@ def training_estimate(
         shapes=shapes,
         graph=GRAPH_BYTES + batch_values * 4,
         between_passes=max(PREVIEW_BYTES if config.sample_every else 0, layer_kept if config.val_every else 0),
+        warms_up=needs_warm_up(),
     )
 
 
@@ -165,13 +186,16 @@ def choose_plan(
     return min((plan for plan in with_graphs if estimate.fits(plan, free)), key=estimate.relative_time, default=plain)
 
 
-def check_host_memory(estimate: MemoryEstimate, plan: Plan, device: torch.device) -> None:
+def check_host_memory(estimate: MemoryEstimate, plan: Plan, device: torch.device, has_mlp: bool = False) -> None:
+    """has_mlp: whether the run could leave the MLP out of its adapter."""
+    smaller_adapter = ", --no-target-mlp (in a new run)" if has_mlp else ""
     needed = estimate.layer_weights * plan.offloaded
     free = free_memory(CPU)
     if plan.offloaded and needed > free:
         raise InputError(
             f"{plan.offloaded} layers that are kept off {device} need {size_text(needed)} of host memory, and "
-            f"{size_text(free)} is free; close other programs, or try --quantize int8 or fewer --offload-layers"
+            f"{size_text(free)} is free; close other programs, or try --quantize int8{smaller_adapter} "
+            "or fewer --offload-layers"
         )
 
 
@@ -195,12 +219,16 @@ def plan_training(
     summary = f"the run needs about {size_text(needed)} of the {size_text(free)} free, for {seconds:.0f} s of audio"
     if device.type == "cpu" and needed > free:  # here a trial would not fail, but get the process killed
         raise InputError(f"the longest song does not fit in memory: {summary}; {remedies(config, device)}")
-    check_host_memory(estimate, plan, device)
+    check_host_memory(estimate, plan, device, can_drop_mlp(config))
     offloading = f" and offloading {plan.offloaded}" if plan.offloaded else ""
     say(f"Memory: checkpointing {plan.recomputed} of {estimate.layers} layers{offloading}; {summary}")
     if graphs and plan.graphs < estimate.shapes:
         say(f"That leaves room for CUDA graphs of {plan.graphs} of the {estimate.shapes} shapes of pass")
     return plan
+
+
+def can_drop_mlp(config: TrainConfig) -> bool:
+    return bool(config.target_mlp) and not config.init_from
 
 
 def remedies(config: TrainConfig, device: torch.device) -> str:
@@ -211,7 +239,7 @@ def remedies(config: TrainConfig, device: torch.device) -> str:
         "--precision bf16": config.precision == "fp32",
         "--quantize int8": config.quantize == "none",
         f"--chunk-duration {(config.chunk_duration or 120) / 2:g}": True,
-        "--no-target-mlp (in a new run)": bool(config.target_mlp) and not config.init_from,
+        "--no-target-mlp (in a new run)": can_drop_mlp(config),
         "--optimizer-type adamw8bit (in a new run)": config.optimizer_type != "adamw8bit" and device.type != "mps",
         "a lower --rank (in a new run)": config.adapter_type != "lokr",
     }

@@ -91,8 +91,8 @@ def transformed(model: BaseModel, runner: Runner, fast_kernels: bool = True, com
                 head_dim = model.decoder.config.head_dim
                 attention, runner.kernels = undo.enter_context(best_attention(model.device, model.dtype, head_dim))
             use_fast_kernels(model.decoder, attention)
+        compile = compile and undo.enter_context(compiling_for_all_lengths())
         if compile:
-            undo.enter_context(compiling_for_all_lengths())
             runner.kernels += ", compiled layers"
         for number, layer in enumerate(runner.layers):
             forward = torch.compile(layer.forward, dynamic=True) if compile else layer.forward

@@ -1,4 +1,4 @@
-"""Every private name of torch that this folder uses. Each has a test that fails when torch moves it."""
+"""Every private name of torch that this folder uses. One that moves costs its fast path, and fails a test."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..settings import warn
 
 
 def sliding_flash(q: Tensor, k: Tensor, v: Tensor, reach: int) -> Tensor:
@@ -25,14 +27,20 @@ def release_graph_pool(pool: Any) -> None:
 
 
 @contextlib.contextmanager
-def compiling_for_all_lengths() -> Iterator[None]:
-    # There are two kinds of layer, each with and without gradients, the adapter, and a one-row condition.
-    enough_variants = torch._dynamo.config.patch(recompile_limit=128)
-    # Sizes that are equal by chance in the first song must not be assumed equal in all.
-    no_chance_sizes = torch.fx.experimental._config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
-    with enough_variants, no_chance_sizes:
-        yield
+def compiling_for_all_lengths() -> Iterator[bool]:
+    """Yields whether this torch can be set up for it."""
+    with contextlib.ExitStack() as undo:
+        is_set_up = False
+        try:
+            # There are two kinds of layer, each with and without gradients, the adapter, and a one-row condition.
+            undo.enter_context(torch._dynamo.config.patch(recompile_limit=128))
+            # Sizes that are equal by chance in the first song must not be assumed equal in all.
+            undo.enter_context(torch.fx.experimental._config.patch(use_duck_shape=False))  # type: ignore[attr-defined]
+            is_set_up = True
+        except AttributeError as error:
+            warn(f"--compile does not work with torch {torch.__version__} ({error}); going on without it")
+        yield is_set_up
 
 
 def is_compiler_error(error: BaseException) -> bool:
-    return isinstance(error, torch._dynamo.exc.TorchDynamoException)
+    return any(kind.__name__ == "TorchDynamoException" for kind in type(error).__mro__)
