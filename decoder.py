@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -369,6 +370,12 @@ MAIN_REPOSITORY = "ACE-Step/Ace-Step1.5"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 NULL_CONDITION = "null_condition_emb"
+HUB_REFUSALS = {
+    401: "the repository is gated or private; ask for access on its page, and run `hf auth login`",
+    403: "the repository is gated, and this account has no access; ask for it on its page",
+    429: "the Hub has had too many requests from here; wait a few minutes, or run `hf auth login`",
+    500: "the Hub is down; try again later",  # and every higher status
+}
 
 
 @dataclass
@@ -383,24 +390,39 @@ class Source:
         return f"{self.name} ({self.repository} on the Hub)" if self.repository else str(self.path)
 
     def file(self, *names: str) -> Path:
-        """The first of these files that the source has, downloaded if need be."""
+        """The first of these files that the source has. The Hub is asked only for what its cache lacks."""
+        folders = [snapshot / self.path for snapshot in self.snapshots()] if self.repository else [self.path]
+        for folder, name in itertools.product(folders, names):
+            if (folder / name).is_file():
+                return folder / name
         if not self.repository:
-            for name in names:
-                if (self.path / name).is_file():
-                    return self.path / name
             raise InputError(f"{self.path} has no {' or '.join(names)}; complete the model's download")
+        return self.download(names)
+
+    def snapshots(self) -> list[Path]:
+        """The commits of which the cache has some of these files. The fullest comes first, and then the newest."""
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        cache = Path(HF_HUB_CACHE) / f"models/{self.repository}".replace("/", "--")
+        found = [snapshot for snapshot in cache.glob("snapshots/*") if (snapshot / self.path).is_dir()]
+        return sorted(found, key=lambda one: (-len(os.listdir(one / self.path)), -one.stat().st_mtime))
+
+    def download(self, names: tuple[str, ...]) -> Path:
         from huggingface_hub import hf_hub_download
 
+        commit = next((snapshot.name for snapshot in self.snapshots()), None)  # so that no model mixes two commits
         for name in names:
             try:
-                return Path(hf_hub_download(self.repository, (self.path / name).as_posix()))
+                return Path(hf_hub_download(self.repository, (self.path / name).as_posix(), revision=commit))
             except Exception as error:  # the client's errors differ between its versions and share no base class
-                failure = error
-                if "EntryNotFound" not in type(error).__name__:
-                    break
+                failure = error.__cause__ or error
+            status = getattr(getattr(failure, "response", None), "status_code", 0)
+            if status != 404:
+                break
+        cause = HUB_REFUSALS.get(min(status, 500)) or (str(failure).strip() or repr(failure)).splitlines()[0]
         raise InputError(
-            f"cannot download {names[0]} of {self}: {(str(failure).strip() or repr(failure)).splitlines()[0]}\n"
-            "If this machine is offline, point --checkpoint-dir at the checkpoints folder of an official install, "
+            f"cannot download {names[0]} of {self}: {cause}\n"
+            "To work offline, point --checkpoint-dir at the checkpoints folder of an official install, "
             "or --model at a model folder or file."
         ) from failure
 
