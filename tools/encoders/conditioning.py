@@ -115,7 +115,9 @@ class Conditioner:
             qwen = Qwen3Model(config)
         prefix = "" if "norm.weight" in self.text_source.index else "model."
         fill(qwen, self.text_source, prefix, self.device, torch.float32)
-        qwen.rotary_emb = type(qwen.rotary_emb)(config).to(self.device)  # its buffer is in no file
+        rotary = type(qwen.rotary_emb)(config)  # its buffer is in no file
+        # It runs on the CPU. On CUDA, torch 2.14 gives its outer product to Triton, which needs a C compiler.
+        qwen.rotary_emb.forward = lambda x, positions: [one.to(x.device) for one in rotary(x.cpu(), positions.cpu())]
         return qwen
 
     @torch.no_grad()
