@@ -53,7 +53,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import ConstantLR, CosineAnnealingLR, LinearLR, LRScheduler, SequentialLR
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint as recomputed  # importing our checkpoint.py takes that name
 
 from .checkpoint import (
     AdapterWeights,
@@ -647,7 +647,7 @@ class Engine:
         is_wanted = isinstance(decoder, Decoder) and run.config.gradient_checkpointing is not False
         with ExitStack() as undo:
             for layer in decoder.layers if is_wanted else []:  # type: ignore[union-attr]
-                undo.enter_context(forward_replaced(layer, partial(checkpoint, layer.forward, use_reentrant=False)))
+                undo.enter_context(forward_replaced(layer, partial(recomputed, layer.forward, use_reentrant=False)))
             yield
 
     def prefetched(self, upcoming: Generator[list[Example], None, None]) -> Generator[list[Example], None, None]:
