@@ -1,6 +1,7 @@
 """Songs of equal length in one pass, conditions padded so that passes share graphs, and reading ahead."""
 
 import contextlib
+import contextvars
 import math
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator
@@ -20,11 +21,12 @@ PaddedRows = dict[tuple[Stream, Song], int]  # the size to which a song's condit
 
 def prefetched(items: Iterator[list[Example]]) -> Generator[list[Example], None, None]:
     """Reads one item ahead in a thread. Loader processes would restart each epoch on Windows."""
+    context = contextvars.copy_context()  # a new thread would not know that this process trains alone
     with ThreadPoolExecutor(1, "prefetch") as reader:
-        upcoming = reader.submit(next, items)
+        upcoming = reader.submit(context.run, next, items)
         while True:
             ready = upcoming.result()
-            upcoming = reader.submit(next, items)
+            upcoming = reader.submit(context.run, next, items)
             yield ready
 
 
