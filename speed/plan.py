@@ -65,6 +65,12 @@ class MemoryEstimate:
         return recomputing * (1 - GRAPH_SAVING * plan.graphs / self.shapes)
 
 
+def small_values(sizes: ModelConfig, tokens: int) -> int:
+    """The rotation, and the one fp32 statistic that norms and attention keep for each token and head."""
+    statistics = 3 + 4 * sizes.num_attention_heads + sizes.num_key_value_heads
+    return tokens * 2 * (sizes.head_dim + statistics)
+
+
 def layer_values(sizes: ModelConfig, tokens: int, rows: int, songs: int, device: torch.device) -> int:
     """The values that a frozen layer keeps for the backward pass, a little overestimated."""
     queries = sizes.num_attention_heads * sizes.head_dim
@@ -76,7 +82,7 @@ def layer_values(sizes: ModelConfig, tokens: int, rows: int, songs: int, device:
     kept_keys = sizes.sliding_window
     if device.type == "mps":
         kept_keys = tokens + 3 * sizes.sliding_window + 2 * rows
-    return values + in_blocks * sizes.num_attention_heads * kept_keys
+    return values + in_blocks * sizes.num_attention_heads * kept_keys + small_values(sizes, tokens)
 
 
 def plain_layer_bytes(sizes: ModelConfig, batch: BatchSize, device: torch.device, dtype: torch.dtype) -> int:
@@ -89,9 +95,9 @@ def plain_layer_bytes(sizes: ModelConfig, batch: BatchSize, device: torch.device
     in_fp32 = tokens * (3 * sizes.hidden_size + 2 * queries + keys) + batch.rows * keys
     if device.type == "mps":
         in_fp32 += tokens * sizes.num_attention_heads * (length + batch.rows)
-    # Keys and values are repeated for each query head, and every second layer keeps a mask of all pairs of tokens.
-    values = tokens * (3 * sizes.intermediate_size + 6 * queries) + batch.rows * 2 * queries + length**2 // 2
-    return in_fp32 * 4 + values * dtype.itemsize
+    # Keys and values are repeated for each query head, and a sliding layer keeps a mask of all pairs of tokens.
+    values = tokens * (3 * sizes.intermediate_size + 6 * queries) + batch.rows * 2 * queries + length**2
+    return in_fp32 * 4 + (values + small_values(sizes, tokens)) * dtype.itemsize
 
 
 def parameter_count(outputs: int, inputs: int, config: TrainConfig) -> int:
@@ -130,8 +136,8 @@ def inference_estimate(
     layers = len(decoder.layers)
     tokens = batch.tokens(decoder.config)
     kept = layer_values(decoder.config, tokens, batch.rows, batch.songs, device) * dtype.itemsize
-    if dtype == torch.float16:  # the stream's three norms keep fp32
-        kept += 3 * tokens * decoder.config.hidden_size * 2
+    if dtype == torch.float16:  # the stream is fp32, and so is what its norms keep: three a layer, and the last
+        kept += 4 * tokens * decoder.config.hidden_size * 2
     return MemoryEstimate(layers, matrix_bytes + other_bytes, matrix_bytes // layers, kept)
 
 
