@@ -54,14 +54,14 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=2, help="that the DoRA and the LoKr adapt (default: 2)")
     options = parser.parse_args()
     work = options.work_dir
-    default = random_adapter(work, "lora", 64, with_mlp=False)
+    attention_only = random_adapter(work, "lora", 64, with_mlp=False)
     with_mlp = random_adapter(work, "lora", 64, with_mlp=True)
     large = random_adapter(work, "lora", 128, with_mlp=True)
     dora = random_adapter(work, "dora", 64, with_mlp=True, layers=options.layers)
     lokr = random_adapter(work, "lokr", 64, with_mlp=True, layers=options.layers)
     model = random_model(work, "xl", options.layers)
     cases: dict[str, list[Path | str]] = {
-        "two LoRAs of rank 64": [default, default],
+        "two LoRAs of rank 64": [attention_only] * 2,
         "four of rank 64, with MLP targets": [with_mlp] * 4,
         "two of rank 128, with MLP targets": [large, large],
         f"a DoRA and a LoKr with MLP targets, {options.layers} layers": [dora, lokr, "--model", model],

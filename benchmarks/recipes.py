@@ -1,5 +1,6 @@
 """Compares adapter types, rates, min-SNR and int8 on a small model that has learned music. See docs/recipes.md.
 
+Every adapter is on q, k, v and o alone.
 Finished runs stay in the work folder and are not repeated, so the benchmark can be stopped and started again.
 """
 
@@ -37,11 +38,12 @@ class Recipe:
         return " ".join([self.adapter_type, f"{self.lr:g}", *extras])
 
 
-DEFAULT_LORA = Recipe("lora", 1e-4)
+REFERENCE_LORA = Recipe("lora", 1e-4)
 LOKR_RECIPES = [Recipe("lokr", rate) for rate in (3e-4, 1e-3, 3e-3, 1e-2)]
 RECIPES = [
-    DEFAULT_LORA,
+    REFERENCE_LORA,
     *LOKR_RECIPES,
+    Recipe("lora", 3e-4),
     Recipe("lora", 1e-3),
     Recipe("dora", 1e-4),
     Recipe("dora", 1e-3),
@@ -56,7 +58,7 @@ def trained(folder: Path, recipe: Recipe, settings: dict[str, Any]) -> Path:
     if not (run / "final").exists():
         common: dict[str, Any] = {"output_dir": run, "overwrite": True, "precision": "fp32", "save_every": 10**6}
         with contextlib.redirect_stdout(io.StringIO()):
-            train(TrainConfig(gradient_accumulation=1, **common, **vars(recipe), **settings))
+            train(TrainConfig(gradient_accumulation=1, target_mlp=False, **common, **vars(recipe), **settings))
     return run
 
 
@@ -92,9 +94,9 @@ def compare_on_music(music: Path, work: Path, updates: int, songs_an_update: int
     def runs_of(recipe: Recipe) -> list[Path]:
         return [trained(folder / f"seed_{seed}", recipe, settings | {"seed": seed}) for seed in SEEDS]
 
-    print("| Recipe | Gain over the base, % | Beside the default LoRA | Each seed | Size of change |")
+    print("| Recipe | Gain over the base, % | Beside LoRA at 1e-4 | Each seed | Size of change |")
     print("|---|---|---|---|---|")
-    lora_runs = runs_of(DEFAULT_LORA)
+    lora_runs = runs_of(REFERENCE_LORA)
     lora_change = fmean(map(size_of_change, lora_runs))
     for recipe in RECIPES:
         runs = runs_of(recipe)
@@ -113,11 +115,12 @@ def compare_at_real_width(work: Path) -> None:
         "model": write_model(folder / "model", REAL_2B | {"num_hidden_layers": 1, "intermediate_size": 256}),
         "tensor_dir": write_songs(folder / "songs", [50] * 20, REAL_2B["hidden_size"]),
         "max_steps": REAL_WIDTH_UPDATES,
+        "val_split": 0,
     }
-    print("| Recipe | RMS change a weight | Beside the default LoRA |")
+    print("| Recipe | RMS change a weight | Beside LoRA at 1e-4 |")
     print("|---|---|---|")
-    lora_change = size_of_change(trained(folder, DEFAULT_LORA, settings))
-    for recipe in [DEFAULT_LORA, *LOKR_RECIPES]:
+    lora_change = size_of_change(trained(folder, REFERENCE_LORA, settings))
+    for recipe in [REFERENCE_LORA, *LOKR_RECIPES]:
         change = size_of_change(trained(folder, recipe, settings))
         print(f"| {recipe} | {change:.1e} | {change / lora_change:.2f} |", flush=True)
 

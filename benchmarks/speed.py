@@ -26,10 +26,12 @@ class Case(NamedTuple):
     flags: str = ""
     songs: int = SONGS_AN_UPDATE
     chunk_seconds: int = 0  # ours then takes the chunks of an update as one batch
+    target_mlp: bool = False  # the official recipe's adapter is always on q, k, v and o alone
 
     def __str__(self) -> str:
         chunks = f" in batched {self.chunk_seconds} s chunks" if self.chunk_seconds else ""
-        return f"{self.songs} songs of {self.seconds} s{chunks}, {self.adapter_type} {self.flags}".strip()
+        targets = " (ours also on the MLP, the default)" if self.target_mlp else ""
+        return f"{self.songs} songs of {self.seconds} s{chunks}, {self.adapter_type}{targets} {self.flags}".strip()
 
 
 class Cost(NamedTuple):
@@ -44,6 +46,7 @@ CASES = {
     "clips": Case(30),
     "chunks": Case(240, songs=20, chunk_seconds=30),
     "songs": Case(240),
+    "default": Case(240, target_mlp=True),
     "twenty": Case(240, songs=20),
     "many": Case(240, songs=500),
     "lokr": Case(240, "lokr"),
@@ -51,7 +54,8 @@ CASES = {
     "checkpointed": Case(240, flags="--gradient-checkpointing"),
     "offloaded": Case(240, flags="--gradient-checkpointing --offload-layers 99"),
 }
-CPU_CASES = ["clips", "chunks", "songs", "lokr", "checkpointed"]
+CPU_CASES = ["clips", "chunks", "songs", "default", "lokr", "checkpointed"]
+UNVALIDATED_STEPS = 20  # a run of up to so many updates is too short to validate by default
 
 
 class Bench:
@@ -65,27 +69,29 @@ class Bench:
         self.run = self.work / "speed_run"
         self.baseline = functools.cache(self.measure_baseline)
 
-    def command(self, checkout: Path, songs: Path, flags: str) -> list[str]:
-        words = [sys.executable, "-m", "benchmarks.peak", checkout / "acestep_lora.py"]
+    def command(self, songs: Path, flags: str) -> list[str]:
+        words = [sys.executable, "-m", "benchmarks.peak", ROOT / "acestep_lora.py"]
         words += ["--tensor-dir", songs, "--model", self.model]
         words += ["--output-dir", self.run, "--overwrite", "--device", self.device, "--precision", self.precision]
         return [str(word) for word in words] + flags.split()
 
-    def trainer(self, case: Case, checkout: Path = ROOT) -> Cost:
+    def trainer(self, case: Case) -> Cost:
         # On a GPU the first epoch meets every shape, and captures its graph.
         warm_up = 1 if self.device.type == "cpu" else case.songs // SONGS_AN_UPDATE
-        timed = max(self.updates, warm_up)
-        flags = f"--adapter-type {case.adapter_type} --max-steps {warm_up + timed} --save-every 999 {case.flags}"
+        steps = warm_up + max(self.updates, warm_up)
+        flags = f"--adapter-type {case.adapter_type} --max-steps {steps} --save-every 999 --val-split 0 {case.flags}"
+        flags += " --target-mlp" if case.target_mlp else " --no-target-mlp"
+        if steps > UNVALIDATED_STEPS:
+            flags += f" --val-every {steps}"  # after the last timed step
         if case.chunk_seconds:
             flags += f" --chunk-duration {case.chunk_seconds} --batch-size {SONGS_AN_UPDATE} --gradient-accumulation 1"
-        output, _, gib = measured(self.command(checkout, unequal_songs(self.work, case.seconds, case.songs), flags))
+        output, _, gib = measured(self.command(unequal_songs(self.work, case.seconds, case.songs), flags))
         print(*re.findall(r"(?m)^(?:Memory:|That leaves|Speed:) .*", output), sep="\n", file=sys.stderr)
         if self.device.type != "cpu":
-            peak = re.search(r"Reserved at most: (\S+) GiB", output) or re.search(
-                r"Measured peak .*: (\S+) GiB", output
-            )
+            peak = re.search(r"Reserved at most: (\S+) GiB", output)
+            peak = peak or re.search(r"Measured peak .*: (\S+) GiB", output)
             gib = float(peak[1]) if peak else float("nan")
-        seconds = [line["seconds"] for line in read_history(self.run)]
+        seconds = [line["seconds"] for line in read_history(self.run) if "loss" in line]
         print(f"Warming up took {sum(seconds[:warm_up]):.0f} s", file=sys.stderr)
         return Cost(statistics.median(seconds[warm_up:]) / SONGS_AN_UPDATE, gib)
 
@@ -98,10 +104,10 @@ class Bench:
         return Cost(statistics.median(result["seconds"][1:]) / SONGS_AN_UPDATE, result["gib"] or resident_gib)
 
     def whole_run(self, seconds: int, epochs: int) -> str:
-        """From the command's start to its exit, with loading, validation, two checkpoints, best/ and final/."""
+        """The default adapter, from start to exit: with loading, validation, two checkpoints, best/ and final/."""
         songs = unequal_songs(self.work, seconds, count=5 if self.device.type == "cpu" else 20)
         flags = f"--epochs {epochs} --save-every {epochs // 2} --val-split 0.1"
-        _, total, _ = measured(self.command(ROOT, songs, flags))
+        _, total, _ = measured(self.command(songs, flags))
         steps = [line for line in read_history(self.run) if "loss" in line]
         songs_trained = sum(len(line["draws"]) for line in steps)
         updating = sum(line["seconds"] for line in steps)
@@ -121,7 +127,6 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="default: all 24 on a GPU, and 4 on a CPU")
     parser.add_argument("--updates", type=int, default=3, help="the least that are timed; the median counts")
     parser.add_argument("--epochs", type=int, help="of the whole run; 0 leaves it out (default: 20, or 2 on a CPU)")
-    parser.add_argument("--beside", type=Path, help="another checkout of this project, to compare with")
     parser.add_argument("--no-baseline", action="store_true", help="leave the official recipe out")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto")
@@ -134,19 +139,17 @@ def main() -> None:
     print(f"{hardware(bench.device)}; {bench.precision}; {bench.layers} layers; time a song, and peak memory\n")
     columns = ["Case", "Ours"]
     columns += [] if options.no_baseline else ["Official recipe", "Speed-up"]
-    columns += ["The other checkout", "Speed-up"] if options.beside else []
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for name in (CPU_CASES if on_cpu else CASES) if options.cases is None else options.cases:
         case = CASES[name]
         ours = bench.trainer(case)
-        beside = [bench.trainer(case, options.beside.absolute())] if options.beside else []
         # The official default is one song a pass. A batch of chunks is also set against the same batch there.
         has_batched_row = case.chunk_seconds and not options.no_baseline
         for batch_size in (1, SONGS_AN_UPDATE) if has_batched_row else (1,):
-            official = [] if options.no_baseline else [bench.baseline(case._replace(flags=""), batch_size)]
             cells = [str(case) if batch_size == 1 else f"The same, official at a batch of {batch_size}", str(ours)]
-            for other in official + beside:
-                cells += [str(other), f"{two_digits(other.seconds_a_song / ours.seconds_a_song)}x"]
+            if not options.no_baseline:
+                official = bench.baseline(case._replace(flags="", target_mlp=False), batch_size)
+                cells += [str(official), f"{two_digits(official.seconds_a_song / ours.seconds_a_song)}x"]
             print(f"| {' | '.join(cells)} |", flush=True)
     epochs = (2 if on_cpu else 20) if options.epochs is None else options.epochs
     if epochs:
