@@ -1,23 +1,22 @@
 import json
-import runpy
 import shutil
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from acestep_lora import load_decoder
-from acestep_lora.base_model import config_from_json
-from acestep_lora.decoder import Decoder
+from acestep_lora.decoder import Attend, Decoder, Source
 from acestep_lora.tools.synthetic import REAL_2B, REAL_XL, config_of
 from helpers import (
-    ROOT,
     decoder_inputs,
     distance,
     metrics,
     output_and_gradient,
     plain_decoder,
     reference_inputs,
+    write_audio,
 )
 from loaders import diffusers_model, diffusers_output
 
@@ -43,11 +42,12 @@ def test_outputs_and_gradients_match_diffusers(request, which, frames):
 
 
 @pytest.mark.parametrize("size", ["2b", "xl"])
-def test_the_real_configs_give_the_published_names_and_shapes(reference, size):
+def test_the_real_configs_give_the_published_names_and_shapes(reference, tmp_path, size):
+    shutil.copy(reference / "real_sizes" / f"{size}.config.json", tmp_path / "config.json")
     lines = map(str.split, (reference / "real_sizes" / f"{size}.tensors.txt").read_text().splitlines())
     published = {name: shape for name, shape in lines if name.startswith("decoder.")}
     for config in (
-        config_from_json(reference / "real_sizes" / f"{size}.config.json"),
+        Source("real", tmp_path).config,
         config_of(REAL_2B if size == "2b" else REAL_XL),
     ):
         with torch.device("meta"):
@@ -85,18 +85,35 @@ def test_the_time_is_rounded_in_the_compute_dtype(model):
 def test_layer_types_come_from_the_config(model, tmp_path):
     config = json.loads((model / "config.json").read_text()) | {"layer_types": ["full_attention", "sliding_attention"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert [layer.self_attn.attend.reach for layer in Decoder(config_from_json(tmp_path / "config.json")).layers] == [
-        None,
-        8,
-    ]
+    layers = Decoder(Source("changed", tmp_path).config).layers
+    assert [layer.self_attn.attend.reach for layer in layers] == [None, 8]
 
 
-def test_the_file_works_alone(model, tmp_path):
-    alone = runpy.run_path(str(shutil.copy(ROOT / "decoder.py", tmp_path)))
-    ours = plain_decoder(model)
-    copy = alone["Decoder"](alone["ModelConfig"](**vars(ours.config)))
-    copy.load_state_dict(ours.state_dict())
-    assert torch.equal(copy(**decoder_inputs())[0], ours(**decoder_inputs())[0])
+@pytest.fixture
+def attention_inputs(monkeypatch):
+    """The queries, keys and values of each call of torch's attention."""
+    calls = []
+    attend = F.scaled_dot_product_attention
+
+    def noting(q, k, v, *others, **options):
+        calls.append((q, k, v))
+        return attend(q, k, v, *others, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", noting)
+    return calls
+
+
+@pytest.mark.parametrize("reach", [2, None])
+def test_the_plain_attention_passes_contiguous_inputs_as_mps_needs(attention_inputs, reach):
+    Attend(reach)(torch.randn(3, 6, 4, 16), torch.randn(3, 6, 2, 16), torch.randn(3, 6, 2, 16))
+    assert [one.is_contiguous() for one in attention_inputs[0]] == [True] * 3
+
+
+def test_the_hints_model_passes_contiguous_inputs_too(prepared, audio_install, tmp_path, attention_inputs):
+    write_audio(tmp_path / "audio/a.wav")
+    assert prepared("--hints").status == 0
+    with_few_queries = [call for call in attention_inputs if call[0].shape[2] <= 8]
+    assert with_few_queries and all(one.is_contiguous() for call in with_few_queries for one in call)
 
 
 def test_a_large_channel_in_the_stream_does_not_overflow_fp16(model, tmp_path):
@@ -110,11 +127,12 @@ def test_a_large_channel_in_the_stream_does_not_overflow_fp16(model, tmp_path):
         assert distance(load(loud, dtype=torch.float16)(**decoder_inputs())[0], expected) < 0.01
 
 
-def test_training_in_fp16_follows_fp32_despite_a_large_channel(fit, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("acestep_lora.data.Times.draw", lambda self, rng: 1.0)  # other times are rounded, by design
+@pytest.mark.parametrize("kind", [{"target_mlp": False}, {"target_mlp": True, "lr": 3e-4}], ids=str)
+def test_training_in_fp16_follows_fp32_despite_a_large_channel(fit, model, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("acestep_lora.data.draw_timestep", lambda *arguments: 1.0)  # others are rounded, by design
     loud = with_a_large_channel(model, tmp_path / "loud")
     for precision in ("fp16", "fp32"):
-        assert fit(precision, model=loud, precision=precision, dropout=0).steps == 6
+        assert fit(precision, model=loud, precision=precision, dropout=0, **kind).steps == 6
     half, full = ([line["loss"] for line in metrics(tmp_path / name)] for name in ("fp16", "fp32"))
     assert half == pytest.approx(full, rel=0.01)
 

@@ -1,136 +1,61 @@
-"""Devices and many processes, as far as a CPU and stand-ins for a device's answers can show them."""
+"""Choosing the device and the precision, from stand-ins for a device's answers."""
 
-import json
-import signal
-import socket
-import sys
-from pathlib import Path
+import shutil
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from acestep_lora import InputError, device
-from acestep_lora.tools.synthetic import write_songs
-from helpers import (
-    SCRIPT,
-    Command,
-    adapter_vector,
-    checkpoint_steps,
-    distance,
-    edit_song,
-    metrics,
-    posix_only,
-    python,
-    same_adapter,
-)
+from acestep_lora import InputError, TrainConfig, settings
+from acestep_lora.settings import check_kernels, choose_device, choose_precision
+
+MPS = torch.device("mps")
+CUDA_12_8 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
+CUDA_12_6 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
 
 
-def test_a_driver_without_cuda_in_torch_gets_a_warning(monkeypatch, capsys):
-    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
-    monkeypatch.setattr(device.shutil, "which", lambda name: name)
-    device.choose_device("auto")
-    assert "built without CUDA" in capsys.readouterr().err
+@pytest.mark.parametrize(("is_built", "remedy"), [(False, "get its CUDA build"), (True, "update the driver")])
+def test_a_driver_that_torch_cannot_use_gets_a_warning(monkeypatch, capsys, is_built, remedy):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: is_built)
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    choose_device("cpu")
+    assert not capsys.readouterr().err
+    choose_device("auto")
+    assert remedy in capsys.readouterr().err
+
+
+@pytest.fixture
+def with_card(monkeypatch):
+    def install(major, minor, built_for):
+        card = SimpleNamespace(name="NVIDIA card", major=major, minor=minor)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda which: card)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built_for)
+        monkeypatch.setattr(torch.version, "hip", None)
+
+    return install
 
 
 @pytest.mark.parametrize(
-    ("group", "files"),
-    [
-        (
-            "0::/a/b",
-            {
-                "a/memory.max": 900,
-                "a/memory.current": 500,
-                "a/memory.stat": "inactive_file 100",
-                "a/b/memory.max": "max",
-            },
-        ),
-        (
-            "4:memory:/docker/x",
-            {
-                "memory/memory.limit_in_bytes": 900,
-                "memory/memory.usage_in_bytes": 500,
-                "memory/memory.stat": "total_inactive_file 100",
-            },
-        ),
-    ],
+    ("major", "minor", "built_for"),
+    [(6, 1, CUDA_12_6), (8, 9, CUDA_12_8), (12, 0, CUDA_12_8), (13, 0, CUDA_12_8), (9, 0, ["sm_90a"]), (8, 0, [])],
 )
-def test_a_containers_limit_counts(tmp_path, group, files):
-    files = {f"sys/fs/cgroup/{name}": value for name, value in files.items()}
-    for name, value in (files | {"proc/meminfo": "MemAvailable: 8 kB", "proc/self/cgroup": group}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{value}\n")
-    assert device.free_linux_memory(tmp_path) == 500
-    (tmp_path / "proc/self/cgroup").unlink()
-    assert device.free_linux_memory(tmp_path) == 8192
+def test_a_card_that_the_build_serves_is_chosen(with_card, major, minor, built_for):
+    with_card(major, minor, built_for)
+    assert choose_device("auto") == torch.device("cuda", 0)
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-
-
-def two_processes(words, tmp_path, name):
-    """The second has a folder of its own, as on another machine."""
-    env = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()} | LOOPBACK
-    for log in tmp_path.glob("log_*"):
-        log.unlink()
-    return [
-        Command([*words, "--output-dir", tmp_path / folder], tmp_path / f"log_{rank}", env | {"RANK": rank})
-        for rank, folder in enumerate([name, "unused"])
-    ]
-
-
-@pytest.mark.parametrize("kind", ["lora", "lokr"])
-def test_two_processes_with_accumulation_2_equal_one_with_4(cli, flags, songs, tmp_path, kind):
-    write_songs(songs, [30, 41, 30, 56, 23, 19], 64)  # five to train on, so that one process gets none at the end
-    words = [*flags, "--adapter-type", kind, "--epochs", 3, "--lr", 0.01, "--val-split", 0.1, "--ema-decay", 0.9]
-    words += ["--noise-draws", 2, "--chunk-duration", 1, "--preserve-dir", songs, "--target-modules", "q_proj"]
-    if kind == "lora":
-        torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
-        status, out, err = python(*torchrun.split(), SCRIPT, *words, "--gradient-accumulation", 2, env=LOOPBACK)
-        assert status == 0 and out.count("Done after") == 1, err
-    else:
-        processes = two_processes([*words, "--gradient-accumulation", 2, "--offload-layers", 2], tmp_path, "run")
-        assert [process.status() for process in processes] == [0, 0]
-    cli(*words, "--output-dir", tmp_path / "alone")
-    assert distance(adapter_vector(tmp_path / "run"), adapter_vector(tmp_path / "alone")) < 1e-4
-    for key in ("loss", "val_loss"):
-        ours, alone = ([line[key] for line in metrics(tmp_path / name, key)] for name in ("run", "alone"))
-        assert ours == pytest.approx(alone, rel=1e-4) and ours
-
-
-@posix_only
-def test_processes_agree_on_skips_and_stops_and_resume_exactly(flags, songs, tmp_path):
-    edit_song(songs / "song_0001.pt", target_latents=lambda old: old * 1e30)
-    words = [*flags, "--epochs", 15, "--gradient-accumulation", 1, "--resume-from", "latest"]
-    first, second = two_processes(words, tmp_path, "run")
-    first.wait_for("step 1/")
-    second.send(signal.SIGTERM)
-    assert (first.status(), second.status()) == (143, 143) and not (tmp_path / "run/final").exists()
-    for name in ("run", "unbroken"):
-        first, second = two_processes(words, tmp_path, name)
-        assert (first.status(), second.status()) == (0, 0) and "not finite for song_0001.pt" in first.output
-    assert same_adapter(tmp_path / "run", tmp_path / "unbroken") and not (tmp_path / "unused").exists()
-    assert metrics(tmp_path / "run") == metrics(tmp_path / "unbroken")
-    last = tmp_path / f"run/checkpoints/step_{checkpoint_steps(tmp_path / 'run')[-1]:06d}/state.json"
-    assert json.loads(last.read_text())["progress"]["skipped"] == 15
-
-
-def test_when_the_first_process_is_killed_the_others_name_no_checkpoint(flags, tmp_path):
-    first, second = two_processes([*flags, "--epochs", 100000, "--keep-last", 1], tmp_path, "run")
-    first.wait_for("step 1/").process.kill()
-    assert second.status() != 0 and "checkpoint is" not in second.output
-
-
-def test_processes_in_different_precisions_are_refused(fit, monkeypatch):
-    monkeypatch.setattr(device.Peers, "gather", lambda self, items: [*items, items[0] | {"precision": "fp16"}])
-    with pytest.raises(InputError, match="the processes differ in precision;"):
-        fit()
+@pytest.mark.parametrize(
+    ("major", "minor", "built_for", "build"),
+    [(6, 1, CUDA_12_8, "for CUDA 12.6"), (7, 0, CUDA_12_8, "for CUDA 12.6"), (12, 0, CUDA_12_6, "the newest build")],
+    ids=["GTX 1080", "V100", "RTX 5090"],
+)
+def test_a_card_without_kernels_is_refused_with_the_build_to_install(with_card, major, minor, built_for, build):
+    with_card(major, minor, built_for)
+    with pytest.raises(InputError, match=f"no kernels for the NVIDIA card; install .*{build}"):
+        choose_device("auto")
 
 
 @pytest.mark.parametrize(
@@ -150,7 +75,7 @@ def test_the_automatic_precision_of_a_card(monkeypatch, name, major, architectur
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda which: card)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
     monkeypatch.setattr(torch.version, "hip", architecture and "6.4")
-    precision, told = device.choose_precision("auto", torch.device("cuda"))
+    precision, told = choose_precision("auto", torch.device("cuda"))
     assert precision == expected and reason in told
 
 
@@ -159,42 +84,34 @@ def test_the_automatic_precision_of_a_card(monkeypatch, name, major, architectur
     [("mps", False, "fp16"), ("xpu", False, "bf16"), ("cpu", True, "bf16"), ("cpu", False, "fp32")],
 )
 def test_the_automatic_precision_elsewhere(monkeypatch, kind, has_bf16, expected):
-    monkeypatch.setattr(device, "cpu_has_native_bf16", lambda: has_bf16)
-    assert device.choose_precision("auto", torch.device(kind))[0] == expected
+    monkeypatch.setattr(settings, "cpu_has_native_bf16", lambda: has_bf16)
+    assert choose_precision("auto", torch.device(kind))[0] == expected
+
+
+def test_xl_gets_bf16_on_a_mac_that_has_it(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda major, minor: True)
+    assert choose_precision("auto", MPS, "XL")[0] == "bf16"
+    assert choose_precision("auto", MPS, "2B")[0] == "fp16"
+
+
+@pytest.mark.parametrize("kind", ["mps", "cuda"])
+def test_without_bf16_xl_gets_fp16_only_when_asked(with_card, monkeypatch, kind):
+    with_card(7, 5, CUDA_12_8)
+    monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda major, minor: False)
+    with pytest.raises(InputError, match="XL is reported to overflow fp16.*--precision"):
+        choose_precision("auto", torch.device(kind), "XL")
+    assert choose_precision("fp16", torch.device(kind), "XL")[0] == "fp16"
 
 
 def test_what_a_mac_lacks_is_told_before_training(monkeypatch):
-    mps = torch.device("mps")
+    def check(**changes):
+        check_kernels(MPS, TrainConfig(tensor_dir="unused", **changes))
+
     monkeypatch.setattr(torch._C, "_dispatch_has_kernel_for_dispatch_key", lambda name, key: False)
-    device.check_kernels(mps, "bf16", "adamw")
+    check(precision="bf16")
     with pytest.raises(InputError, match="no GradScaler for MPS"):
-        device.check_kernels(mps, "fp16", "adamw")
+        check(precision="fp16")
     with pytest.raises(InputError, match="adamw8bit has no kernel for MPS"):
-        device.check_kernels(mps, "bf16", "adamw8bit")
-
-
-@pytest.mark.parametrize("kind", ["xpu", "cuda"])
-def test_a_gpu_that_shares_the_hosts_memory_has_what_the_host_has(monkeypatch, kind):
-    def unsupported(which):
-        raise RuntimeError("The device does not support querying the available free memory")
-
-    monkeypatch.setattr(torch.xpu, "mem_get_info", unsupported)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda which: SimpleNamespace(is_integrated=1))
-    monkeypatch.setattr(device, "free_host_memory", lambda: 123)
-    assert device.free_memory(torch.device(kind)) == 123
-
-
-def test_torch_still_has_its_private_names():
-    """The others are used by test_fast.py's tests of the sliding flash call and of compiling."""
-    assert device.cpu_has_native_bf16() in (True, False) and device.has_grad_scaler("CPU")
-    assert device.is_compiler_error(torch._dynamo.exc.Unsupported("")) and not device.is_compiler_error(RuntimeError())
-    declared = (Path(torch.__file__).parent / "_C/__init__.pyi").read_text(encoding="utf-8")
-    assert "def _cuda_releasePool(" in declared
-    assert "def _cuda_endAllocateToPool(" in declared or "def _cuda_endAllocateCurrentStreamToPool(" in declared
-
-
-@pytest.mark.parametrize(("platform", "expected"), [("win32", 5), ("darwin", 6)])
-def test_the_hosts_free_memory_elsewhere(monkeypatch, platform, expected):
-    monkeypatch.setattr(device.psutil, "virtual_memory", lambda: SimpleNamespace(total=9, available=5))
-    monkeypatch.setattr(device, "sys", SimpleNamespace(platform=platform))
-    assert device.free_host_memory() == expected
+        check(precision="bf16", optimizer_type="adamw8bit")
+    monkeypatch.delattr(torch._C, "_dispatch_has_kernel_for_dispatch_key")
+    check(precision="fp16")  # a torch that has moved this name is taken to have the kernel

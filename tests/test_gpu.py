@@ -7,8 +7,11 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import acestep_lora
-from acestep_lora import fast, load_decoder, train
+from acestep_lora import load_decoder, train
+from acestep_lora.acestep_lora import Engine
 from acestep_lora.settings import choose_device
+from acestep_lora.speed import kernels
+from acestep_lora.speed.trainer_hooks import HOOKS
 from acestep_lora.tools.synthetic import write_model, write_songs
 from helpers import (
     TINY,
@@ -126,7 +129,7 @@ def test_a_capture_that_fails_leaves_a_working_device(fit, real_heads, monkeypat
 def test_the_chosen_kernels_follow_the_portable_ones(fit, real_heads, tmp_path, monkeypatch, capsys):
     fit(**real_heads)
     assert "flash attention does not work" not in capsys.readouterr().err
-    monkeypatch.setattr(fast, "HAS_FUSED_KERNELS", False)
+    monkeypatch.setattr(kernels, "HAS_FUSED_KERNELS", False)
     fit("portable", **real_heads)
     assert_same_course(tmp_path / "run", tmp_path / "portable")
 
@@ -136,6 +139,19 @@ def test_offloaded_follows_resident(fit, real_heads, tmp_path, kind):
     fit(offload_layers=4, **real_heads, **kind)
     fit("resident", **real_heads, **kind)
     assert_same_course(tmp_path / "run", tmp_path / "resident")
+
+
+@pytest.mark.parametrize("kind", [{}, {"adapter_type": "dora"}, KINDS[1]], ids=str)
+def test_the_plain_engine_follows_the_fast_one(fit, songs, tmp_path, monkeypatch, capsys, kind):
+    settings = {"device": "auto", "precision": "auto", "dropout": 0, "lr": 1e-3, "val_split": 0.2, "ema_decay": 0.9}
+    settings |= {"cfg_ratio": 0.5, "preserve_dir": songs} | BRIEFLY | kind
+    fit("fast", **settings)
+    assert "Speed:" in capsys.readouterr().out
+    monkeypatch.setitem(HOOKS, "Engine", Engine)
+    fit("plain", **settings)
+    out = capsys.readouterr().out
+    assert f"Device: {DEVICE}" in out and "Speed:" not in out
+    assert_same_course(tmp_path / "plain", tmp_path / "fast")
 
 
 def test_songs_in_and_sound_out(cli, audio_install, tmp_path):

@@ -29,7 +29,9 @@ class Card:
 
     major: int = int(os.environ["PRETEND_MAJOR"])
     has_flash: bool = True
+    has_compiler: bool = True
     cudnn_version: int = 91900
+    has_old_neighbour: bool = False  # another card in the machine, which is too old for that cuDNN
     free_bytes: int = 23 << 30
     total_bytes: int = 24 << 30
     allocator_cap: float = 1.0
@@ -144,6 +146,12 @@ def refuse_waiting_in_a_capture(operation, tensors, index):
         raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({operation})")
 
 
+def refuse_triton_without_a_compiler(operation, tensors):
+    is_outer_product = operation is aten.bmm.default and tensors[0].shape[2] == 1
+    if is_outer_product and not card.has_compiler:
+        raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
+
+
 def run_on_host(operation, args, kwargs, index):
     labelled = []  # pairs of a host alias and the tensor that it stands for
 
@@ -184,6 +192,7 @@ class Pretend(TorchDispatchMode):
             return operation(*args, **kwargs)
         index = index_of(asked or (args[0] if operation is aten.copy_.default else on_device[0]).device)
         refuse_mixed_devices(operation, tensors)
+        refuse_triton_without_a_compiler(operation, tensors)
         if card.capturing:
             refuse_waiting_in_a_capture(operation, tensors, index)
         if makes_on_device:
@@ -279,8 +288,19 @@ class MakesCpuGenerators(type):
 
 def properties(device=None):
     return SimpleNamespace(
-        name="Pretend", major=card.major, minor=5, is_integrated=False, total_memory=card.total_bytes
+        name="Pretend",
+        major=card.major,
+        minor=5,
+        is_integrated=False,
+        total_memory=card.total_bytes,
+        gcnArchName="gfx1100",
     )
+
+
+def cudnn_version():
+    if card.has_old_neighbour:
+        raise RuntimeError(f"cuDNN version {card.cudnn_version} is not compatible with devices with SM < 7.5.")
+    return card.cudnn_version
 
 
 def install():
@@ -296,6 +316,7 @@ def install():
         device=on_device,
         get_device_properties=properties,
         get_device_capability=lambda device=None: (card.major, 5),
+        get_arch_list=lambda: ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"],
         get_device_name=lambda device=None: "Pretend",
         is_bf16_supported=lambda *arguments, **options: True,
         mem_get_info=lambda device=None: (card.free_bytes, card.total_bytes),
@@ -313,7 +334,7 @@ def install():
         is_current_stream_capturing=lambda: card.capturing is not None,
     )
     torch.backends.cuda.is_flash_attention_available = lambda: card.has_flash
-    torch.backends.cudnn.version = lambda: card.cudnn_version
+    torch.backends.cudnn.version = cudnn_version
     torch.Generator = MakesCpuGenerators("Generator", (), {})
     torch.Tensor.pin_memory = torch.Tensor.clone
     torch.Tensor.record_stream = nothing

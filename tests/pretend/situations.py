@@ -1,6 +1,7 @@
 """Cards, collections and faults that the pretend device can stage. test_pretend.py runs these on it."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -9,10 +10,22 @@ from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _disable_current_modes
 
 import acestep_lora
-from acestep_lora import InputError, device, fast, load_decoder, memory, train
+from acestep_lora import InputError, load_decoder, train
 from acestep_lora.acestep_lora import flow_loss
+from acestep_lora.speed import graphs, hardware, kernels, plan
 from acestep_lora.tools.synthetic import write_model, write_songs
-from helpers import FOREIGN, TINY, Foreign, adapter_vector, distance, edit_song, metrics, same_adapter, stop_after
+from helpers import (
+    FOREIGN,
+    TINY,
+    Foreign,
+    adapter_vector,
+    distance,
+    edit_song,
+    metrics,
+    same_adapter,
+    stop_after,
+    write_audio,
+)
 
 GIB = 2**30
 
@@ -45,8 +58,8 @@ def test_the_music_trains_by_the_tuned_path_without_a_flag(cli, reference, card,
     music = reference / "music"
     words = ["--tensor-dir", music / "tensors", "--model", music / "model", "--output-dir", tmp_path / "run"]
     status, out, err = cli(*words, "--max-steps", 1, "--gradient-accumulation", 1, "--chunk-duration", 1)
-    kernels = "flash attention with cuDNN" if card.major >= 8 else "portable attention"
-    assert status == 0 and f"Speed: {kernels}, with CUDA graphs" in out and not err
+    attention = "flash attention with cuDNN" if card.major >= 8 else "portable attention"
+    assert status == 0 and f"Speed: {attention}, with CUDA graphs" in out and not err
 
 
 def test_seventy_songs_of_unequal_lengths_all_get_a_graph(fit, card, tmp_path):
@@ -86,6 +99,63 @@ def test_padding_changes_nothing_that_is_learned(fit, songs, tmp_path):
     assert next(losses) == pytest.approx(next(losses), rel=1e-5)
 
 
+@pytest.mark.parametrize("longest", [40, 100, 250, 300, 620])
+def test_no_condition_is_padded_to_a_size_at_which_cudnn_gives_nan(fit, songs, monkeypatch, longest):
+    masked_lengths = set()
+    attend = kernels.attend_grouped
+
+    def noting(q, k, v, bias):
+        if bias is not None and bias.shape[2] == 1:  # a condition's mask is the same for all queries
+            masked_lengths.add(k.shape[1])
+        return attend(q, k, v, bias)
+
+    monkeypatch.setattr(kernels, "attend_grouped", noting)
+    with_rows(songs, [1, 2, 3, longest // 2, longest])
+    fit(chunk_duration=0.4, epochs=1, cuda_graphs=False)
+    assert len(masked_lengths) == 3 and max(masked_lengths) >= longest
+    assert {length % 16 for length in masked_lengths} == {0} and 64 not in {length % 128 for length in masked_lengths}
+
+
+@pytest.mark.parametrize("kind", [{}, {"cfg_ratio": 0.5, "chunk_duration": 0.8, "batch_size": 2}], ids=str)
+def test_validation_on_learned_songs_is_replayed_and_changes_nothing_that_is_learned(configure, card, kind):
+    counts = {}
+    settings = kind | {"max_steps": 2, "ema_decay": 0.9, "precision": "bf16"}
+    watched = configure("watched", val_every=1, **settings)
+    train(watched, listeners=[lambda event: counts.update({event["event"]: replays(card)})])
+    assert counts["validation"] - counts["step"] == 16 // watched.batch_size  # two songs at eight timesteps
+    unwatched = configure("unwatched", **settings)
+    train(unwatched)
+    assert not metrics(unwatched.output_dir, "val_loss")
+    assert same_adapter(f"{watched.output_dir}/final", f"{unwatched.output_dir}/final")
+    plain = configure("plain", val_every=1, cuda_graphs=False, **settings)
+    train(plain)
+    validations = metrics(watched.output_dir, "val_loss")
+    assert [line["held_out"] for line in validations] == [False, False]
+    assert validations == metrics(plain.output_dir, "val_loss")
+
+
+def test_a_preserved_song_that_is_the_longest_costs_no_other_its_graph(configure, card, tmp_path):
+    counts = []
+    config = configure(preserve_dir=write_songs(tmp_path / "other", [70], 64, seed=3), cfg_ratio=0.5, epochs=1)
+    train(config, listeners=[lambda event: counts.append(replays(card))])
+    assert counts[-1] - counts[0] == 10
+
+
+def test_on_rocm_each_shape_runs_once_before_its_capture(fit, card, monkeypatch):
+    passes = {}
+    noised = acestep_lora.noised
+
+    def noting(clean, noise, t):
+        passes.setdefault(clean.shape[1], []).append("captured" if card.capturing else "plain")
+        return noised(clean, noise, t)
+
+    plain = fit("plain", cuda_graphs=False)
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    monkeypatch.setattr(acestep_lora, "noised", noting)
+    assert same_adapter(fit().adapter_path, plain.adapter_path)
+    assert [(kinds[0], kinds[-1]) for kinds in passes.values()] == [("plain", "captured")] * 4
+
+
 # The plan never changes the result
 
 
@@ -112,7 +182,7 @@ def test_replayed_and_resumed_equals_offloaded_and_checkpointed(configure, fit, 
 
 
 def test_shapes_beyond_the_graphs_memory_run_plainly(fit, card, monkeypatch, capsys):
-    monkeypatch.setattr(memory, "GRAPH_BYTES", 7 * GIB)
+    monkeypatch.setattr(plan, "GRAPH_BYTES", 7 * GIB)
     some = fit(epochs=1).adapter_path
     assert len(card.graphs) == 2 and "CUDA graphs of 2 of the 4 shapes" in capsys.readouterr().out
     assert same_adapter(some, fit("plain", epochs=1, cuda_graphs=False).adapter_path)
@@ -169,8 +239,32 @@ def test_a_build_without_flash_tries_cudnn_before_the_memory_efficient_kernel(co
     assert torch._C._get_sdp_priority_order() == before
 
 
+def test_an_old_card_beside_ours_costs_only_cudnns_attention(configure, card):
+    card.has_old_neighbour = True
+    assert not attention_during(configure(precision="bf16", max_steps=1))[0]
+    assert replays(card) and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize(("major", "is_cudnn_first"), [(8, False), (9, True), (10, True), (12, False)])
+def test_cudnn_comes_before_flash_only_where_torch_puts_it_there(configure, card, major, is_cudnn_first):
+    card.major = major
+    _, order = attention_during(configure(precision="bf16", max_steps=1, cuda_graphs=False))
+    assert order[0] == (SDPBackend.CUDNN_ATTENTION if is_cudnn_first else SDPBackend.FLASH_ATTENTION)
+
+
+def test_a_torch_that_has_moved_its_private_names_costs_only_flash(fit, card, monkeypatch, capsys):
+    def moved(*arguments):
+        raise AttributeError("'_OpNamespace' 'aten' object has no attribute '_flash_attention_forward'")
+
+    monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported")
+    monkeypatch.setattr(kernels, "sliding_flash", moved)
+    assert fit(precision="auto", max_steps=1).finished
+    out, err = capsys.readouterr()
+    assert "portable attention with cuDNN, with CUDA graphs" in out and "flash attention does not work" in err
+
+
 def chosen_attention(dtype=torch.bfloat16):
-    with fast.best_attention(torch.device("cuda"), dtype, 16) as (_, name):
+    with kernels.best_attention(torch.device("cuda"), dtype, 16) as (_, name):
         return name
 
 
@@ -181,7 +275,7 @@ def test_flash_and_cudnn_need_16_bits_ampere_and_a_new_torch(card, monkeypatch):
     card.major = 7
     assert chosen_attention() == "portable attention"
     card.major = 9
-    monkeypatch.setattr(fast, "HAS_FUSED_KERNELS", False)
+    monkeypatch.setattr(kernels, "HAS_FUSED_KERNELS", False)
     assert chosen_attention() == "portable attention"
 
 
@@ -191,9 +285,9 @@ def test_a_kernel_that_fails_its_trial_is_named_and_left_out(card, monkeypatch, 
 
     card.major = 8
     with monkeypatch.context() as patch:
-        patch.setattr(fast, "sliding_flash", lambda q, k, v, reach: fast.attend_grouped(q, k, v, None))
+        patch.setattr(kernels, "sliding_flash", lambda q, k, v, reach: kernels.attend_grouped(q, k, v, None))
         assert chosen_attention() == "portable attention with cuDNN"
-    monkeypatch.setattr(fast, "attend_in_blocks", missing)
+    monkeypatch.setattr(kernels, "attend_in_blocks", missing)
     assert chosen_attention() == "flash attention"
     flash, cudnn = capsys.readouterr().err.splitlines()
     assert "flash attention does not work" in flash and "% off" in flash
@@ -242,7 +336,7 @@ def test_a_capture_that_ends_well_despite_an_error_releases_nothing_twice(fit, c
             raise torch.OutOfMemoryError("CUDA out of memory")
         return noised(*arguments)
 
-    monkeypatch.setattr(fast, "release_graph_pool", lambda pool: pytest.fail("the graph releases it by itself"))
+    monkeypatch.setattr(graphs, "release_graph_pool", lambda pool: pytest.fail("the graph releases it by itself"))
     monkeypatch.setattr(acestep_lora, "noised", short_of_memory)
     assert fit(max_steps=1).finished and "a capture failed (CUDA out of memory)" in capsys.readouterr().err
 
@@ -276,11 +370,11 @@ def test_a_library_without_memory_gets_a_leaner_plan(configure, fit, card, monke
 
 def test_the_allocators_cap_leaves_the_libraries_a_reserve_and_respects_the_callers(card):
     cuda = torch.device("cuda", 0)
-    with device.claimed(cuda):
-        assert card.allocator_cap * card.total_bytes == pytest.approx(card.free_bytes - device.CUDA_RESERVE_BYTES)
+    with hardware.use_device(cuda):
+        assert card.allocator_cap * card.total_bytes == pytest.approx(card.free_bytes - hardware.CUDA_RESERVE_BYTES)
     card.allocator_cap = 0.25
-    with device.claimed(cuda):
-        assert device.free_memory(cuda) == 6 * GIB
+    with hardware.use_device(cuda):
+        assert hardware.free_memory(cuda) == 6 * GIB
     assert card.allocator_cap == 0.25
 
 
@@ -289,8 +383,40 @@ def test_a_card_that_is_too_small_is_refused_with_the_remedies(fit, monkeypatch)
         raise RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED")
 
     monkeypatch.setattr(acestep_lora, "noised", short_of_memory)
-    with pytest.raises(InputError, match="out of memory on the longest song.*--chunk-duration"):
-        fit()
+    with pytest.raises(InputError, match="out of memory on the longest song.*--chunk-duration.*--no-target-mlp"):
+        fit(target_modules=None)
+
+
+def test_too_little_host_memory_for_the_offloaded_layers_is_refused_with_the_remedies(fit, card, monkeypatch):
+    card.free_bytes = hardware.CUDA_RESERVE_BYTES + 1000
+    monkeypatch.setattr(hardware, "free_host_memory", lambda: 1000)
+    with pytest.raises(InputError, match="of host memory.*--quantize int8, --no-target-mlp"):
+        fit(target_modules=None)
+
+
+def test_xl_on_a_card_without_bf16_is_refused_before_its_weights_are_needed(fit, xl_model, card, tmp_path):
+    card.major = 7
+    (tmp_path / "xl").mkdir()
+    shutil.copy(xl_model / "config.json", tmp_path / "xl")
+    with pytest.raises(InputError, match="XL is reported to overflow fp16"):
+        fit(model=tmp_path / "xl", precision="auto")
+
+
+def test_preparing_needs_no_compiler(prepared, audio_install, card, tmp_path, monkeypatch):
+    from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
+
+    def by_an_outer_product(rotary, x, positions):
+        """As in transformers up to 5.17."""
+        angles = torch.bmm(rotary.inv_freq.to(x.device)[None, :, None], positions[:, None].float()).mT.repeat(1, 1, 2)
+        return angles.cos(), angles.sin()
+
+    write_audio(tmp_path / "audio/a.wav")
+    assert prepared(into="on_cpu").status == 0
+    monkeypatch.setattr(Qwen3RotaryEmbedding, "forward", by_an_outer_product)
+    card.has_compiler = False
+    assert prepared("--device", "cuda", into="on_card").status == 0
+    on_card, on_cpu = (torch.load(next(tmp_path.glob(f"{name}/*.pt"))) for name in ("on_card", "on_cpu"))
+    assert distance(on_card["encoder_hidden_states"], on_cpu["encoder_hidden_states"]) < 1e-3
 
 
 @pytest.mark.parametrize(("most_frames", "decodes_on"), [(50, "cuda"), (0, "cpu")])
