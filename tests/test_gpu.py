@@ -43,6 +43,8 @@ def test_the_decoder_equals_the_cpus(model):
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_training_follows_the_cpus(fit, tmp_path, precision, kind):
     settings = {"dropout": 0, "batch_size": 2, "val_split": 0.2, "ema_decay": 0.9, "epochs": 5, **kind}
+    if IS_PRETEND and precision != "auto":
+        settings["target_mlp"] = False
     fit("gpu", device="auto", precision=precision, **settings)
     fit("cpu", **settings)
     gpu, cpu = (metrics(tmp_path / name, "val_loss")[-1] for name in ("gpu", "cpu"))
