@@ -149,6 +149,7 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub, songs, xl_model
 def test_prepare_downloads_only_what_it_needs(audio_install, hub, tmp_path):
     env, fetched = hub
     write_audio(tmp_path / "audio" / "a.wav")
+    (tmp_path / "audio" / "a.caption.txt").write_text("a tone")
     result = python(SCRIPT, "prepare", "audio", "--tensor-dir", "tensors", "--device", "cpu", cwd=tmp_path, env=env)
     assert result.status == 0, result.err
     assert sorted(fetched) == [

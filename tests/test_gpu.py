@@ -141,7 +141,7 @@ def test_offloaded_follows_resident(fit, real_heads, tmp_path, kind):
 def test_songs_in_and_sound_out(cli, audio_install, tmp_path):
     write_audio(tmp_path / "audio/a.wav")
     found = ["--checkpoint-dir", audio_install]
-    assert cli("prepare", tmp_path / "audio", "--tensor-dir", tmp_path / "t", "--hints", *found).status == 0
+    assert cli("prepare", tmp_path / "audio", "--tensor-dir", tmp_path / "t", "--instrumental", *found).status == 0
     run = tmp_path / "run"
     training = ["--tensor-dir", tmp_path / "t", "--output-dir", run, "--epochs", 1, "--sample-every", 1]
     assert cli(*training, *found).status == 0

@@ -31,7 +31,7 @@ def test_adding_songs(cli, tmp_path):
     write_songs(tmp_path / "songs", *names)
     preparing, _ = run_recipe(cli, PAGE, "Going on")
     assert "(3 unchanged)" in preparing.out
-    assert captions(tmp_path / "tensors") == dict.fromkeys(names, "mystyle, folk trio, close vocals")
+    assert captions(tmp_path / "tensors") == dict.fromkeys(names, "mystyle, folk trio, fiddle")
     assert len(learned) == 2
     assert held_out(tmp_path / "second")
     assert not held_out(tmp_path / "second") & learned
@@ -50,7 +50,7 @@ def test_long_recordings(cli, tmp_path):
 def test_validation_holds_out_all_the_pieces_of_a_recording_or_none(cli, tmp_path):
     for name, level in (("one.wav", 0.1), ("two.wav", 0.2)):
         write_audio(tmp_path / "sets" / name, tone(2.5, hertz=[443], level=level))
-    cli("prepare", "sets", "--split", 1, "--tensor-dir", "tensors")
+    cli("prepare", "sets", "--split", 1, "--instrumental", "--tensor-dir", "tensors")
     assert cli("--tensor-dir", "tensors", "--output-dir", "run", "--val-split", 0.2, "--max-steps", 1).status == 0
     first, second = ({path.name for path in tmp_path.glob(f"tensors/{name}-*.pt")} for name in ("one", "two"))
     assert min(len(first), len(second)) >= 3

@@ -221,6 +221,7 @@ def test_one_line_goes_from_songs_to_an_adapter(cli, audio_install, tmp_path, mo
     words += ["--self-target-modules", "q_proj", "--cross-target-modules", "v_proj"]
     assert cli(*words).status == 2 and not (tmp_path / "run").exists()
     write_wav(tmp_path / "album/song.wav", torch.randn(2, SAMPLE_RATE) / 10)
+    (tmp_path / "album/song.caption.txt").write_text("noise")
     status, _, err = cli(*words)
     assert status == 0, err
     stored = json.loads((tmp_path / "run/run_config.json").read_text())
