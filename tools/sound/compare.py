@@ -111,6 +111,8 @@ def main(arguments: list[str]) -> int:
     folder = options.output_dir
     if folder.is_file():
         raise InputError(f"--output-dir {inline(folder)} is a file; name a folder")
+    if (folder / "base.wav").exists() and not (folder / PAGE_FILE).exists():
+        raise InputError(f"{inline(folder / 'base.wav')} would be replaced; move it, or give another --output-dir")
     require_audio_extra("compare")
     request = request_of(options)
     history = History.read(options.run_dir)
