@@ -4,6 +4,7 @@ import itertools
 import random
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -138,9 +139,11 @@ def test_another_tools_songs_stay_and_give_their_word(prepared, add_song, learne
     assert "theirs.pt" in (tmp_path / "tensors/manifest.json").read_text()
 
 
-@pytest.mark.parametrize("place", ["audio", "moved"])
 @pytest.mark.parametrize("is_the_first", [True, False])
-@pytest.mark.parametrize(("position", "new"), [("prepend", "zz, loud"), ("append", "loud, zz"), ("replace", "zz")])
+@pytest.mark.parametrize(
+    ("place", "position", "new"),
+    [("copied", "prepend", "zz, loud"), ("moved", "append", "loud, zz"), ("audio", "replace", "zz")],
+)
 def test_an_earlier_releases_folder_keeps_its_tensors_and_settings(
     prepared, add_song, learned, tmp_path, place, is_the_first, position, new
 ):
@@ -149,7 +152,7 @@ def test_an_earlier_releases_folder_keeps_its_tensors_and_settings(
     prepared("--trigger", "zz", "--tag-position", position, *flags)
     as_an_earlier_release_wrote(tmp_path / "tensors", is_the_first)
     before = stored(tmp_path / "tensors")
-    (tmp_path / "audio").rename(tmp_path / place)
+    (shutil.copytree if place == "copied" else Path.rename)(tmp_path / "audio", tmp_path / place)
     add_song(f"{place}/b.wav", "caption: loud")
     assert "(2 unchanged)" in prepared(source=place).out
     assert learned().keys() == {"a.wav", "long.wav", "b.wav"}

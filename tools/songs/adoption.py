@@ -110,12 +110,12 @@ def recognise_gone(sources: list[SongSource], folder: TensorFolder, found: dict[
                 song.audio = survey.fingerprint
 
 
-def recover_level(source: SongSource, folder: TensorFolder, found: dict[Path, Survey], vae_stamp: str) -> None:
+def recover_level(source: SongSource, folder: TensorFolder, found: dict[Path, Survey], vae_stamp: str | None) -> None:
     """Finds --normalize and --max-duration, by trying which of their values give a stored audio key."""
-    made = [folder.made[name] for name in source.files if name in folder.made]
+    made = [folder.made[name] for name in source.files or folder.listed if name in folder.made]  # a copy has no files
     keys = {one.get("recording", one.get("audio")) for one in made}
     longest = max((one.get("frames", 0) for one in made), default=0) / FRAMES_PER_SECOND
-    songs = [path for path, survey in found.items() if survey.fingerprint in source.audio]
+    songs = [path for path, survey in found.items() if survey.fingerprint in source.audio or not source.songs]
     for path, normalize, seconds in itertools.product(songs, ("none", "peak", "loudness"), (0, longest)):
         if recording_key(path, found[path], Settings(normalize=normalize, max_duration=seconds), vae_stamp) in keys:
             recovered = {"normalize": normalize, "max_duration": seconds}

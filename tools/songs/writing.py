@@ -131,7 +131,8 @@ def add_hints_in_place(options: argparse.Namespace) -> list[Job]:
         jobs.append(job)
     folder = TensorFolder(path)
     sources = read_sources(path)
-    models = [source.settings.model for source in sources] or [song.get("model") for song in folder.metadata.values()]
+    models = [source.settings.model for source in sources]
+    models = models or [song.get("model", "") for song in folder.metadata.values()]
     conditioner = conditioner_for(options.model or most_usual(filter(None, models)) or Settings.model, options)
     preparation = Preparation(folder, Staging(path / HINTS_STAGING), conditioner, Hinter(conditioner), None)
     with working(preparation):
