@@ -2,9 +2,12 @@ import json
 import shlex
 
 import pytest
+import torch
 
 from acestep_lora import InputError, TrainConfig
 from acestep_lora.settings import parse_flags
+from acestep_lora.tools.songs.audio import SAMPLE_RATE
+from acestep_lora.tools.sound.wav import write_wav
 from acestep_lora.tools.switching import command_lines
 
 
@@ -218,3 +221,19 @@ def test_one_line_gives_the_flags_for_their_defaults(capsys, theirs, flags):
 def test_describe_drafts_what_the_line_does_not_give(tmp_path, words, flags):
     describing, _, _ = lines_of(f"--audio-dir {tmp_path.as_posix()} {words}")
     assert describing == ["describe", str(tmp_path), *flags.split()]
+
+
+def test_one_line_goes_from_songs_to_an_adapter(cli, audio_install, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = ["train", "--audio-dir", "album", "-c", audio_install, "--device", "cpu", "-e", 1, "-r", 2, "-o", "run"]
+    words += ["--self-target-modules", "q_proj", "--cross-target-modules", "v_proj"]
+    assert cli(*words).status == 2 and not (tmp_path / "run").exists()
+    write_wav(tmp_path / "album/song.wav", torch.randn(2, SAMPLE_RATE) / 10)
+    (tmp_path / "album/song.caption.txt").write_text("noise")
+    status, _, err = cli(*words)
+    assert status == 0, err
+    stored = json.loads((tmp_path / "run/run_config.json").read_text())
+    assert stored["tensor_dir"] == str(tmp_path / "preprocessed_tensors/album") and (tmp_path / "run/final").is_dir()
+    assert json.loads((tmp_path / "run/run_info.json").read_text())["adapted_layers"] == 4
+    (tmp_path / "run").rename(tmp_path / "moved")
+    assert config_of("train --config moved/run_config.json -e 2").output_dir == str(tmp_path / "moved")
