@@ -8,7 +8,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 # Modules are compiled at first use. Without the cache, each process that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-official lint
+.PHONY: demo test test-gpu test-official test-windows lint
 
 demo: .venv/core
 	HF_HUB_OFFLINE=1 $(RUN) acestep_lora.py demo
@@ -22,6 +22,10 @@ test-gpu: .venv/dev
 # The adapter tests with the libraries of an official install. diffusers conflicts with them and stays out.
 test-official: .venv-official/ready
 	$(OFFICIAL) -m pytest -q -m official_versions
+
+# The tests that touch the operating system, with Windows' Python under Wine. tests/windows/build says what that needs.
+test-windows: .venv-windows/ready
+	tests/windows/python -m pytest -q -p no:cacheprovider -m operating_system $(OPERATING_SYSTEM_TESTS)
 
 # mypy needs the package under its own name, whatever the checkout is called.
 lint: .venv/dev
@@ -49,4 +53,8 @@ lint: .venv/dev
 	$(PYTHON) -m venv .venv-official
 	$(OFFICIAL) $(INSTALL) $(TORCH)
 	$(OFFICIAL) $(INSTALL) peft==0.18.1 lycoris-lora==3.4.0 transformers==4.57.6 $(shell grep '^pytest==' constraints.txt)
+	touch $@
+
+.venv-windows/ready: setup.cfg constraints.txt tests/windows/build
+	tests/windows/build .venv-windows
 	touch $@

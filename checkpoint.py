@@ -20,7 +20,6 @@ import filelock
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from .settings import (
@@ -118,20 +117,25 @@ def write_json(path: Path, content: object) -> None:
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    try:
-        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path, metadata)
-    except SafetensorError as error:
-        raise OSError(f"{path}: {error}") from error
-    # safetensors shuffles the metadata. With it sorted, equal adapters are equal files.
-    with patiently(lambda: path.open("r+b")) as file:
-        header_bytes = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(header_bytes))
-        header["__metadata__"] = dict(sorted(metadata.items()))
-        file.seek(8)
-        file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(header_bytes))
-    # safetensors makes its files private. exFAT and network drives refuse to change that.
-    with contextlib.suppress(OSError):
-        path.chmod(path.parent.stat().st_mode & 0o066 | 0o600)
+    """As safetensors. The library's writer renames a hidden file, which fails if a virus scanner has opened it."""
+    header: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))}
+    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # the widest first, so all are aligned
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        dtype = str(tensor.dtype).removeprefix("torch.").replace("float", "f").replace("uint", "u").replace("int", "i")
+        header[name] = {"dtype": dtype.upper(), "shape": list(tensor.shape), "data_offsets": [end, end + tensor.nbytes]}
+        end += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.writelines(raw_bytes(tensors[name]) for name in names)
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    values = tensor.detach().cpu().contiguous()
+    return values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data
 
 
 class StoredTensor(NamedTuple):
@@ -151,11 +155,14 @@ class SafetensorsFile:
 
     def opened(self) -> Any:
         try:
-            return safe_open(self.path, "pt")
+            with patiently(self.path.open, "rb"):
+                return safe_open(self.path, "pt")
         except (SafetensorError, OSError) as error:
             raise self.damaged(error) from error
 
-    def damaged(self, error: Exception) -> InputError:
+    def damaged(self, error: Exception) -> Exception:
+        if isinstance(error, PermissionError):
+            return error
         if is_lfs_pointer(self.path):
             return InputError(f"{self.path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
         return InputError(f"{self.path} is not a whole safetensors file ({error}); get it again")
@@ -171,12 +178,11 @@ class SafetensorsFile:
 
 
 def checksum(name: str, tensor: Tensor, dtype: torch.dtype) -> int:
-    values = tensor.detach().to("cpu", dtype).flatten().view(torch.uint8).numpy()
-    return zlib.crc32(values.data, zlib.crc32(name.encode()))
+    return zlib.crc32(raw_bytes(tensor.to("cpu", dtype)), zlib.crc32(name.encode()))
 
 
 def file_digest(path: Path) -> str:
-    with patiently(lambda: path.open("rb")) as file:
+    with patiently(path.open, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -188,11 +194,11 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         probe.mkdir(exist_ok=True)
-        probe.rmdir()
+        remove(probe)
     except OSError as error:
         raise InputError(f"cannot write to {folder} ({error.strerror}); choose another, with a short path") from error
     try:
-        lock = filelock.FileLock(folder / LOCK_FILE).acquire(timeout=0)
+        lock = filelock.FileLock(folder / LOCK_FILE).acquire(timeout=1)  # a scanner may hold this file too
     except filelock.Timeout as error:
         # On a drive without the system's locks, the file itself is the lock, and it outlives a kill.
         remedy = f"stop it or choose another folder. If none is running, delete {folder / LOCK_FILE}"
@@ -765,6 +771,14 @@ def remove_files(folder: Path, files: list[Path]) -> None:
                 (folder / parent).rmdir()
 
 
+def check_not_held(paths: list[Path]) -> None:
+    """So that a file which another program keeps open stops a change before it begins, and never halfway."""
+    for path in paths if os.name == "nt" else []:
+        for file in filter(Path.is_file, [path, *path.rglob("*")]):
+            patiently(file.open, "r+b").close()
+            patiently(os.replace, file, file)
+
+
 def files_of(checkpoint: Path, names: list[str]) -> list[Path]:
     """Those that exist. A linked checkpoint's files are another run's."""
     return [] if checkpoint.is_symlink() else [checkpoint / name for name in names if (checkpoint / name).exists()]
@@ -825,11 +839,10 @@ class RunFolder:
         """
         self.last_checkpoint = self.own_path_of(resumed)
         self.check_space(resumed.step if resumed else 0, info)
-        for file in self.own_files():  # so that a file which stays held stops this before anything has changed
-            if self.config.overwrite and not self.last_checkpoint or file.parent == self.path:
-                patiently(os.replace, file, file)
-        for pattern in ("", "*/"):
-            for leftover in list(self.path.glob(f"{pattern}*{UNFINISHED}")):
+        rewritten = [self.path / name for name in (METRICS_FILE, CONFIG_FILE, INFO_FILE)]
+        check_not_held(rewritten if self.last_checkpoint else self.own_files())
+        for leftover in [*self.path.glob(f"*{UNFINISHED}"), *self.path.glob(f"*/*{UNFINISHED}")]:
+            with contextlib.suppress(PermissionError):
                 remove(leftover)
         history = self.history_up_to(resumed) if resumed else []
         best_counts = bool(resumed and self.last_checkpoint and self.go_back_to(resumed, record))
@@ -894,6 +907,7 @@ class RunFolder:
         paths = [path for path in paths if path.exists()]
         if not paths:
             return
+        check_not_held(paths)
         aside = self.path / "superseded" / "1"
         while aside.exists():
             aside = aside.with_name(str(int(aside.name) + 1))
@@ -901,7 +915,7 @@ class RunFolder:
         for path in paths:
             target = aside / path.relative_to(self.path)
             target.parent.mkdir(exist_ok=True)
-            patiently(shutil.move, path, target)  # checkpoints/ may be a link to another disk
+            shutil.move(path, target)  # checkpoints/ may be a link to another disk
         say(f"Kept {listing(path.name for path in paths)}, which this run would replace, in {aside}")
 
     def check_place(self) -> None:
@@ -961,10 +975,14 @@ class RunFolder:
 
     def prune(self) -> None:
         lasting = 0
-        for age, path in enumerate(reversed(checkpoints_in(self.path))):
+        for path in reversed(checkpoints_in(self.path)):
+            if not whole_of(path):  # it was pruned while another program held its folder
+                with contextlib.suppress(OSError):
+                    path.rmdir()
+                continue
             lasting += not is_temporary(path)
             try:
-                if (age and is_temporary(path)) or lasting > (self.config.keep_last or lasting):
+                if (is_temporary(path) and path != self.last_checkpoint) or lasting > (self.config.keep_last or lasting):
                     remove_files(self.path, whole_of(path))
                 elif lasting > self.config.keep_states:
                     remove_files(self.path, files_of(path, [RECORD_FILE, STATE_FILE]))

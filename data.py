@@ -187,16 +187,18 @@ def song_paths(folder: Path) -> list[Path]:
 def load_pickle(path: Path) -> Any:
     """Mapped rather than read, so that shapes can be judged before any value is in memory."""
     try:
-        patiently(lambda: path.open("rb")).close()
-        with warnings.catch_warnings(action="ignore"):
+        # While it is open here, no other program can shut readers out.
+        with patiently(path.open, "rb"), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except PermissionError:  # says nothing of the song, which must be neither skipped nor made again
+        raise
     except Exception as error:  # damaged bytes can make an unpickler raise anything
         if is_lfs_pointer(path):
             raise InputError("it is a Git LFS pointer, not the file itself; run `git lfs pull`") from error
         needed_code = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and needed_code:
             raise InputError(f"its pickle needs code ({needed_code[1]}), which is never run; make it again") from error
-        if isinstance(error, PermissionError | FileNotFoundError):
+        if isinstance(error, FileNotFoundError):
             raise InputError(f"it cannot be opened ({error.strerror})") from error
         raise InputError("it is cut off, damaged or not a tensor file; copy or make it again") from error
 

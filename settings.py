@@ -511,6 +511,11 @@ ALIASES = {
 
 
 class Parser(argparse.ArgumentParser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if any(re.match(r'[^"]*" +--?[a-z]', word) for word in args or []):  # as Windows splits "D:\my songs\" --flag
+            raise InputError('a path that ends in \\" has swallowed the flags after it; leave out its last backslash')
+        return super().parse_known_args(args, namespace)
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see --help")
 
@@ -594,8 +599,6 @@ def overridden(stored: Settings, flags: Settings) -> Settings:
 
 
 def parse_flags(arguments: list[str]) -> TrainConfig:
-    if any('" -' in word for word in arguments):
-        raise InputError('a path that ends in \\" has swallowed the flags after it; leave out its last backslash')
     namespace = training_parser().parse_args(arguments)
     flags = our_settings(without(vars(namespace), ["config"]))
     stored = {}

@@ -314,11 +314,6 @@ def test_a_second_tensor_folder_is_mentioned(cli, flags):
     assert status == 0 and "only the last --tensor-dir is used" in err
 
 
-def test_a_path_whose_last_quote_swallowed_the_flags_is_explained(cli):
-    status, _, err = cli("--output-dir", 'D:\\my runs" --tensor-dir tensors')
-    assert status == 2 and "leave out its last backslash" in err
-
-
 def test_a_stored_config_keeps_the_rate_that_was_the_default_when_it_began(tmp_path):
     words = stored_run(tmp_path / "run", {"derived": {"lr": 1e-4}})
     assert parse_flags([*words, "--rank", "8"]).lr == 1e-4

@@ -6,10 +6,10 @@ import re
 import filelock
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save, save_file
 
 from acestep_lora import InputError
-from acestep_lora.checkpoint import locked, write_text
+from acestep_lora.checkpoint import locked, write_tensors, write_text
 from acestep_lora.tools.readers import is_being_read
 from acestep_lora.tools.tensor_file import STORED_DTYPES, TensorFile
 from helpers import (
@@ -44,6 +44,18 @@ def test_tensors_are_read_by_offset_as_the_library_reads_them(tmp_path):
         file.path.write_bytes(whole[:length])
         with pytest.raises(InputError, match="a.safetensors is not a whole safetensors file"):
             TensorFile(file.path)
+
+
+def test_tensors_are_written_as_the_library_writes_them(tmp_path):
+    path = tmp_path / "a.safetensors"
+    tensors = {name: (9 * torch.rand(3, 1)).to(dtype) for name, dtype in STORED_DTYPES.items()}
+    tensors |= {"scalar": torch.tensor(2.5), "empty": torch.zeros(0, 4), "turned": torch.rand(2, 3).T}
+    tensors |= {"column": torch.rand(1, 3)[:, 1]}
+    write_tensors(path, tensors, {})
+    torch.testing.assert_close(load_file(path), tensors, rtol=0, atol=0)
+    weights = {"b": torch.rand(3), "é": torch.rand(2, 2), "a": torch.rand(3).half()}
+    write_tensors(tmp_path / "b.safetensors", weights, {"note": "é"})
+    assert (tmp_path / "b.safetensors").read_bytes() == save(weights, {"note": "é"})
 
 
 def test_a_running_folder_is_locked_and_a_killed_one_is_not(cli, flags, songs, tmp_path):

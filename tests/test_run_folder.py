@@ -199,7 +199,8 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(cli, flags, tmp_path
 
 @posix_only
 def test_a_second_signal_exits_at_once(flags, tmp_path):
-    stuck_disk = "import safetensors.torch, time; safetensors.torch.save_file = lambda *arguments: time.sleep(1000)"
+    stuck_disk = "import os, time; os.fsync = lambda file: os.path.isdir(CHECKPOINTS) and time.sleep(1000)"
+    stuck_disk += f"; CHECKPOINTS = {str(tmp_path / 'run/checkpoints')!r}"
     command = Command([*flags, "--epochs", 1000], tmp_path / "log", setup=stuck_disk).wait_for("step 1/")
     command.send(signal.SIGINT)
     command.wait_for("second signal").send(signal.SIGINT)
@@ -345,13 +346,12 @@ def test_every_saved_file_is_on_the_disk_before_it_gets_its_name(fit, tmp_path, 
     assert (tmp_path / "run").stat().st_ino in synced  # the folder, which holds the name final/
 
 
-def test_a_drive_without_permissions_and_a_best_that_stays_held_end_no_run(configure, tmp_path, monkeypatch, capsys):
+def test_a_best_that_stays_held_ends_no_run(configure, tmp_path, monkeypatch, capsys):
     def refuse(*arguments):
         raise PermissionError(errno.EPERM, "Not permitted")
 
     replace = os.replace
     monkeypatch.setattr("time.sleep", lambda seconds: None)
-    monkeypatch.setattr(Path, "chmod", refuse)
     monkeypatch.setattr(os, "replace", lambda old, new: (refuse if new.parent.name == "best" else replace)(old, new))
     events = []
     result = train(configure(val_split=0.2, val_every=1, lr=1e-3), listeners=[events.append])
@@ -491,6 +491,7 @@ def test_the_work_of_pruning_is_in_proportion_to_the_checkpoints(configure, tmp_
     def calls_with(count):
         for step in range(count):
             (tmp_path / f"{count}/checkpoints/step_{step:06d}").mkdir(parents=True)
+            (tmp_path / f"{count}/checkpoints/step_{step:06d}/adapter_config.json").touch()
         profile = cProfile.Profile()
         profile.runcall(checkpoint.RunFolder(configure(str(count))).prune)
         return sum(entry.callcount for entry in profile.getstats())
