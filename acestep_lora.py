@@ -53,7 +53,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import ConstantLR, CosineAnnealingLR, LinearLR, LRScheduler, SequentialLR
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint as recomputed
 
 from .checkpoint import (
     AdapterWeights,
@@ -475,6 +475,8 @@ def validate_if_due(run: Run) -> None:
     run.base_losses = base
     ours = {hinted: validation_losses(run, hinted, adapted=True) for hinted in (False, True)}
     if not all(math.isfinite(one.loss) for losses in (*ours.values(), *base.values()) for one in losses):
+        if is_complete(run) and not progress.best_step and all(math.isfinite(one.loss) for one in base[False]):
+            raise RunError(f"training diverged: no validation of the adapter was finite. {overflow_advice(run)}")
         progress.validated_step = progress.step
         warn(f"the validation at step {progress.step} is not finite. {overflow_advice(run)}")
         return
@@ -645,7 +647,7 @@ class Engine:
         is_wanted = isinstance(decoder, Decoder) and run.config.gradient_checkpointing is not False
         with ExitStack() as undo:
             for layer in decoder.layers if is_wanted else []:  # type: ignore[union-attr]
-                undo.enter_context(forward_replaced(layer, partial(checkpoint, layer.forward, use_reentrant=False)))
+                undo.enter_context(forward_replaced(layer, partial(recomputed, layer.forward, use_reentrant=False)))
             yield
 
     def prefetched(self, upcoming: Generator[list[Example], None, None]) -> Generator[list[Example], None, None]:

@@ -1,4 +1,4 @@
-"""Turns the command lines and presets of the official trainer and of Side-Step into command lines of ours."""
+"""Turns a training line into the commands that it means: ours, and the official trainer's and Side-Step's too."""
 
 import argparse
 import os
@@ -21,7 +21,6 @@ from ..settings import (
     launch,
     our_settings,
     overridden,
-    parse_flags,
     read_config_file,
     say,
     training_parser,
@@ -85,12 +84,19 @@ RENAMED_VALUES = {
 LABELS = ["name", "description"]
 ZERO_IS_OFF = [
     "max_steps", "early_stop_patience", "sample_every", "save_best_after", "target_loss", "chunk_duration",
-    "max_duration", "genre_ratio",
 ]  # fmt: skip
 
 # These say whether to prepare, from where and to where.
 PREPARE_ORDERS = ["preprocess", "preprocess_only", "dry_run", "audio_dir", "tensor_output"]
-PREPARE_FLAGS = ["dataset_json", "trigger", "tag_position", "genre_ratio", "max_duration", "normalize", "encoding"]
+PREPARE_FLAGS = [
+    "dataset_json", "trigger", "tag_position", "caption", "genre_ratio", "max_duration", "split", "normalize",
+    "encoding", "instrumental", "hints", "add", "show",
+]  # fmt: skip
+DESCRIBE_FLAGS = ["describe", "caption_model", "whisper_model"]
+HELP = {
+    "audio_dir": "prepare this folder of songs first; `prepare --help` has the further flags",
+    "describe": "before that, draft the captions, tempo, key and lyrics that the songs lack",
+}
 SHARED_WITH_PREPARE = ["model", "checkpoint_dir", "device"]
 
 # These change nothing here.
@@ -150,7 +156,7 @@ ATTENTION_LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj"]
 BLOCK_TARGETS = {"self_attn": "self_target_modules", "cross_attn": "cross_target_modules"}
 
 THEIR_NAMES = [
-    *PREPARE_ORDERS, *PREPARE_FLAGS, *NO_MEANING, *LACKED, *DETAILS_OF_THE_LACKED, *BLOCK_TARGETS.values(),
+    *PREPARE_ORDERS, *PREPARE_FLAGS, *DESCRIBE_FLAGS, *NO_MEANING, *LACKED, *DETAILS_OF_THE_LACKED, *BLOCK_TARGETS.values(),
     "max_latent_length",
 ]  # fmt: skip
 
@@ -161,10 +167,10 @@ THEIR_NAMES = [
 def their_parser(epilog: str) -> Parser:
     parser = training_parser()
     parser.epilog = epilog
+    parser.usage = "%(prog)s (--audio-dir DIR [--describe] | --tensor-dir DIR) [flags]\n       %(prog)s COMMAND [flags]"
     for name in dict.fromkeys(THEIR_NAMES):
-        if name not in OPTIONS:
-            parser.add_argument(flag(name), nargs="*", help=argparse.SUPPRESS)
-            parser.add_argument(flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
+        parser.add_argument(flag(name), nargs="*", metavar="", help=HELP.get(name, argparse.SUPPRESS))
+        parser.add_argument(flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
     for spelling, name in ({flag(theirs): ours for theirs, ours in RENAMED.items()} | SHORT_FLAGS).items():
         parser.add_argument(spelling, dest=name, help=argparse.SUPPRESS)
     return parser
@@ -266,10 +272,11 @@ def inactive(settings: Settings) -> list[str]:
 
 
 def meaningless(settings: Settings, is_theirs: bool) -> list[str]:
-    """is_theirs: whether the line has a command or a preset of theirs."""
+    """is_theirs: whether the line has a command or a named preset of theirs."""
     names = [name for name in settings if name in NO_MEANING]
+    steps = settings.get("num_inference_steps")
     # Beside the number of steps, their shift describes how to sample later, and does not reach their training.
-    if is_theirs and "num_inference_steps" in settings and text_of(settings.get("timestep_mode")) != "discrete":
+    if steps and (is_theirs or text_of(steps) != "8") and text_of(settings.get("timestep_mode")) != "discrete":
         names += only(settings, ["shift"])
     return names
 
@@ -331,9 +338,10 @@ def wants_preparing(settings: Settings) -> bool:
 
 
 def song_folder(settings: Settings) -> str:
-    for name in ("audio_dir", "dataset_json", "tensor_output"):
-        if not isinstance(settings.get(name, ""), str):
-            raise InputError(f"{flag(name)} needs one path; put a path with spaces in quotes")
+    for name in ["audio_dir", "tensor_output", *PREPARE_FLAGS, *DESCRIBE_FLAGS]:
+        is_bare = settings.get(name) is True and name in ("audio_dir", "tensor_output", "dataset_json")
+        if is_bare or isinstance(settings.get(name), list):
+            raise InputError(f"{flag(name)} needs one value; put text or a path with spaces in quotes")
     if "audio_dir" in settings:
         return settings["audio_dir"]
     if "dataset_json" in settings:
@@ -341,13 +349,22 @@ def song_folder(settings: Settings) -> str:
     raise InputError("preparing needs the songs; name their folder with --audio-dir, or give --dataset-json")
 
 
-def prepare_line(settings: Settings, songs: str, tensors: str) -> list[str]:
+def preparing_lines(settings: Settings, songs: str, tensors: str) -> list[list[str]]:
     if launch().world_size > 1:
         raise InputError("every process of torchrun would prepare the songs; run `prepare` once, and then train")
+    folder = os.path.abspath(os.path.expanduser(songs))
     flags = {"tensor_dir": tensors} | only(settings, [*SHARED_WITH_PREPARE, *PREPARE_FLAGS])
     if is_on(settings, "dry_run"):
         flags["dry_run"] = True
-    return ["prepare", os.path.abspath(os.path.expanduser(songs)), *as_flags(flags)]
+    prepare = ["prepare", folder, *as_flags(flags)]
+    if not (is_on(settings, "describe") or only(settings, ["caption_model", "whisper_model"])):
+        return [prepare]
+    drafting = only(settings, [*SHARED_WITH_PREPARE, "dataset_json", "encoding"])
+    if not settings.get("caption"):  # which would be that of every song that lacks one
+        drafting |= {"captions": True} | only(settings, ["caption_model"])
+    if not is_on(settings, "instrumental"):
+        drafting |= {"lyrics": True} | only(settings, ["whisper_model"])
+    return [["describe", folder, *as_flags(drafting)], prepare]
 
 
 def announce_defaults(theirs: Defaults, given: Settings) -> None:
@@ -374,11 +391,12 @@ def note_ignored(names: list[str]) -> None:
 
 def our_lines(command: str | None, settings: Settings, ignored: list[str]) -> list[list[str]]:
     only_prepare = command == "preprocess" or is_on(settings, "preprocess_only") or is_on(settings, "dry_run")
+    only_prepare = only_prepare or "show" in settings
     if command in OFFICIAL_COMMANDS and is_on(settings, "preprocess"):
         say("Note: --preprocess prepares and stops, as in the official trainer. To train, leave it out")
         only_prepare = True
     if not only_prepare and not wants_preparing(settings):
-        note_ignored([*ignored, *only(settings, ["audio_dir", "tensor_output", *PREPARE_FLAGS])])
+        note_ignored([*ignored, *only(settings, ["audio_dir", "tensor_output", *PREPARE_FLAGS, *DESCRIBE_FLAGS])])
         return [training_line(command, settings)]
 
     songs = song_folder(settings)
@@ -387,16 +405,14 @@ def our_lines(command: str | None, settings: Settings, ignored: list[str]) -> li
         tensors = settings.get("output_dir")
     if not tensors:
         tensors = str(Path("preprocessed_tensors", Path(songs).resolve().name))
-    prepare = prepare_line(settings, songs, tensors)
+    preparing = preparing_lines(settings, songs, tensors)
     if only_prepare:
         used = [*SHARED_WITH_PREPARE, "tensor_dir", "output_dir"]
         note_ignored([*ignored, *(name for name in settings if name in OPTIONS and name not in used)])
-        return [prepare]
+        return preparing
 
     note_ignored(ignored)
-    training = training_line(command, {"tensor_dir": tensors} | settings)
-    parse_flags(training)  # a wrong setting should not wait for the songs to be encoded
-    return [prepare, training]
+    return [*preparing, training_line(command, {"tensor_dir": tensors} | settings)]
 
 
 def command_lines(arguments: list[str], epilog: str = "") -> list[list[str]]:
@@ -422,6 +438,7 @@ def command_lines(arguments: list[str], epilog: str = "") -> list[list[str]]:
         preset = read_config_file(preset_path)
         del flags["config"]
 
+    is_theirs = bool(command or only(preset, LABELS))
     preset = preset_settings(preset_path, preset)
     if sum(word.partition("=")[0] in ("--tensor-dir", "--dataset-dir", "-d") for word in words) > 1:
         warn(f"only the last --tensor-dir is used, {inline(flags['tensor_dir'])}; put all songs in one folder")
@@ -430,7 +447,7 @@ def command_lines(arguments: list[str], epilog: str = "") -> list[list[str]]:
         if text_of(settings.get(name)) in values:
             settings[name] = values[text_of(settings[name])]
     settings = without(settings, inactive(settings))
-    ignored = meaningless(settings, is_theirs=bool(command) or "num_inference_steps" in preset)
+    ignored = meaningless(settings, is_theirs)
 
     known = [*OPTIONS, *THEIR_NAMES]
     problems = unknown_flags(left_over, [*known, "config"])

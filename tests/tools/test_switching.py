@@ -2,12 +2,9 @@ import json
 import shlex
 
 import pytest
-import torch
 
 from acestep_lora import InputError, TrainConfig
 from acestep_lora.settings import parse_flags
-from acestep_lora.tools.songs.audio import SAMPLE_RATE
-from acestep_lora.tools.sound.wav import write_wav
 from acestep_lora.tools.switching import command_lines
 
 
@@ -39,7 +36,14 @@ def preset(tmp_path, monkeypatch):
         (
             "train -M base -d x -o 'my run' -c c -e 5 -b 2 -g 3 -l 3e-4 -s 1 -R 2 --adapter dora --no-target-mlp -y",
             {"model": "base", "output_dir": "my run", "checkpoint_dir": "c", "epochs": 5, "batch_size": 2}
-            | {"gradient_accumulation": 3, "lr": 3e-4, "seed": 1, "dataset_repeats": 2, "adapter_type": "dora"},
+            | {
+                "gradient_accumulation": 3,
+                "lr": 3e-4,
+                "seed": 1,
+                "dataset_repeats": 2,
+                "adapter_type": "dora",
+                "target_mlp": False,
+            },
         ),
         ("train -d x --target-modules q_proj v_proj --lokr-factor -1", {"target_modules": ["q_proj", "v_proj"]}),
         ("train -d x --epochs 3 -e 4 --max-steps 0 --early-stop-patience 0 --save-best-after 200", {"epochs": 4}),
@@ -65,13 +69,6 @@ def preset(tmp_path, monkeypatch):
 )
 def test_their_lines_give_our_settings(theirs, ours):
     assert config_of(theirs) == TrainConfig(tensor_dir="x", **ours)
-
-
-@pytest.mark.parametrize(
-    "ours", ["", "inspect x", "dance -d x", "--tensor-dir x -y --max-steps 0 --pin-memory --rnak 4"]
-)
-def test_our_lines_stay_as_they_are(ours):
-    assert lines_of(ours) == [ours.split()]
 
 
 def test_a_line_of_ours_keeps_its_shift_beside_eight_inference_steps(preset):
@@ -102,15 +99,14 @@ def test_zero_means_off_without_labels_and_in_a_flag(preset):
 
 
 def test_all_that_is_lacked_is_named_at_once_and_before_preparing(preset):
-    preset(optimizer_type="prodigy", target_loss=0.3, early_stop_patience=5, colour="red", adapter_type="lokr")
+    preset(optimizer_type="adafactor", target_loss=0.3, colour="red", adapter_type="lokr")
     with pytest.raises(InputError) as refusal:
         lines_of("train --config preset.json -i a --loss-fn huber --huber-delta 1 --lokr-use-scalar --epocs 3")
     assert {line.split(" would change")[0] for line in str(refusal.value).splitlines()} == {
         "--epocs is not a flag (the nearest valid one is --epochs)",
         "preset.json: colour is not a setting",
-        "--optimizer-type prodigy",
+        "--optimizer-type adafactor",
         "--target-loss 0.3",
-        "--early-stop-patience 5",
         "--loss-fn huber",
         "--lokr-use-scalar",
     }
@@ -127,7 +123,8 @@ def test_all_that_is_lacked_is_named_at_once_and_before_preparing(preset):
         ({}, "-d x --max-latent-length 750 --chunk-decay-every 10", "--chunk-decay-every 10 would change"),
         ({}, "--preprocess -d x", "--audio-dir"),
         ({}, "--audio-dir my songs", "spaces in quotes"),
-        ({}, "--audio-dir a --val-every 2", "held-out songs"),
+        ({}, "--audio-dir a --trigger my style", "spaces in quotes"),
+        ({}, "-d x --timestep-mode discrete --num-inference-steps 50", "would change the result"),
     ],
 )
 def test_a_wrong_value_is_named(preset, settings, words, message):
@@ -137,38 +134,14 @@ def test_a_wrong_value_is_named(preset, settings, words, message):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "used", "meant"),
-    [
-        ("fixed", "--timestep-mode=discrete --cfg-ratio=0", "--timestep-mode=continuous --cfg-ratio=0.15"),
-        ("fixed --model-variant xl_base", None, None),
-        ("fixed --model-variant {xl_model}", None, None),
-        ("vanilla", None, None),
-        (
-            "train --model sft",
-            "--lr=0.0001 --no-target-mlp --epochs=100 --save-every=10",
-            "--lr=0.0003 --target-mlp --epochs=1000 --save-every=50",
-        ),
-        ("train -M sft -l 1 --target-mlp --max-steps 9", "--save-every=10", "--save-every=50"),
-        (
-            "train -l 1 --target-mlp --timestep-mode discrete --cfg-ratio 0 -e 5 --save-every 1",
-            "--model=turbo",
-            "--model=base",
-        ),
-    ],
-)
-def test_one_line_says_where_the_defaults_differ(capsys, xl_model, theirs, used, meant):
-    lines_of(theirs.format(xl_model=xl_model.as_posix()) + " --dataset-dir x")
-    out = capsys.readouterr().out
-    if used:
-        assert out.startswith(f"Note: this run uses {used}; ") and out.endswith(f", add {meant}\n")
-    assert out.count("\n") == bool(used)
-
-
-@pytest.mark.parametrize(
     ("theirs", "flags", "trains_on"),
     [
         ("preprocess -i a -o t --normalize lufs --target-lufs -14", "--tensor-dir=t --normalize=loudness", None),
-        ("preprocess a --tensor-output t --custom-tag zq --max-duration 0", "--tensor-dir=t --trigger=zq", None),
+        (
+            "preprocess a --tensor-output t --custom-tag zq --max-duration 0",
+            "--tensor-dir=t --trigger=zq --max-duration=0",
+            None,
+        ),
         ("train --preprocess-only --audio-dir a -d t -M sft", "--tensor-dir=t --model=sft", None),
         ("fixed --preprocess --audio-dir a --tensor-output t --dataset-dir t --output-dir o", "--tensor-dir=t", None),
         ("vanilla --preprocess --dataset-json a/d.json -d t", "--tensor-dir=t --dataset-json=a/d.json", None),
@@ -190,7 +163,7 @@ def test_the_official_preprocess_says_that_it_stops(capsys):
 
 @pytest.mark.parametrize(
     ("theirs", "ours"),
-    [("export a --target comfyui", "`convert"), ("-y audio-analyze -i a", "`describe"), ("captions", "nothing here")],
+    [("export a --target comfyui", "`convert"), ("-y audio-analyze -i a", "`describe"), ("captions", "--captions")],
 )
 def test_their_other_commands_name_what_there_is_here(cli, theirs, ours):
     status, _, err = cli(*theirs.split())
@@ -215,16 +188,33 @@ def test_torchrun_does_not_prepare(monkeypatch):
         lines_of("train --audio-dir a")
 
 
-def test_one_line_goes_from_songs_to_an_adapter(cli, audio_install, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    words = ["train", "--audio-dir", "album", "-c", audio_install, "--device", "cpu", "-e", 1, "-r", 2, "-o", "run"]
-    words += ["--self-target-modules", "q_proj", "--cross-target-modules", "v_proj"]
-    assert cli(*words).status == 2 and not (tmp_path / "run").exists()
-    write_wav(tmp_path / "album/song.wav", torch.randn(2, SAMPLE_RATE) / 10)
-    status, _, err = cli(*words)
-    assert status == 0, err
-    stored = json.loads((tmp_path / "run/run_config.json").read_text())
-    assert stored["tensor_dir"] == str(tmp_path / "preprocessed_tensors/album") and (tmp_path / "run/final").is_dir()
-    assert json.loads((tmp_path / "run/run_info.json").read_text())["adapted_layers"] == 4
-    (tmp_path / "run").rename(tmp_path / "moved")
-    assert config_of("train --config moved/run_config.json -e 2").output_dir == str(tmp_path / "moved")
+@pytest.mark.parametrize("ours", ["inspect x", "dance -d x"])
+def test_our_commands_stay_as_they_are(ours):
+    assert lines_of(ours) == [ours.split()]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "flags"),
+    [
+        ("fixed --max-steps 9 --lr 1", "--no-target-mlp --val-split=0 --timestep-mode=continuous --cfg-ratio=0.15"),
+        ("train --timestep-mode discrete --cfg-ratio 0 -e 5 --save-every 1", "--model=base --val-split=0"),
+        ("", None),
+    ],
+)
+def test_one_line_gives_the_flags_for_their_defaults(capsys, theirs, flags):
+    lines_of(f"{theirs} --dataset-dir x")
+    out = capsys.readouterr().out
+    assert out.endswith(f", add {flags}\n") and out.count("\n") == 1 if flags else out == ""
+
+
+@pytest.mark.parametrize(
+    ("words", "flags"),
+    [
+        ("--describe", "--captions --lyrics"),
+        ("--describe --instrumental --whisper-model w", "--captions"),
+        ("--caption calm --whisper-model w -M sft", "--model=sft --lyrics --whisper-model=w"),
+    ],
+)
+def test_describe_drafts_what_the_line_does_not_give(tmp_path, words, flags):
+    describing, _, _ = lines_of(f"--audio-dir {tmp_path.as_posix()} {words}")
+    assert describing == ["describe", str(tmp_path), *flags.split()]

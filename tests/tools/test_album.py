@@ -1,0 +1,155 @@
+"""One command from bare audio files to export/."""
+
+import json
+import shlex
+import shutil
+import signal
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from test_describe import compile_only_what_is_called  # noqa: F401
+
+import acestep_lora
+import planner
+from acestep_lora.tools.describe import captions as captioning
+from acestep_lora.tools.describe import lyrics
+from acestep_lora.tools.songs import preparation
+from helpers import ROOT, metrics, posix_only, python, snapshot, tone, write_audio
+from preparing import captions, stored
+
+NAMES = ["one.flac", "three.wav", "two.mp3"]
+WORDS = "The river runs"
+
+
+@pytest.fixture(scope="module")
+def checkpoints(audio_install, tmp_path_factory):
+    folder = shutil.copytree(audio_install, tmp_path_factory.mktemp("install") / "checkpoints")
+    planner.write_planner(folder / planner.FOLDER)
+    return folder
+
+
+def write_album(folder):
+    for number, name in enumerate(NAMES, 1):
+        write_audio(folder / "songs" / name, tone(0.3, level=0.1 * number))
+
+
+@pytest.fixture
+def line(checkpoints, tmp_path, monkeypatch):
+    """The README's first command, made short. Whisper is a stand-in that hears one line in every song."""
+    write_album(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    whisper = SimpleNamespace(hear=lambda *arguments: lyrics.Heard("en", [WORDS]))
+    monkeypatch.setattr(lyrics, "Whisper", lambda *arguments: whisper)
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    first = next(text for text in readme.splitlines() if text.startswith("acestep-lora "))
+    return [*shlex.split(first, comments=True)[1:], "-c", checkpoints, "--device", "cpu", "--rank", 2, "--epochs", 4]
+
+
+def test_from_bare_audio_files_to_the_export(cli, line, tmp_path):
+    status, out, err = cli(*line)
+    assert status == 0, err
+    tensors = tmp_path / "preprocessed_tensors/songs"
+    assert captions(tensors) == dict.fromkeys(NAMES, f"mystyle, {planner.CAPTION}")
+    assert {song["metadata"]["lyrics"] for song in stored(tensors).values()} == {WORDS}
+    assert out.index(f"mystyle, {planner.CAPTION}"[:20]) < out.index("step 1/4")
+    assert (tmp_path / "my_style/export/my_style/adapter_config.json").is_file()
+    assert (tmp_path / "my_style/export/my_style.safetensors").is_file()
+    assert json.loads((tmp_path / "my_style/run_config.json").read_text())["hint_ratio"] == 0.5
+
+
+@posix_only  # the printed command is read as a POSIX shell would
+def test_a_stop_in_each_stage_prints_the_command_that_goes_on_and_repeats_no_work(cli, line, tmp_path, monkeypatch):
+    done = Counter()
+
+    def stop_before_the_second(owner, name):
+        work = getattr(owner, name)
+
+        def counted(*arguments):
+            if done[name] == 1 and not done[f"stop in {name}"]:
+                done[f"stop in {name}"] = 1
+                signal.raise_signal(signal.SIGINT)
+            result = work(*arguments)
+            done[name] += 1
+            return result
+
+        monkeypatch.setattr(owner, name, counted)
+
+    stop_before_the_second(captioning.Captioner, "caption")
+    stop_before_the_second(lyrics.Whisper(), "hear")
+    stop_before_the_second(preparation, "encode")
+    stop_before_the_second(acestep_lora, "train_step")
+    words = line
+    for _ in range(4):
+        status, out, err = cli(*words)
+        assert status == 130, err
+        words = shlex.split(out.splitlines()[-1])[2:]
+    assert cli(*words).status == 0
+    assert [done[name] for name in ("caption", "hear", "encode", "train_step")] == [3, 3, 3, 4]
+
+    write_album(tmp_path / "unbroken")
+    monkeypatch.chdir(tmp_path / "unbroken")
+    assert cli(*line).status == 0
+    assert snapshot(tmp_path / "my_style/export") == snapshot(tmp_path / "unbroken/my_style/export")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--rank 0", "--rank cannot be 0"),
+        ("--target-modules q_prj", "no linear layer is named q_prj"),
+        ("--split never", "--split"),
+        ("--caption-model 7B", "--caption-model"),
+        ("--init-from nowhere", "nowhere is not an adapter"),
+        ("--resume-from nowhere", "is not a folder"),
+        ("--preserve-dir songs", "3 audio files and no tensors"),
+        ("--sample-prompts nowhere.txt", "nowhere.txt"),
+        ("--model turbbo", "nearest valid one is turbo"),
+        ("--device cuda:9", "cuda:9"),
+        ("--output-dir taken", "already holds a run"),
+        ("--output-dir taken/metrics.jsonl/run", "cannot write to"),
+    ],
+)
+def test_every_flag_is_checked_before_any_work(cli, line, tmp_path, words, message):
+    (tmp_path / "taken").mkdir()
+    (tmp_path / "taken/metrics.jsonl").touch()
+    before = snapshot(tmp_path)
+    status, _, err = cli(*line, *words.split())
+    assert status == 2 and message in err and snapshot(tmp_path) == before
+
+
+def test_songs_without_lyrics_stop_it_and_a_bad_song_is_skipped_only_when_asked(cli, line, tmp_path):
+    line.remove("--describe")
+    status, _, err = cli(*line)
+    assert status == 2 and "--instrumental" in err and "--describe" in err
+    (tmp_path / "songs/cut.flac").write_bytes(b"fLaC")
+    status, _, err = cli(*line, "--instrumental")
+    assert status == 1 and "cut.flac" in err and "--skip-invalid" in err and not (tmp_path / "my_style").exists()
+    assert cli(*line, "--instrumental", "--skip-invalid").status == 0
+    assert len(metrics(tmp_path / "my_style")[0]["draws"]) == 3
+
+
+def test_the_songs_are_prepared_for_the_model_of_the_first_adapter(cli, line, fit, xl_model, tmp_path):
+    line.remove("--describe")
+    first = fit("first", model=xl_model, max_steps=1).adapter_path
+    assert cli(*line, "--instrumental", "--init-from", first).status == 0
+    assert {song["metadata"]["model"] for song in stored(tmp_path / "preprocessed_tensors/songs").values()} == {
+        xl_model.name
+    }
+
+
+def test_the_installed_wheel_does_the_same(line, tmp_path):
+    wanted = ["speed", "tools", "setup.cfg", "pyproject.toml", "README.md", *(file.name for file in ROOT.glob("*.py"))]
+    (tmp_path / "checkout").mkdir()
+    for name in wanted:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, tmp_path / "checkout" / name)
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--quiet"]
+    assert python("-m", "pip", "install", *offline, "--target", "site", tmp_path / "checkout").status == 0
+    shutil.rmtree(tmp_path / "checkout")
+    line[line.index("--describe")] = "--instrumental"
+    command = (
+        "import acestep_lora.acestep_lora as installed; assert 'site' in installed.__file__; exit(installed.main())"
+    )
+    status, out, err = python("-c", command, *line, env={"PYTHONPATH": str(tmp_path / "site")})
+    assert status == 0 and "Speed:" in out, err
+    assert (tmp_path / "my_style/export/my_style.safetensors").is_file()
