@@ -25,7 +25,7 @@ test-official: .venv-official/ready
 
 # The tests that touch the operating system, with Windows' Python under Wine. tests/windows/build says what that needs.
 test-windows: .venv-windows/ready
-	tests/windows/python -m pytest -q -p no:cacheprovider -m operating_system $(OPERATING_SYSTEM_TESTS)
+	tests/windows/python -m pytest -q -p no:cacheprovider -m operating_system
 
 # mypy needs the package under its own name, whatever the checkout is called.
 lint: .venv/dev

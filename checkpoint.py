@@ -982,7 +982,9 @@ class RunFolder:
                 continue
             lasting += not is_temporary(path)
             try:
-                if (is_temporary(path) and path != self.last_checkpoint) or lasting > (self.config.keep_last or lasting):
+                if (is_temporary(path) and path != self.last_checkpoint) or lasting > (
+                    self.config.keep_last or lasting
+                ):
                     remove_files(self.path, whole_of(path))
                 elif lasting > self.config.keep_states:
                     remove_files(self.path, files_of(path, [RECORD_FILE, STATE_FILE]))

@@ -190,6 +190,7 @@ def stored_run(folder, info, **changes):
     return ["--config", str(folder / "run_config.json")]
 
 
+@pytest.mark.operating_system
 def test_a_copied_run_resumes_in_the_copy(cli, configure, tmp_path):
     train(configure(epochs=1), listeners=[stop_after(1)])
     copy = shutil.copytree(tmp_path / "run", tmp_path / "copy")
@@ -214,6 +215,7 @@ def test_only_a_file_that_lies_in_a_run_means_its_folder(tmp_path):
 
 
 @pytest.mark.parametrize("old", ["/gone/work/", "Q:\\gone\\work\\"])
+@pytest.mark.operating_system
 def test_inputs_that_moved_with_the_run_are_found(tmp_path, capsys, old):
     moved = {"tensor_dir": "tensors", "preserve_dir": "others", "model": "weights"}
     for name in [*moved.values(), "checkpoints"]:
@@ -257,6 +259,7 @@ def test_a_real_runs_config_serves_another_model_and_adapter_type(cli, flags, xl
 # Stopping and resuming
 
 
+@pytest.mark.operating_system
 def test_train_installs_no_handler_and_the_command_removes_its_own(configure, cli, flags):
     before, during = signal.getsignal(signal.SIGINT), []
     train(configure("plain"), listeners=[lambda event: during.append(signal.getsignal(signal.SIGINT))])

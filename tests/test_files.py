@@ -18,6 +18,8 @@ from helpers import (
     metrics,
 )
 
+pytestmark = pytest.mark.operating_system
+
 
 def test_a_rename_waits_for_a_file_that_windows_holds(tmp_path, monkeypatch):
     refusals, replace = [PermissionError()] * 2, os.replace

@@ -64,6 +64,7 @@ def test_resumed_equals_unbroken(configure, fit, tmp_path, seed):
     assert [line["step"] for line in metrics(ours)] == list(range(1, 8))
 
 
+@pytest.mark.operating_system
 def test_more_epochs_and_a_moved_folder(fit, songs, tmp_path, capsys):
     fit()
     assert fit(resume_from="latest", epochs=4, tensor_dir=songs.rename(tmp_path / "moved")).steps == 12
@@ -163,6 +164,7 @@ def test_on_resuming_what_is_unset_comes_from_the_checkpoint(configure, fit, tmp
         (acestep_lora, "save_checkpoint", 1, 2),
     ],
 )
+@pytest.mark.operating_system
 def test_ctrl_c_anywhere_saves_a_whole_step_that_resumes_exactly(
     configure, fit, tmp_path, monkeypatch, owner, name, call, saved_step
 ):

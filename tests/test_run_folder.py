@@ -30,6 +30,7 @@ from helpers import (
 )
 
 
+@pytest.mark.operating_system
 def test_a_run_is_not_written_over_and_overwrite_keeps_the_users_files(cli, flags, tmp_path):
     run = tmp_path / "run"
     cli(*flags, "--epochs", 2, "--save-every", 1, "--val-split", 0.2)
@@ -86,6 +87,7 @@ def test_a_kill_at_any_write_leaves_a_run_that_resumes_exactly(configure, fit, t
         assert not list(moment.rglob("*__writing__"))
 
 
+@pytest.mark.operating_system
 def test_a_full_disk_leaves_the_last_checkpoint(configure, fit, tmp_path, monkeypatch):
     def write_half(path, *arguments):
         path.write_bytes(b"half")
@@ -145,6 +147,7 @@ def test_a_wrong_or_damaged_resume_path_overwrites_nothing(cli, flags, tmp_path,
     assert snapshot(tmp_path / "run") == before
 
 
+@pytest.mark.operating_system
 def test_resuming_an_earlier_checkpoint_loses_no_later_one(fit, tmp_path):
     unbroken = shutil.copytree(fit(save_every_steps=2).adapter_path, tmp_path / "unbroken")
     early = tmp_path / "run/checkpoints/step_000002"
@@ -236,6 +239,7 @@ def test_adapters_that_a_changed_run_would_replace_are_set_aside_once(configure,
 
 
 @pytest.mark.parametrize("limit", ["keep_states", "keep_last"])
+@pytest.mark.operating_system
 def test_a_pruned_state_is_emptied_first_unless_it_has_another_name(configure, fit, tmp_path, monkeypatch, limit):
     train(configure(save_every_steps=1), listeners=[stop_after(2)])
     linked = tmp_path / "backup.safetensors"

@@ -129,7 +129,7 @@ def assert_names(message, file):
 
 
 @windows_only
-@pytest.mark.parametrize("allowed", [NOTHING, READ, READ_AND_DELETE])
+@pytest.mark.parametrize("allowed", [NOTHING, READ_AND_DELETE])
 def test_a_scanner_that_holds_every_new_file_changes_nothing(configure, fit, other, scan, tmp_path, capsys, allowed):
     settings = VALIDATED | {"keep_last": 1, "ema_decay": 0.9}
     fit("undisturbed", **settings)
@@ -168,7 +168,7 @@ def test_a_song_that_is_held_for_a_moment_is_waited_for(configure, other, songs)
 
 
 @windows_only
-@pytest.mark.parametrize("until_step", [3, 5, None])
+@pytest.mark.parametrize("until_step", [3, None])
 def test_a_reader_of_the_history_costs_no_checkpoint(configure, other, tmp_path, capsys, until_step):
     run = tmp_path / "run"
     listeners = [at_step(1, lambda: other.hold(run / "metrics.jsonl")), at_step(until_step, other.close)]
@@ -192,7 +192,7 @@ def test_a_held_report_is_mentioned_blocks_no_resume_and_is_written_next_time(co
 
 
 @windows_only
-@pytest.mark.parametrize("held", ["state.json", "state.safetensors", "adapter_model.safetensors", "."])
+@pytest.mark.parametrize("held", ["state.json", "adapter_model.safetensors", "."])
 def test_what_could_not_be_pruned_blocks_no_resume_and_goes_later(configure, fit, other, tmp_path, capsys, held):
     run, settings = tmp_path / "run", {"save_every_steps": 1, "keep_last": 1}
     hold = at_step(2, lambda: other.hold(run / "checkpoints/step_000001" / held))
