@@ -123,8 +123,9 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, st
     end = 0
     for name in names:
         tensor = tensors[name]
-        dtype = str(tensor.dtype).removeprefix("torch.").replace("float", "f").replace("uint", "u").replace("int", "i")
-        header[name] = {"dtype": dtype.upper(), "shape": list(tensor.shape), "data_offsets": [end, end + tensor.nbytes]}
+        dtype = str(tensor.dtype).removeprefix("torch.").removesuffix("fn").upper()
+        dtype = dtype.replace("FLOAT", "F").replace("UINT", "U").replace("INT", "I")
+        header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [end, end + tensor.nbytes]}
         end += tensor.nbytes
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
