@@ -42,7 +42,9 @@ def test_a_run_is_not_written_over_and_overwrite_keeps_the_users_files(cli, flag
     assert refused.status == 2 and "--overwrite" in refused.err and snapshot(run) == before
     assert cli(*flags, "--overwrite", "--target-modules", "typo").status == 2 and snapshot(run) == before
     assert cli(*flags, "--overwrite", "--adapter-type", "lokr", "--max-steps", 3).status == 0
-    assert {name for name in snapshot(run).keys() & before.keys() if "/" in name} == set(theirs[1:])
+    after, exported = snapshot(run), {"export/run.safetensors", "export/run/README.md"}
+    assert {name for name in after.keys() & before.keys() if "/" in name} == {*theirs[1:], *exported}
+    assert all(after[name] != before[name] for name in exported)
     assert all((run / name).read_text() == "mine" for name in theirs)
 
 
