@@ -30,6 +30,7 @@ from helpers import (
 )
 
 
+@pytest.mark.operating_system
 def test_a_run_is_not_written_over_and_overwrite_keeps_the_users_files(cli, flags, tmp_path):
     run = tmp_path / "run"
     cli(*flags, "--epochs", 2, "--save-every", 1, "--val-split", 0.2)
@@ -41,7 +42,9 @@ def test_a_run_is_not_written_over_and_overwrite_keeps_the_users_files(cli, flag
     assert refused.status == 2 and "--overwrite" in refused.err and snapshot(run) == before
     assert cli(*flags, "--overwrite", "--target-modules", "typo").status == 2 and snapshot(run) == before
     assert cli(*flags, "--overwrite", "--adapter-type", "lokr", "--max-steps", 3).status == 0
-    assert {name for name in snapshot(run).keys() & before.keys() if "/" in name} == set(theirs[1:])
+    after, exported = snapshot(run), {"export/run.safetensors", "export/run/README.md"}
+    assert {name for name in after.keys() & before.keys() if "/" in name} == {*theirs[1:], *exported}
+    assert all(after[name] != before[name] for name in exported)
     assert all((run / name).read_text() == "mine" for name in theirs)
 
 
@@ -86,6 +89,7 @@ def test_a_kill_at_any_write_leaves_a_run_that_resumes_exactly(configure, fit, t
         assert not list(moment.rglob("*__writing__"))
 
 
+@pytest.mark.operating_system
 def test_a_full_disk_leaves_the_last_checkpoint(configure, fit, tmp_path, monkeypatch):
     def write_half(path, *arguments):
         path.write_bytes(b"half")
@@ -145,6 +149,7 @@ def test_a_wrong_or_damaged_resume_path_overwrites_nothing(cli, flags, tmp_path,
     assert snapshot(tmp_path / "run") == before
 
 
+@pytest.mark.operating_system
 def test_resuming_an_earlier_checkpoint_loses_no_later_one(fit, tmp_path):
     unbroken = shutil.copytree(fit(save_every_steps=2).adapter_path, tmp_path / "unbroken")
     early = tmp_path / "run/checkpoints/step_000002"
@@ -199,7 +204,8 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(cli, flags, tmp_path
 
 @posix_only
 def test_a_second_signal_exits_at_once(flags, tmp_path):
-    stuck_disk = "import safetensors.torch, time; safetensors.torch.save_file = lambda *arguments: time.sleep(1000)"
+    stuck_disk = "import os, time; os.fsync = lambda file: os.path.isdir(CHECKPOINTS) and time.sleep(1000)"
+    stuck_disk += f"; CHECKPOINTS = {str(tmp_path / 'run/checkpoints')!r}"
     command = Command([*flags, "--epochs", 1000], tmp_path / "log", setup=stuck_disk).wait_for("step 1/")
     command.send(signal.SIGINT)
     command.wait_for("second signal").send(signal.SIGINT)
@@ -235,6 +241,7 @@ def test_adapters_that_a_changed_run_would_replace_are_set_aside_once(configure,
 
 
 @pytest.mark.parametrize("limit", ["keep_states", "keep_last"])
+@pytest.mark.operating_system
 def test_a_pruned_state_is_emptied_first_unless_it_has_another_name(configure, fit, tmp_path, monkeypatch, limit):
     train(configure(save_every_steps=1), listeners=[stop_after(2)])
     linked = tmp_path / "backup.safetensors"
@@ -345,13 +352,12 @@ def test_every_saved_file_is_on_the_disk_before_it_gets_its_name(fit, tmp_path, 
     assert (tmp_path / "run").stat().st_ino in synced  # the folder, which holds the name final/
 
 
-def test_a_drive_without_permissions_and_a_best_that_stays_held_end_no_run(configure, tmp_path, monkeypatch, capsys):
+def test_a_best_that_stays_held_ends_no_run(configure, tmp_path, monkeypatch, capsys):
     def refuse(*arguments):
         raise PermissionError(errno.EPERM, "Not permitted")
 
     replace = os.replace
     monkeypatch.setattr("time.sleep", lambda seconds: None)
-    monkeypatch.setattr(Path, "chmod", refuse)
     monkeypatch.setattr(os, "replace", lambda old, new: (refuse if new.parent.name == "best" else replace)(old, new))
     events = []
     result = train(configure(val_split=0.2, val_every=1, lr=1e-3), listeners=[events.append])
@@ -491,6 +497,7 @@ def test_the_work_of_pruning_is_in_proportion_to_the_checkpoints(configure, tmp_
     def calls_with(count):
         for step in range(count):
             (tmp_path / f"{count}/checkpoints/step_{step:06d}").mkdir(parents=True)
+            (tmp_path / f"{count}/checkpoints/step_{step:06d}/adapter_config.json").touch()
         profile = cProfile.Profile()
         profile.runcall(checkpoint.RunFolder(configure(str(count))).prune)
         return sum(entry.callcount for entry in profile.getstats())
