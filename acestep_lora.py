@@ -68,6 +68,7 @@ from .checkpoint import (
     locked,
     read_adapter,
     run_around,
+    run_of,
     saved_step,
 )
 from .data import (
@@ -78,9 +79,11 @@ from .data import (
     Learned,
     Song,
     SongLoss,
+    check_family,
     check_hints,
     identity_of,
     read_songs,
+    silence_for,
     split_songs,
     to_batch,
     total_steps_of,
@@ -486,14 +489,17 @@ def validate_if_due(run: Run) -> None:
         line |= {f"hinted_{name}": with_hints[name] for name in ("val_loss", "base_val_loss", "gain_error")}
     run.log(line)
     run.emit("validation", **line)
-    if progress.is_best(line["val_loss"]):
+    is_best = progress.is_best(line["val_loss"])
+    if is_best:
         try:
             save_adapter(run, "best")
         except PermissionError as error:  # on Windows, while the user listens to it
             warn(f"best/ could not be replaced at step {progress.step}: {error}")
+            is_best = False
+    is_saved_as_best = all(gathered([is_best]))
     # It counts only now, so that a run that ends before this line validates again when it is resumed.
     with whole_update(run.state):
-        progress.count_validation(line["val_loss"])
+        progress.count_validation(line["val_loss"], is_saved_as_best)
 
 
 # 5. The loop
@@ -558,8 +564,8 @@ def save_checkpoint(run: Run, is_lasting: bool = True, prunes: bool = True) -> N
     if launch().rank != 0:
         return
     return_freed_pages()  # or the copies come on top of what the passes left, and set a CPU's peak
-    weights = {"": run.adapter.weights, "ema": run.adapter.average}
-    adapters = ((subfolder, exported(run, one)) for subfolder, one in weights.items() if one)
+    by_subfolder = {".": run.adapter.weights, "ema": run.adapter.average}
+    adapters = ((subfolder, exported(run, weights)) for subfolder, weights in by_subfolder.items() if weights)
     is_new = run.folder.save_checkpoint(run.state, run.record, adapters, is_lasting)
     run.saved_at = time.monotonic()
     if prunes:
@@ -839,7 +845,7 @@ def set_up(
     resumed = on_rank_zero(RunFolder(config).starting_point)
     initial = None
     earlier: dict[str, Any] = resumed.record["identity"] if resumed else {}
-    earlier_run = resumed.path.parent.parent if resumed else None
+    earlier_run = run_of(resumed.path) if resumed else None
     if config.init_from and not resumed:
         file = find_adapter(Path(config.init_from))
         initial = hooks.read_initial_adapter(file)
@@ -864,7 +870,11 @@ def set_up(
     config = with_recipe(config, sizes.is_turbo, source.name if source else "", any(song.has_hints for song in songs))
     check_hints(songs, config)
     check_kernels(device, config)
-    dataset = partial(Dataset, songs, preserved=preserved, model=sizes, config=config)
+    # A stored run goes on as it began, even with songs that a new one would refuse or repair.
+    if not resumed:
+        check_family(songs, sizes)
+    silence = silence_for(songs + preserved, source) if not resumed or earlier["repairs_contexts"] else None
+    dataset = partial(Dataset, songs, preserved=preserved, model=sizes, config=config, silence=silence)
     if resumed:
         data = dataset([song for song in songs if song.name in earlier["held_out"]])
     else:
@@ -1075,7 +1085,7 @@ def resume_advice(output_dir: str) -> str:
     words = [sys.executable]
     if here.world_size > 1:
         words += ["-m", "torch.distributed.run", "--nproc-per-node", str(here.world_size)]
-    config_file = Path(output_dir).expanduser().absolute() / CONFIG_FILE
+    config_file = Path(os.path.expanduser(output_dir)).absolute() / CONFIG_FILE
     words += [os.path.abspath(__file__), "--config", str(config_file), "--resume-from", "latest"]
     return f"To resume, run:\n{shell_lines(words)}"
 

@@ -116,22 +116,26 @@ def write_json(path: Path, content: object) -> None:
     write_text(path, json_text(content))
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    """As safetensors. The library's writer renames a hidden file, which fails if a virus scanner has opened it."""
+def safetensors_header(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
+    """For a file that holds the tensors in this order."""
     header: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))}
-    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # the widest first, so all are aligned
     end = 0
-    for name in names:
-        tensor = tensors[name]
+    for name, tensor in tensors.items():
         dtype = str(tensor.dtype).removeprefix("torch.").removesuffix("fn").upper()
         dtype = dtype.replace("FLOAT", "F").replace("UINT", "U").replace("INT", "I")
         header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [end, end + tensor.nbytes]}
         end += tensor.nbytes
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    """As safetensors. The library's writer renames a hidden file, which fails if a virus scanner has opened it."""
+    widest_first = dict(sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0])))  # so all are aligned
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.writelines(raw_bytes(tensors[name]) for name in names)
+        file.write(safetensors_header(widest_first, metadata))
+        file.writelines(map(raw_bytes, widest_first.values()))
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
@@ -329,7 +333,10 @@ def find_adapter(path: Path) -> Path:
     if path.is_file():
         return path
     if (path / INFO_FILE).is_file():
-        path = advised_save(path, read_history(path))
+        run, path = path, advised_save(path, read_history(path))
+        if read_json(run / INFO_FILE).get("outcome") == "failed":
+            remedy = f"resume it, or name a save's own folder, such as {path}"
+            raise InputError(f"the run in {run} failed, so no save is advised; {remedy}")
     for folder in (path, path / "adapter", path / "final", path / "final" / "adapter"):  # as other trainers have them
         for patterns in ([LORA_FILE, LOKR_FILE], ["adapter_model.bin"], ["[!.]*.safetensors"]):
             found = sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
@@ -349,10 +356,12 @@ def about_of(file: Any, key: str = ABOUT_KEY) -> dict[str, Any]:
 
 def read_adapter(location: str | os.PathLike[str]) -> AdapterWeights:
     """Ours, and others' in the same two forms. tools/ has the reader of all other forms."""
-    file = SafetensorsFile(find_adapter(Path(location).expanduser()))
-    about = about_of(file)
+    file = SafetensorsFile(find_adapter(Path(os.path.expanduser(location))))
     try:
+        about = about_of(file)
         adapter = read_lokr(file, about) if "lokr_config" in file.metadata else read_lora(file, about)
+    except InputError:
+        raise
     except (KeyError, ValueError, TypeError, ZeroDivisionError) as error:
         remedy = "to read other programs' files, copy the project's tools/ folder too"
         raise InputError(f"{file.path} is no plain PEFT or LyCORIS adapter ({error}); {remedy}") from error
@@ -369,6 +378,8 @@ def read_modules(file: SafetensorsFile, key_pattern: str, our_parts: dict[str, s
         part = our_parts.get(match["part"], match["part"])
         factor = tensor.float().view(-1, 1) if part == "dora_scale" else tensor.float()
         modules.setdefault(match["module"], {})[part] = factor
+    if not modules:
+        raise ValueError("it is empty")
     return modules
 
 
@@ -449,10 +460,10 @@ class Progress:
     def is_best(self, val_loss: float) -> bool:
         return self.best_loss is None or val_loss < self.best_loss
 
-    def count_validation(self, val_loss: float) -> None:
+    def count_validation(self, val_loss: float, is_saved_as_best: bool) -> None:
         self.validated_step = self.step
         self.validations_since_best += 1
-        if self.is_best(val_loss):
+        if is_saved_as_best:
             self.best_loss = val_loss
             self.best_step = self.step
             self.validations_since_best = 0
@@ -582,7 +593,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 def upgraded(record: dict[str, Any]) -> dict[str, Any]:
     """Fills in what the runs of earlier releases did, where their records do not say."""
     settings = {"scheduler_type": "cosine", "shift": 3.0, "loss_weighting": "none", "hint_ratio": 0.0}
-    identity = {"hints": {}, "repeats": {}} | record["identity"]
+    identity = {"hints": {}, "repeats": {}, "repairs_contexts": False} | record["identity"]
     if "held_out" not in identity:  # the seed alone decided
         seed, share = identity["fixed"]["seed"], identity["fixed"]["val_split"]
         names = sorted(name for name in identity["songs"] if not name.startswith("--preserve-dir's "))
@@ -741,9 +752,11 @@ def advised_save(run: Path, history: list[dict[str, Any]]) -> Path:
 
 def run_around(adapter_file: Path) -> Path | None:
     """The run that saved this adapter, if it still lies where the run put it."""
-    for folder in adapter_file.resolve().parents[1:4]:
-        place = adapter_file.resolve().relative_to(folder).parts[0]
-        if place in ("best", "final", "checkpoints", "export") and (folder / INFO_FILE).is_file():
+    file = adapter_file.resolve()
+    for folder in (parent for parent in file.parents[1:4] if (parent / INFO_FILE).is_file()):
+        place, name, *_ = file.relative_to(folder).parts
+        is_its_export = place == "export" and Path(name).stem == read_json(folder / INFO_FILE).get("export")
+        if place in ("best", "final", "checkpoints") or is_its_export:
             return folder
     return None
 
@@ -755,6 +768,40 @@ def newest_whole(run: Path) -> Checkpoint:
         except DamagedCheckpoint as error:
             warn(f"passing over a checkpoint: {error}")
     raise InputError(f"no checkpoint in {run} can be resumed; start a new run from one of them with --init-from")
+
+
+def run_of(checkpoint: Path) -> Path:
+    """The checkpoint may be named through `..` or a link, and checkpoints/ may itself be a link."""
+    as_named = Path(os.path.abspath(checkpoint)).parent.parent
+    return as_named if (as_named / INFO_FILE).exists() else checkpoint.resolve().parent.parent
+
+
+def history_up_to(run: Path, resumed: Checkpoint) -> list[dict[str, Any]]:
+    validated_step = resumed.record["progress"]["validated_step"]
+    return [
+        line for line in read_history(run) if line["step"] <= (validated_step if "val_loss" in line else resumed.step)
+    ]
+
+
+def later_than(run: Path, step: int) -> list[Path]:
+    """The saves and previews that a run made after this step."""
+    final = [run / "final"] if saved_step(run / "final") > step else []
+    numbered = [*run.glob("samples/step_[0-9]*_*.wav"), *checkpoints_in(run)]
+    return final + [path for path in numbered if step_of(path) > step]
+
+
+def best_still_counts(run: Path, resumed: Checkpoint, record: dict[str, Any]) -> bool:
+    """It does while best/ holds the checkpoint's best, and validation has the same songs and draws."""
+    best_step = saved_step(run / "best")
+    songs = changed_songs(resumed.record["identity"], record["identity"])
+    settings = [name for name, old in resumed.record["settings"].items() if record["settings"].get(name, old) != old]
+    is_newest = all(step_of(path) <= resumed.step for path in checkpoints_in(run))
+    if best_step >= resumed.step and is_newest and not songs and not settings:
+        return True  # after a kill best/ may be ahead of the checkpoint, and the same run is about to get there again
+    held_out = record["identity"]["held_out"]
+    has_other_songs = any(name in held_out or not held_out for name in songs)
+    has_other_draws = any(name in settings for name in ("chunk_duration", "timestep_mode", "shift"))
+    return best_step == resumed.record["progress"]["best_step"] and not has_other_songs and not has_other_draws
 
 
 # Writing it
@@ -839,17 +886,26 @@ class RunFolder:
         record: what its checkpoints record beside the state. Returns whether best/ still counts.
         """
         self.last_checkpoint = self.own_path_of(resumed)
+        resumes_here = self.last_checkpoint is not None
         self.check_space(resumed.step if resumed else 0, info)
         rewritten = [self.path / name for name in (METRICS_FILE, CONFIG_FILE, INFO_FILE)]
-        check_not_held(rewritten if self.last_checkpoint else self.own_files())
+        check_not_held(rewritten if resumes_here else self.own_files())
         for leftover in [*self.path.glob(f"*{UNFINISHED}"), *self.path.glob(f"*/*{UNFINISHED}")]:
             with contextlib.suppress(PermissionError):
                 remove(leftover)
-        history = self.history_up_to(resumed) if resumed else []
-        best_counts = bool(resumed and self.last_checkpoint and self.go_back_to(resumed, record))
-        if not self.last_checkpoint:
+
+        origin = run_of(resumed.path) if resumed and not resumes_here else self.path
+        history = history_up_to(origin, resumed) if resumed else []
+        best_counts = resumed is not None and best_still_counts(origin, resumed, record)
+        if resumed and resumes_here:
+            self.set_aside(later_than(self.path, resumed.step) + ([] if best_counts else [self.path / "best"]))
+        else:
             self.set_aside([] if self.config.overwrite else [self.path / "best"])
             remove_files(self.path, self.own_files())
+            if best_counts and saved_step(origin / "best"):
+                with atomic_write(self.path / "best") as temporary:
+                    shutil.copytree(origin / "best", temporary, copy_function=shutil.copyfile)
+                    temporary.chmod(0o755)  # the origin may be read-only
         self.validations = [line for line in history if "val_loss" in line]
         write_text(self.path / METRICS_FILE, "".join(json.dumps(line) + "\n" for line in history))
         # The one-time orders are left out, so that passing this file to --config can never destroy a run.
@@ -875,33 +931,6 @@ class RunFolder:
                 f"{size_text(needed)}; free some disk space, lower --keep-last or --keep-states, or raise --save-every"
             )
         say(f"Disk: up to {size_text(needed)} for {to_come} checkpoints")
-
-    def history_up_to(self, resumed: Checkpoint) -> list[dict[str, Any]]:
-        paths = [self.last_checkpoint or Path(os.path.abspath(resumed.path)), resumed.path.resolve()]
-        history = next(filter(None, (read_history(path.parent.parent) for path in paths)), [])
-        validated_step = resumed.record["progress"]["validated_step"]
-        return [line for line in history if line["step"] <= (validated_step if "val_loss" in line else resumed.step)]
-
-    def go_back_to(self, resumed: Checkpoint, record: dict[str, Any]) -> bool:
-        """Sets aside what belongs to a later point of the run. Returns whether best/ still counts."""
-        later = [path for path in checkpoints_in(self.path) if step_of(path) > resumed.step]
-        songs = changed_songs(resumed.record["identity"], record["identity"])
-        settings = {
-            name for name, old in resumed.record["settings"].items() if record["settings"].get(name, old) != old
-        }
-        best_step = saved_step(self.path / "best")
-        # After a kill best/ may be ahead of the checkpoint, and the same run is about to get there again.
-        is_ahead = best_step >= resumed.step and not (later or songs or settings)
-        validated = record["identity"]["held_out"] or songs
-        has_same_draws = not set(songs) & set(validated) and not settings & {"chunk_duration", "timestep_mode", "shift"}
-        best_counts = is_ahead or (has_same_draws and best_step == resumed.record["progress"]["best_step"])
-
-        outdated = [] if best_counts else [self.path / "best"]
-        if saved_step(self.path / "final") > resumed.step:
-            outdated.append(self.path / "final")
-        previews = [path for path in self.path.glob("samples/step_[0-9]*_*.wav") if step_of(path) > resumed.step]
-        self.set_aside(outdated + previews + later)
-        return best_counts
 
     def set_aside(self, paths: list[Path]) -> None:
         """Keeps in superseded/ what the run would wrongly replace, with the history that it belongs to."""
@@ -983,9 +1012,8 @@ class RunFolder:
                 continue
             lasting += not is_temporary(path)
             try:
-                if (is_temporary(path) and path != self.last_checkpoint) or lasting > (
-                    self.config.keep_last or lasting
-                ):
+                is_replaced = is_temporary(path) and path != self.last_checkpoint
+                if is_replaced or lasting > (self.config.keep_last or lasting):
                     remove_files(self.path, whole_of(path))
                 elif lasting > self.config.keep_states:
                     remove_files(self.path, files_of(path, [RECORD_FILE, STATE_FILE]))

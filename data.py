@@ -25,7 +25,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, Conditions, ModelConfig
+from .decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, SILENCE_FILE, Conditions, ModelConfig, Source
 from .settings import (
     MAX_REPEATS,
     InputError,
@@ -307,18 +307,13 @@ def check_songs(paths: list[Path], condition_width: int | None) -> tuple[list[So
     return songs, problems
 
 
-def doubts_about(songs: list[Song], model: ModelConfig | None) -> list[str]:
+def doubts_about(songs: list[Song]) -> list[str]:
     doubts = []
     if leaking := [song.name for song in songs if song.leaks_target]:
         doubts.append(
             f'the context of {listing(leaking)} is the target itself (the official "lokr" preprocessing). The answer '
-            "leaks into the input, so the loss falls while little style is learned. To repair the tensors, give "
-            "their folder to the `prepare` command."
-        )
-    if model and (others := [song for song in songs if song.family not in (None, model.family)]):
-        doubts.append(
-            f"{listing(song.name for song in others)} came from the {others[0].family} model, but this one is "
-            f"{model.family} and reads conditions differently. Give their folder to `prepare` with this --model."
+            "would leak into the input, so a new run puts silence in its place. To repair the tensors for good, "
+            "give their folder to the `prepare` command."
         )
     return doubts
 
@@ -349,12 +344,30 @@ def usable_songs(tensor_dir: str, songs: list[Song], problems: list[str], model:
         if not skip:
             raise InputError(f"{report}\nMend them, or add --skip-invalid to train on the rest.")
         warn(f"{report}\nThey are skipped.")
-    for doubt in doubts_about(fitting, model):
+    for doubt in doubts_about(fitting):
         warn(doubt)
     copies = Counter(song.audio_checksum for song in fitting)
     if twins := [song for song in fitting if copies[song.audio_checksum] > 1]:
         warn(f"{listing(song.title for song in twins)} hold the same audio more than once; keep one of each")
     return fitting
+
+
+def check_family(songs: list[Song], model: ModelConfig) -> None:
+    if model.hidden_size and (others := [song for song in songs if song.family not in (None, model.family)]):
+        raise InputError(
+            f"{listing(song.name for song in others)} came from the {others[0].family} model, but this one is "
+            f"{model.family} and reads conditions differently. Give their folder to `prepare` with this --model."
+        )
+
+
+def silence_for(songs: list[Song], source: Source | None) -> Tensor | None:
+    """The model's latents of silence, [frames, 64], if they must replace a context that leaks the target."""
+    if not any(song.leaks_target for song in songs):
+        return None
+    if source is None or source.path.is_file():
+        raise InputError("repairing those contexts needs a model's folder; give the songs' folder to `prepare` first")
+    silence = load_pickle(source.file(SILENCE_FILE))[0].T.float()
+    return silence.repeat(math.ceil(max(song.frames for song in songs) / len(silence)), 1)
 
 
 def reread(song: Song, hinted: bool) -> SongTensors:
@@ -565,8 +578,15 @@ class Dataset:
     """The run's songs, and the examples that they give at each position."""
 
     def __init__(
-        self, songs: list[Song], held_out: list[Song], preserved: list[Song], model: ModelConfig, config: TrainConfig
+        self,
+        songs: list[Song],
+        held_out: list[Song],
+        preserved: list[Song],
+        model: ModelConfig,
+        config: TrainConfig,
+        silence: Tensor | None = None,
     ) -> None:
+        self.silence = silence
         self.songs = songs  # by name
         self.held_out = sorted(held_out, key=lambda song: song.name)
         self.preserved = preserved
@@ -594,11 +614,17 @@ class Dataset:
         seconds = self.config.chunk_duration
         return min(song.frames, round(seconds * FRAMES_PER_SECOND)) if seconds else song.frames
 
+    def read(self, song: Song, hinted: bool) -> SongTensors:
+        tensors = reread(song, hinted)
+        if song.leaks_target and not hinted and self.silence is not None:
+            tensors.context[:, :LATENT_CHANNELS] = self.silence[: song.frames]
+        return tensors
+
     def examples(
         self, song: Song, draws: int, stream: Stream, epoch: int, item: int, hint_ratio: float | None
     ) -> list[Example]:
         seed = self.config.seed
-        read = functools.cache(lambda hinted: reread(song, hinted))
+        read = functools.cache(functools.partial(self.read, song))
         frames = self.frames_used(song)
         start = int(random_stream(seed, stream, epoch, item).integers(song.frames - frames + 1))
         examples = []
@@ -615,7 +641,7 @@ class Dataset:
                 context=context[start : start + frames],
                 condition=None if is_dropped else condition,
                 noise=torch.from_numpy(noise),
-                t=draw_timestep(rng, self.config, self.model),
+                t=float(draw_timestep(rng, self.config, self.model)),
                 seed=int(rng.integers(2**62)),
             )
             examples.append(example)
@@ -720,5 +746,6 @@ def identity_of(config: TrainConfig, data: Dataset, targets: list[str], before: 
         "hints": {name: song.hinted_checksum for name, song in songs.items() if config.hint_ratio},
         "held_out": [song.name for song in data.held_out],
         "repeats": {song.name: count for song, count in data.repeats.items() if count > 1},
+        "repairs_contexts": data.silence is not None,
         "learned": learned_after(list(data.repeats), data.held_out, before),
     }

@@ -369,6 +369,7 @@ VARIANTS = ("turbo", "base", "sft", "turbo-shift1", "turbo-shift3", "turbo-conti
 MAIN_REPOSITORY = "ACE-Step/Ace-Step1.5"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+SILENCE_FILE = "silence_latent.pt"
 NULL_CONDITION = "null_condition_emb"
 HUB_REFUSALS = {
     401: "the repository is gated or private; ask for access on its page, and run `hf auth login`",
@@ -476,15 +477,15 @@ class Source:
 
 
 def install_folder(checkpoint_dir: str | None) -> Path:
-    if checkpoint_dir and not Path(checkpoint_dir).expanduser().is_dir():
+    if checkpoint_dir and not Path(os.path.expanduser(checkpoint_dir)).is_dir():
         raise InputError(f"--checkpoint-dir {checkpoint_dir} is not a folder; correct it, or leave it out")
     default = Path(os.environ.get("ACESTEP_PROJECT_ROOT", ".")) / "checkpoints"
-    return Path(checkpoint_dir or os.environ.get("ACESTEP_CHECKPOINTS_DIR") or default).expanduser().absolute()
+    return Path(os.path.expanduser(checkpoint_dir or os.environ.get("ACESTEP_CHECKPOINTS_DIR") or default)).absolute()
 
 
 def find_model(model: str, checkpoint_dir: str | None = None) -> Source:
     """A folder; or a variant, from an official install if it is there, and else from the Hub."""
-    path = Path(model).expanduser().absolute()
+    path = Path(os.path.expanduser(model)).absolute()
     variant = model.lower().replace("_", "-")
     if variant not in VARIANTS and path.is_file():
         raise InputError(f"--model {path} is one file; name a model's folder, or copy the project's tools/ folder too")

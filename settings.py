@@ -98,7 +98,7 @@ class TrainConfig:
     epochs: int | None = option(None, "passes over the songs (default: about 2,000 updates)", least=1, most=MAX_COUNT)
     max_steps: int | None = option(None, "updates in all; wins over --epochs", least=1, most=MAX_COUNT)
     timestep_mode: Literal["discrete", "continuous"] | None = option(None, "default: discrete for turbo only")
-    shift: float | None = option(None, "turbo's timestep shift (default: 3; turbo-shift1: 1)", above=0, most=100)
+    shift: float | None = option(None, "turbo's timestep shift (default: 3; turbo-shift1: 1)", least=0.01, most=100)
     loss_weighting: Literal["none", "min_snr"] = option("none", "min_snr gives less weight to nearly clean draws")
     snr_gamma: float = option(5.0, "the signal-to-noise ratio above which min_snr lowers the weight", above=0)
     cfg_ratio: float | None = option(None, "condition dropout (default: 0 for turbo, else 0.15)", least=0, most=1)
@@ -213,7 +213,7 @@ def with_absolute_paths(config: TrainConfig) -> TrainConfig:
     for name in [*INPUT_PATHS, "output_dir", "resume_from"]:
         path = getattr(config, name)
         if path and (name, path) != ("resume_from", "latest"):
-            changes[name] = Path(path).expanduser().absolute()
+            changes[name] = Path(os.path.expanduser(path)).absolute()
     return dataclasses.replace(config, **changes)
 
 
@@ -603,14 +603,29 @@ def parse_flags(arguments: list[str]) -> TrainConfig:
     flags = our_settings(without(vars(namespace), ["config"]))
     stored = {}
     if "config" in namespace:
-        path = Path(namespace.config).expanduser()
+        path = Path(os.path.expanduser(namespace.config))
         stored = file_settings(path, read_config_file(path))
         if path.name == CONFIG_FILE and path.with_name(INFO_FILE).is_file():
             stored = settings_of_run(path.absolute().parent, stored, flags)
+    elif flags.get("resume_from"):
+        stored = recipe_of_resumed(flags)
     settings = overridden(stored, flags)
     if "tensor_dir" not in settings:
         raise InputError("--tensor-dir is required; see --help")
     return TrainConfig(**settings)
+
+
+def recipe_of_resumed(flags: Settings) -> Settings:
+    """A flag that is left out on resuming keeps the run's value, and does not go back to its default."""
+    wanted = flags["resume_from"]
+    path = flags.get("output_dir", OPTIONS["output_dir"].default) if wanted == "latest" else wanted
+    named = Path(os.path.abspath(os.path.expanduser(path)))
+    for run in [named] if wanted == "latest" else [named, named.parent.parent]:
+        if all((run / name).exists() for name in (CONFIG_FILE, INFO_FILE, "checkpoints")):
+            stored = file_settings(run / CONFIG_FILE, read_config_file(run / CONFIG_FILE))
+            recipe = {name: value for name, value in stored.items() if name in RECIPE}
+            return without(settings_of_run(run, recipe, flags), ["output_dir"])
+    return {}
 
 
 def settings_of_run(folder: Path, stored: Settings, flags: Settings) -> Settings:

@@ -339,3 +339,16 @@ def test_the_length_that_is_typed_on_resuming_wins(cli, fit, tmp_path, by_config
 def test_a_line_means_the_same_however_its_flags_are_spelled(cli, flags, tmp_path, spelling):
     assert cli(*flags, "--shift", 1, "--num-inference-steps", 8, spelling, 1).status == 0
     assert json.loads((tmp_path / "run/run_config.json").read_text())["shift"] == 1
+
+
+@pytest.mark.parametrize("way", ["latest", "run", "run/checkpoints/step_000002"])
+def test_flags_that_are_left_out_on_resuming_keep_the_runs_values(cli, flags, tmp_path, way):
+    recipe = {"ema_decay": 0.9, "dropout": 0, "scheduler_type": "constant", "chunk_duration": 0.4, "lr": 1e-3}
+    cli(*flags, *(f"--{name.replace('_', '-')}={value}" for name, value in recipe.items()))
+    assert cli(*flags, "--epochs", 2, "--resume-from", way if way == "latest" else tmp_path / way).status == 0
+    assert vars(parse_flags(["--config", str(tmp_path / "run/run_config.json")])).items() >= recipe.items()
+
+
+@pytest.mark.parametrize("name", ["--tensor-dir", "--model", "--config", "--init-from", "--checkpoint-dir"])
+def test_a_path_that_starts_like_an_unknown_home_is_wrong_input(cli, flags, name):
+    assert cli(*flags, "--model", "turbo", name, "~nobody-of-this-name").status == 2

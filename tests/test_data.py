@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from acestep_lora import InputError, RunError, TrainConfig, train
+from acestep_lora import InputError, RunError, TrainConfig, load_decoder, train
 from acestep_lora.acestep_lora import updates
 from acestep_lora.data import (
     NOTHING_LEARNED,
@@ -35,6 +35,7 @@ from helpers import (
     metrics,
     python,
     same_adapter,
+    stop_after,
 )
 
 SIZES = ModelConfig(64, 64, 1, 1, 1)
@@ -314,3 +315,21 @@ def test_a_songs_repeat_counts_only_when_asked_and_each_has_fresh_draws(dataset,
     assert len(epoch()) == 5
     with pytest.raises(InputError, match="song_0001.pt cannot be 'often'"):
         epoch(song_repeats=True)
+
+
+def test_a_context_that_leaks_the_target_is_replaced_by_silence(configure, fit, model, songs, tmp_path):
+    silence = torch.load(model / "silence_latent.pt")[0].T
+    target = torch.load(songs / NAMES[1])["target_latents"]
+    edit_song(songs / NAMES[1], context_latents=torch.cat([silence[: len(target)], torch.ones_like(target)], 1))
+    clean = fit("clean").adapter_path
+    edit_song(songs / NAMES[1], context_latents=torch.cat([target, torch.ones_like(target)], 1))
+    train(configure(), listeners=[stop_after(1)])
+    assert same_adapter(fit(resume_from="latest").adapter_path, clean)
+    with pytest.raises(InputError, match="give the songs' folder to `prepare`"):
+        train(configure("lent"), load_decoder(model))
+
+
+def test_songs_of_the_other_family_are_refused(fit, songs):
+    edit_song(songs / NAMES[1], metadata={"model_family": "XL"})
+    with pytest.raises(InputError, match="song_0001.pt came from the XL model.*prepare"):
+        fit()

@@ -148,7 +148,7 @@ def test_each_refusal_is_called_what_it_is(hub, load):
 
 def test_prepare_downloads_only_what_it_needs(audio_install, hub, tmp_path):
     write_audio(tmp_path / "audio" / "a.wav")
-    words = ["prepare", "audio", "--tensor-dir", "tensors", "--device", "cpu"]
+    words = ["prepare", "audio", "--tensor-dir", "tensors", "--device", "cpu", "--instrumental"]
     result = python(SCRIPT, *words, cwd=tmp_path, env=hub.env)
     assert result.status == 0, result.err
     assert sorted(hub.fetched) == [

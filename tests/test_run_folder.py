@@ -15,6 +15,7 @@ import pytest
 
 import acestep_lora
 from acestep_lora import InputError, RunError, checkpoint, train
+from acestep_lora.acestep_lora import flow_loss
 from acestep_lora.checkpoint import read_checkpoint
 from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.trainer_hooks import HOOKS
@@ -503,3 +504,43 @@ def test_the_work_of_pruning_is_in_proportion_to_the_checkpoints(configure, tmp_
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls_with(300) < 12 * calls_with(30)
+
+
+def test_a_run_resumed_into_a_new_folder_takes_its_best_along(configure, fit, tmp_path):
+    settings = {"val_split": 0.2, "val_every": 1}
+    train(configure("source", **settings), listeners=[stop_after(2)])
+    best = snapshot(tmp_path / "source/best")
+    result = train(configure(resume_from=tmp_path / "source", **settings), loss=lambda *both: -flow_loss(*both))
+    assert snapshot(tmp_path / "run/best") == best and result.adapter_path == tmp_path / "run/best"
+
+
+def test_a_best_that_could_not_be_written_does_not_keep_a_later_one_out(configure, tmp_path, monkeypatch):
+    losses = iter([1.0, 0.5, 0.7, 0.9])
+    compared, save_adapter = acestep_lora.compared, acestep_lora.save_adapter
+
+    def held_at_step_2(run, name):
+        if run.state.progress.step == 2:
+            raise PermissionError
+        save_adapter(run, name)
+
+    monkeypatch.setattr(acestep_lora, "compared", lambda *both: compared(*both) | {"val_loss": next(losses)})
+    monkeypatch.setattr(acestep_lora, "save_adapter", held_at_step_2)
+    assert read_adapter(train(configure(val_every=1, max_steps=4)).adapter_path).about["step"] == 3
+
+
+def test_an_export_that_is_all_that_is_left_of_a_run_outlives_the_next_one(fit, tmp_path):
+    run = tmp_path / "run"
+    fit()
+    exported = snapshot(run / "export")
+    for path in run.glob("[!.]*"):
+        if path.name != "export":
+            checkpoint.remove(path)
+    fit(seed=1)
+    assert snapshot(run / "export").items() > exported.items()
+
+
+def test_a_failed_runs_folder_stands_for_no_save(configure, fit, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(configure(val_every=1), listeners=[lambda event: event["step"] == 3 and 1 / 0])
+    with pytest.raises(InputError, match="failed, so no save is advised.*best"):
+        fit("next", init_from=tmp_path / "run")

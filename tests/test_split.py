@@ -199,3 +199,12 @@ def test_no_adapter_holds_anything_of_the_songs_and_a_copy_has_an_unknown_past(f
     for name, first in {"inside": tmp_path / "first/checkpoints/step_000004/ema", "copy": shared}.items():
         fit(name, init_from=first, val_split=0.2, max_steps=1)
         assert start_of(tmp_path / name)["split_is_trusted"] == (name == "inside")
+
+
+def test_an_export_that_was_kept_from_an_earlier_run_is_not_taken_for_the_present_ones(fit, tmp_path):
+    fit("first", max_steps=1)
+    fit("own", init_from=tmp_path / "first/export/first", val_split=0.2, max_steps=1)
+    kept = (tmp_path / "first/export/first").rename(tmp_path / "first/export/v1")
+    fit("first", tensor_dir=write_songs(tmp_path / "others", [9], 64, seed=3), overwrite=True, max_steps=1)
+    fit(init_from=kept, val_split=0.2, max_steps=1)
+    assert [start_of(tmp_path / name)["split_is_trusted"] for name in ("own", "run")] == [True, False]

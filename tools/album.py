@@ -7,7 +7,7 @@ import torch
 
 from .. import acestep_lora
 from ..acestep_lora import Signals, run_training
-from ..checkpoint import RunFolder, find_adapter, locked
+from ..checkpoint import RunFolder, checkpoints_in, find_adapter, locked
 from ..data import song_paths
 from ..decoder import Decoder
 from ..injection import choose_targets
@@ -47,7 +47,8 @@ def check_training(config: TrainConfig) -> None:
 
 def model_of_first_adapter(config: TrainConfig) -> str | None:
     """The songs must be prepared for the model that --init-from's adapter records."""
-    if not config.init_from or config.resume_from:
+    resumes = config.resume_from and (config.resume_from != "latest" or checkpoints_in(Path(config.output_dir)))
+    if not config.init_from or resumes:
         return None
     file = find_adapter(Path(config.init_from))
     source = base_model_for(file, read_adapter(file), config.model, config.checkpoint_dir)

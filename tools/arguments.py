@@ -3,6 +3,7 @@
 import argparse
 import codecs
 import difflib
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -14,7 +15,7 @@ def command_parser(name: str, description: str | None) -> Parser:
 
 
 def user_path(text: str) -> Path:
-    return Path(text).expanduser().absolute()
+    return Path(os.path.expanduser(text)).absolute()
 
 
 def number(kind: type, **limits: float) -> Callable[[str], float]:

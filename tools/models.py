@@ -14,7 +14,6 @@ from ..decoder import INDEX_FILE, VARIANTS, WEIGHTS_FILE, ModelConfig, set_froze
 from ..settings import InputError, inline, listing, say
 from .tensor_file import TensorFile
 
-SILENCE_FILE = "silence_latent.pt"
 COMFY_PREFIX = "model.diffusion_model."
 
 
@@ -75,7 +74,7 @@ def refuse_other_formats(path: Path) -> None:
 
 
 def find_model(model: str, checkpoint_dir: str | None = None) -> Source:
-    path = Path(model).expanduser().absolute()
+    path = Path(os.path.expanduser(model)).absolute()
     if model.lower().replace("_", "-") not in VARIANTS and path.exists():
         is_official_weights = re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", path.name)
         if is_official_weights and path.with_name("config.json").is_file():

@@ -1,6 +1,7 @@
 """Turns a training line into the commands that it means: ours, and the official trainer's and Side-Step's too."""
 
 import argparse
+import itertools
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ from ..settings import (
     without,
 )
 from .arguments import unknown_flags, unknown_name
+from .songs.sources import read_sources
 
 
 class Defaults(NamedTuple):
@@ -156,8 +158,8 @@ ATTENTION_LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj"]
 BLOCK_TARGETS = {"self_attn": "self_target_modules", "cross_attn": "cross_target_modules"}
 
 THEIR_NAMES = [
-    *PREPARE_ORDERS, *PREPARE_FLAGS, *DESCRIBE_FLAGS, *NO_MEANING, *LACKED, *DETAILS_OF_THE_LACKED, *BLOCK_TARGETS.values(),
-    "max_latent_length",
+    *PREPARE_ORDERS, *PREPARE_FLAGS, *DESCRIBE_FLAGS, *NO_MEANING, *LACKED, *DETAILS_OF_THE_LACKED,
+    *BLOCK_TARGETS.values(), "max_latent_length",
 ]  # fmt: skip
 
 
@@ -349,6 +351,17 @@ def song_folder(settings: Settings) -> str:
     raise InputError("preparing needs the songs; name their folder with --audio-dir, or give --dataset-json")
 
 
+def default_tensor_dir(songs: str) -> str:
+    """Named after the songs' folder. A number is added where another album of that name has taken it."""
+    source = Path(os.path.realpath(os.path.expanduser(songs)))
+    names = (f"{source.name}_{number}" if number > 1 else source.name for number in itertools.count(1))
+    for folder in (Path("preprocessed_tensors", name) for name in names):
+        earlier = [os.path.realpath(one.path) for one in read_sources(folder)]
+        if not earlier or str(source) in earlier:
+            break
+    return str(folder)
+
+
 def preparing_lines(settings: Settings, songs: str, tensors: str) -> list[list[str]]:
     if launch().world_size > 1:
         raise InputError("every process of torchrun would prepare the songs; run `prepare` once, and then train")
@@ -404,7 +417,7 @@ def our_lines(command: str | None, settings: Settings, ignored: list[str]) -> li
     if not tensors and command == "preprocess":
         tensors = settings.get("output_dir")
     if not tensors:
-        tensors = str(Path("preprocessed_tensors", Path(songs).resolve().name))
+        tensors = default_tensor_dir(songs)
     preparing = preparing_lines(settings, songs, tensors)
     if only_prepare:
         used = [*SHARED_WITH_PREPARE, "tensor_dir", "output_dir"]
@@ -431,7 +444,7 @@ def command_lines(arguments: list[str], epilog: str = "") -> list[list[str]]:
 
     namespace, left_over = their_parser(epilog).parse_known_args(words)
     flags = {name: flag_value(value) for name, value in vars(namespace).items()}
-    preset_path = Path(flags.get("config", "")).expanduser()
+    preset_path = Path(os.path.expanduser(flags.get("config", "")))
     preset = {}
     # A run's own file stays behind --config, where it also means that run's folder.
     if "config" in flags and preset_path.name != CONFIG_FILE:

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from ..checkpoint import write_json, write_tensors
-from ..decoder import INDEX_FILE, LATENT_CHANNELS, NULL_CONDITION, WEIGHTS_FILE, Decoder, ModelConfig
+from ..decoder import INDEX_FILE, LATENT_CHANNELS, NULL_CONDITION, SILENCE_FILE, WEIGHTS_FILE, Decoder, ModelConfig
 from .encoders.encoder import ConditionEncoder, context_for
 from .encoders.hints import FRAMES_A_CODE, HintModel
 from .encoders.parts import TEXT_ENCODER_FOLDER, VAE_FOLDER
 from .encoders.vae import VAE_FILE
-from .models import SILENCE_FILE
 
 REAL_2B: dict[str, Any] = {
     "hidden_size": 2048,

@@ -132,7 +132,7 @@ def test_songs_without_lyrics_stop_it_and_a_bad_song_is_skipped_only_when_asked(
 def test_the_songs_are_prepared_for_the_model_of_the_first_adapter(cli, line, fit, xl_model, tmp_path):
     line.remove("--describe")
     first = fit("first", model=xl_model, max_steps=1).adapter_path
-    assert cli(*line, "--instrumental", "--init-from", first).status == 0
+    assert cli(*line, "--instrumental", "--init-from", first, "--resume-from", "latest").status == 0
     assert {song["metadata"]["model"] for song in stored(tmp_path / "preprocessed_tensors/songs").values()} == {
         xl_model.name
     }
@@ -153,3 +153,12 @@ def test_the_installed_wheel_does_the_same(line, tmp_path):
     status, out, err = python("-c", command, *line, env={"PYTHONPATH": str(tmp_path / "site")})
     assert status == 0 and "Speed:" in out, err
     assert (tmp_path / "my_style/export/my_style.safetensors").is_file()
+
+
+def test_two_albums_in_folders_of_one_name_do_not_share_their_tensors(cli, line, tmp_path):
+    line[line.index("--describe")] = "--instrumental"
+    write_audio(tmp_path / "other/songs/only.wav", tone(0.3, level=0.7))
+    for songs, output in (("songs", "first"), ("other/songs", "second"), ("songs", "third")):
+        assert cli(*line, "--audio-dir", songs, "--output-dir", output, "--epochs", 1).status == 0
+    assert [len(metrics(tmp_path / name)[0]["draws"]) for name in ("first", "second", "third")] == [3, 1, 3]
+    assert len(list(tmp_path.glob("preprocessed_tensors/*"))) == 2

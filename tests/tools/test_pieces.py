@@ -129,11 +129,11 @@ def test_show_gives_one_piece_or_all_of_a_recording(prepared, recording, tmp_pat
     assert prepared("--split", 4, "--show", "set").out.count("# Lyric\n") == 3
 
 
-def test_untimed_lyrics_go_to_no_piece(prepared, recording, tmp_path):
+def test_a_song_with_untimed_lyrics_stays_whole(prepared, recording, tmp_path):
     write_texts(tmp_path / "audio", {"set.lyrics.txt": "one\ntwo"})
     result = prepared("--split", 4)
-    assert of_each(tmp_path, "lyrics") == ["[Instrumental]"] * 3
-    assert "set.wav: its lyrics have no times and cannot be divided, so its pieces get none" in result.err
+    assert of_each(tmp_path, "lyrics") == ["one\ntwo"]
+    assert "set.wav is not cut, since its lyrics have no times" in result.err
 
 
 def test_a_cue_sheet_cuts_without_a_flag_and_keeps_what_precedes_its_first_track(prepared, recording, tmp_path):

@@ -27,11 +27,6 @@ def read_chosen(path: Path) -> AdapterWeights:
     """For a run's folder, says which save it stands for and what is known of that."""
     file = find_adapter(path)
     history = history_in(path)
-    if history and history.outcome == "failed":
-        raise InputError(
-            f"the run in {inline(path)} failed, so no save is advised; "
-            f"resume it, or name a save's own folder, such as {inline(file.parent)}"
-        )
     if file.parent != path and file.parent.is_relative_to(path):
         say(f"Taking {inline(file.parent.relative_to(path).as_posix())}/ of {inline(path)}")
     if history:

@@ -13,6 +13,7 @@ from ...checkpoint import (
     ADAPTER_FILES,
     AdapterWeights,
     atomic_write,
+    checkpoints_in,
     file_digest,
     remove,
     remove_files,
@@ -72,6 +73,8 @@ class Export:
         self.config = config
         self.run = Path(config.output_dir)
         self.evaluating = evaluating
+        if not config.overwrite and not checkpoints_in(self.run):
+            remove(self.run / EXPORTED_FILE)  # an export that is all that is left of its run now counts as the user's
 
     def __call__(self, event: Event) -> None:
         if event["event"] == "start":

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 
 from ...checkpoint import UNFINISHED, atomic_write
-from ...decoder import INDEX_FILE, WEIGHTS_FILE, empty_decoder
+from ...decoder import INDEX_FILE, SILENCE_FILE, WEIGHTS_FILE, empty_decoder
 from ...injection import match_modules, module_change
 from ...settings import InputError, RunError, inline, progress_bar, say, size_text, warn
 from ..arguments import add_model_flags, command_parser, user_path
-from ..models import SILENCE_FILE, Source
+from ..models import Source
 from ..tensor_file import TensorFile
 from .choice import ChosenAdapter, add_adapter_flags, chosen_adapters, shared_base_model
 from .facts import adaptable_shapes

@@ -1,7 +1,6 @@
 """Adapters that are read and written one module at a time, so that memory does not grow with the size of a mix."""
 
 import dataclasses
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -19,6 +18,7 @@ from ...checkpoint import (
     adapter_metadata,
     peft_config,
     peft_tensors,
+    safetensors_header,
     write_json,
     write_tensors,
 )
@@ -69,16 +69,9 @@ def empty_factors(module: str, shape: tuple[int, int], rank: int) -> Factors:
 
 def reserve(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> TensorFile:
     """A safetensors file with room for these fp32 tensors. The library writes only what is in memory all at once."""
-    header: dict[str, object] = {"__metadata__": metadata}
-    offset = 0
-    for key, tensor in tensors.items():
-        header[key] = {"dtype": "F32", "shape": list(tensor.shape), "data_offsets": [offset, offset + tensor.nbytes]}
-        offset += tensor.nbytes
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)  # so that the values are aligned
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + offset)
+        file.write(safetensors_header(tensors, metadata))
+        file.truncate(file.tell() + sum(tensor.nbytes for tensor in tensors.values()))
     return TensorFile(path)
 
 

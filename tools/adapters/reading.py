@@ -22,7 +22,7 @@ COMFYUI_KEY = "acestep_lora_comfyui"  # in the metadata of a file that was resca
 
 def read_adapter(location: str | os.PathLike[str]) -> AdapterWeights:
     """Anyone's LoRA, DoRA or LoKr, as the library that wrote it would apply it."""
-    file = foreign.open_adapter_file(find_adapter(Path(location).expanduser()))
+    file = foreign.open_adapter_file(find_adapter(Path(os.path.expanduser(location))))
     try:
         about = about_of(file, ABOUT_KEY)
         if trigger := file.metadata.get("modelspec.trigger_phrase") or file.metadata.get("hot_step_trigger"):

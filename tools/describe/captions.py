@@ -1,6 +1,7 @@
 """A song's caption, from the official planner: a language model that reads the song's audio codes."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,7 +37,7 @@ def planner_name(given: str) -> str:
     for size, name in PLANNERS.items():
         if given.lower() in (size.lower(), name.lower()):
             return name
-    folder = Path(given).expanduser().absolute()
+    folder = Path(os.path.expanduser(given)).absolute()
     if not (folder / "config.json").is_file():
         raise InputError(f"{inline(given)} is neither a planner's size nor a folder with a config.json; {REMEDY}")
     return str(folder)

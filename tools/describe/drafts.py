@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,7 +59,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def check_whisper_model(name: str) -> None:
-    folder = Path(name).expanduser()
+    folder = Path(os.path.expanduser(name))
     if (folder / "config.json").is_file():
         return
     with contextlib.suppress(HFValidationError):

@@ -1,5 +1,6 @@
 """A song's words and their language, from Whisper. It invents words over music and silence, so much is left out."""
 
+import os
 import re
 import zlib
 from collections import Counter
@@ -49,7 +50,7 @@ class Line:
 class Whisper:
     def __init__(self, name: str, device: torch.device) -> None:
         logging.set_verbosity_error()  # it warns of its own arguments at every window
-        folder = Path(name).expanduser()
+        folder = Path(os.path.expanduser(name))
         source = str(folder) if folder.is_dir() else name
         try:
             self.processor: Any = WhisperProcessor.from_pretrained(source)

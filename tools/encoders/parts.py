@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ...data import load_pickle
-from ...decoder import LATENT_CHANNELS, MAIN_REPOSITORY, install_folder
+from ...decoder import LATENT_CHANNELS, MAIN_REPOSITORY, SILENCE_FILE, install_folder
 from ...settings import InputError, require_extra, say
-from ..models import SILENCE_FILE, Source, find_model
+from ..models import Source, find_model
 
 VAE_FOLDER = "vae"
 TEXT_ENCODER_FOLDER = "Qwen3-Embedding-0.6B"

@@ -89,7 +89,7 @@ class TensorFacts:
         ]
         if is_unfinished:
             self.problems.append(UNFINISHED)
-        self.warnings = doubts + doubts_about(self.songs, None) + flags(self.learned)
+        self.warnings = doubts + doubts_about(self.songs) + flags(self.learned)
 
     def as_dict(self) -> dict[str, Any]:
         return {

@@ -137,11 +137,10 @@ def cut(job: Job, sheet: Sheet | None) -> list[Job]:
     name = inline(job.entry.name)
     split = job.settings.split
     has_untimed_lyrics = job.text.lyrics != INSTRUMENTAL and not job.entry.timed_lyrics
-    untimed = "its lyrics have no times and cannot be divided"
-    if sheet and has_untimed_lyrics and not split:
-        warn(f"{name} is not cut at the tracks of {inline(sheet.name)}, since {untimed}; time them in an .lrc file")
-        return [job]
     may_be_too_long = split and job.frames > (1 - SURVEY_ERROR) * split * FRAMES_PER_SECOND - 1
+    if has_untimed_lyrics and (sheet or may_be_too_long):  # its pieces would be learned as instrumental
+        warn(f"{name} is not cut, since its lyrics have no times and cannot be divided; time them in an .lrc file")
+        return [job]
     pieces = pieces_of(job, sheet) if sheet or may_be_too_long else []
     if len(pieces) < 2:
         return [job]
@@ -151,11 +150,6 @@ def cut(job: Job, sheet: Sheet | None) -> list[Job]:
         for number, piece in enumerate(pieces, 1)
     ]
     say("\n  ".join([f"{name} is cut into {len(pieces)} pieces:", *aligned(rows)]))
-    if has_untimed_lyrics:
-        warn(
-            f"{name}: {untimed}, so its pieces get none, and any singing in them would be learned as instrumental. "
-            "Time them in an .lrc file, or prepare it with --split 0"
-        )
     late = [line for seconds, line in job.entry.timed_lyrics if line.strip() and frame_at(seconds) >= pieces[-1].end]
     if late and not job.settings.max_duration:
         warn(f"{name}: the lyrics from {late[0][:40]!r} on are timed after its end, and are left out; check the times")
