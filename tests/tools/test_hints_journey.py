@@ -23,7 +23,7 @@ def test_from_audio_to_a_cover(cli, audio_install, tmp_path, monkeypatch, varian
     write_album(3)
     write_audio(Path("demo.wav"), tone(0.48, hertz=(500, 700)))
     prepare, train, sample = commands_under("hints.md", "From songs to a cover")
-    short_run = ["--rank", 4, "--lr", 0.01, "--max-steps", 2, "--precision", "fp32"]
+    short_run = ["--rank", 4, "--lr", 0.01, "--max-steps", 2, "--val-every", 2, "--precision", "fp32"]
     for words in (
         [*prepare, "--model", variant],
         [*train, "--model", variant, *short_run],

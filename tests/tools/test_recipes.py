@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from doc_commands import run_recipe, work_in
+from doc_commands import commands_under, run_recipe, work_in
 from helpers import tone, write_audio
 from preparing import captions, stored, without_the_vae, write_songs
 
@@ -22,14 +22,22 @@ def held_out(run):
     return {song["name"] for song in songs if song["held_out"]}
 
 
+def run_shortened(cli, heading):
+    """Returns the outcome of `prepare`. So few songs and steps are split only when that is asked for."""
+    prepare, train = commands_under(PAGE, heading)
+    outcomes = [cli(*prepare), cli(*train, "--val-split", 0.2, "--epochs", 2)]
+    assert [outcome.status for outcome in outcomes] == [0, 0], outcomes
+    return outcomes[0]
+
+
 def test_adding_songs(cli, tmp_path):
     write_songs(tmp_path / "songs", "a.wav", "b.wav", "c.wav")
-    run_recipe(cli, PAGE, "Adding songs")
+    run_shortened(cli, "Adding songs")
     learned = {path.name for path in tmp_path.glob("tensors/*.pt")} - held_out(tmp_path / "first")
 
     names = [f"{letter}.wav" for letter in "abcdefg"]  # a split that forgot the first run would hold out c.wav
     write_songs(tmp_path / "songs", *names)
-    preparing, _ = run_recipe(cli, PAGE, "Going on")
+    preparing = run_shortened(cli, "Going on")
     assert "(3 unchanged)" in preparing.out
     assert captions(tmp_path / "tensors") == dict.fromkeys(names, "mystyle, folk trio, fiddle")
     assert len(learned) == 2
