@@ -25,7 +25,8 @@ test-official: .venv-official/ready
 
 # The tests that touch the operating system, with Windows' Python under Wine. tests/windows/build says what that needs.
 test-windows: .venv-windows/ready
-	tests/windows/python -m pytest -q -p no:cacheprovider -m operating_system
+	tests/windows/python -m pytest -q -p no:cacheprovider -m operating_system \
+		$(sort $(shell grep -rl --include='test_*.py' mark.operating_system tests))
 
 # mypy needs the package under its own name, whatever the checkout is called.
 lint: .venv/dev
