@@ -14,7 +14,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from acestep_lora import train
@@ -70,16 +71,25 @@ def scanner(folder: Path, seconds: float) -> Iterator[list[str]]:
         time.sleep(seconds)
 
 
-def kill(words: list[str], steps: int, delay: float) -> None:
+def kill(words: list[str], steps: int, wait: Callable[[], None]) -> None:
     with subprocess.Popen([*COMMAND, *words], stdout=subprocess.PIPE) as process:
         assert process.stdout
         step_lines = (line for line in process.stdout if b": loss " in line)
         for _ in range(steps):
             next(step_lines, None)
-        time.sleep(delay)
+        wait()
         if process.poll() is not None:
             sys.exit(f"the run ended by itself, with status {process.returncode}")
         process.kill()
+
+
+def wait_for_a_save(run: Path) -> None:
+    """A save is too short to be met often by chance. This gives up once a whole one has slipped past."""
+    newest = checkpoints_in(run)[-1:]
+    deadline = time.monotonic() + 60  # in case the run has died
+    while checkpoints_in(run)[-1:] == newest and time.monotonic() < deadline:
+        if any(run.glob(f"checkpoints/*{UNFINISHED}")):
+            return
 
 
 def interrupt(words: list[str], steps: int, delay: float) -> None:
@@ -106,7 +116,8 @@ def soak(first_words: list[str], folder: Path, options: argparse.Namespace, step
     words = [*first_words, "--output-dir", str(run)]
     kills_in_a_save = 0
     for number in range(1, options.kills + 1):
-        kill(words, rng.randint(1, STEPS_A_SITTING), rng.uniform(0, 3 * step_seconds))
+        wait_a_while = partial(time.sleep, rng.uniform(0, 3 * step_seconds))
+        kill(words, rng.randint(1, STEPS_A_SITTING), wait_a_while if number % 2 else partial(wait_for_a_save, run))
         kills_in_a_save += any(run.rglob(f"*{UNFINISHED}"))
         run = patiently(run.rename, folder / f"moved_{number}")
         words = ["--config", str(run / CONFIG_FILE), "--resume-from", "latest"]

@@ -157,14 +157,13 @@ def test_on_resuming_what_is_unset_comes_from_the_checkpoint(configure, fit, tmp
     ("owner", "name", "call", "saved_step"),
     [
         (acestep_lora, "accumulate", 4, 3),
-        (torch.amp.GradScaler, "step", 3, 3),
+        pytest.param(torch.amp.GradScaler, "step", 3, 3, marks=pytest.mark.operating_system),
         (acestep_lora, "step_line", 2, 2),
         (acestep_lora, "validation_pass", 19, 2),
         (acestep_lora, "save_adapter", 2, 2),
-        (acestep_lora, "save_checkpoint", 1, 2),
+        pytest.param(acestep_lora, "save_checkpoint", 1, 2, marks=pytest.mark.operating_system),
     ],
 )
-@pytest.mark.operating_system
 def test_ctrl_c_anywhere_saves_a_whole_step_that_resumes_exactly(
     configure, fit, tmp_path, monkeypatch, owner, name, call, saved_step
 ):
