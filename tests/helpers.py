@@ -185,7 +185,7 @@ class Foreign(torch.nn.Module):
 FOREIGN = {"target_modules": ["q_proj", "k_proj"], "model": "never looked up"}
 
 
-posix_only = pytest.mark.skipif(os.name == "nt", reason="Windows cannot send these signals to one process")
+posix_only = pytest.mark.skipif(os.name == "nt", reason="needs the signals, links or renames of POSIX")
 
 
 class Page(HTMLParser):

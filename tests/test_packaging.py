@@ -30,7 +30,10 @@ def examples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+needs_git = pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+
+
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=needs_git)])
 def test_installed_outside_the_checkout(checkout, songs, tmp_path, origin):
     offline, site = ["--no-deps", "--no-index", "--no-build-isolation", "--quiet"], tmp_path / "site"
     if origin == "wheel":
