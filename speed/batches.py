@@ -1,6 +1,7 @@
 """Songs of equal length in one pass, conditions padded so that passes share graphs, and reading ahead."""
 
 import contextlib
+import contextvars
 import math
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator
@@ -20,11 +21,12 @@ PaddedRows = dict[tuple[Stream, Song], int]  # the size to which a song's condit
 
 def prefetched(items: Iterator[list[Example]]) -> Generator[list[Example], None, None]:
     """Reads one item ahead in a thread. Loader processes would restart each epoch on Windows."""
+    context = contextvars.copy_context()  # a new thread would not know that this process trains alone
     with ThreadPoolExecutor(1, "prefetch") as reader:
-        upcoming = reader.submit(next, items)
+        upcoming = reader.submit(context.run, next, items)
         while True:
             ready = upcoming.result()
-            upcoming = reader.submit(next, items)
+            upcoming = reader.submit(context.run, next, items)
             yield ready
 
 
@@ -94,6 +96,11 @@ def groups_of_one_shape(data: Dataset, config: TrainConfig) -> list[tuple[Stream
     return [(stream, songs) for (stream, _), songs in groups.items()]
 
 
+def safe_for_cudnn(rows: int) -> int:
+    """Under a mask, 64 keys beyond a multiple of 128 can give NaN gradients on Hopper (pytorch issue 196678)."""
+    return rows + 16 if rows % 128 == 64 else rows
+
+
 def padded_sizes(data: Dataset, config: TrainConfig) -> PaddedRows:
     """Where such passes do differ, their conditions are padded to one of three sizes."""
     padded: PaddedRows = {}
@@ -101,7 +108,7 @@ def padded_sizes(data: Dataset, config: TrainConfig) -> PaddedRows:
         counts = {song: row_counts(song, stream, config) for song in songs}
         all_counts = set().union(*counts.values())
         largest = 64 * math.ceil(max(all_counts) / 64)  # so that a quarter is still a multiple of 16, as kernels like
-        sizes = (largest // 4, largest // 2, largest)
+        sizes = [safe_for_cudnn(size) for size in (largest // 4, largest // 2, largest)]
         if len(all_counts) > 1:
             padded |= {(stream, song): min(size for size in sizes if size >= max(counts[song])) for song in songs}
     return padded
