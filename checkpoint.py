@@ -187,7 +187,7 @@ def checksum(name: str, tensor: Tensor, dtype: torch.dtype) -> int:
 
 
 def file_digest(path: Path) -> str:
-    with patiently(path.open, "rb") as file:
+    with patiently(lambda: path.open("rb")) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 

@@ -149,7 +149,8 @@ def main() -> int:
     step_seconds = sum(line.get("seconds", 0) for line in read_history(work / "unbroken")) / total_steps
 
     disturbed = work / "disturbed"
-    with scanner(disturbed, options.scanner) if options.scanner else contextlib.nullcontext([]) as held:
+    with contextlib.ExitStack() as undo:
+        held = undo.enter_context(scanner(disturbed, options.scanner)) if options.scanner else []
         run = soak(first_words, disturbed, options, step_seconds)
     if options.scanner:
         print(f"{len(held)} new files were held for {options.scanner} s each")
