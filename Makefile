@@ -14,7 +14,7 @@ demo: .venv/core
 	HF_HUB_OFFLINE=1 $(RUN) acestep_lora.py demo
 
 test: .venv/dev
-	$(RUN) -m pytest -q -n $(WORKERS)
+	$(RUN) -m pytest -q -n $(WORKERS) --dist worksteal
 
 test-gpu: .venv/dev
 	$(RUN) -m pytest -m gpu

@@ -111,7 +111,7 @@ def test_the_plain_attention_passes_contiguous_inputs_as_mps_needs(attention_inp
 
 def test_the_hints_model_passes_contiguous_inputs_too(prepared, audio_install, tmp_path, attention_inputs):
     write_audio(tmp_path / "audio/a.wav")
-    assert prepared("--hints").status == 0
+    assert prepared("--instrumental").status == 0
     with_few_queries = [call for call in attention_inputs if call[0].shape[2] <= 8]
     assert with_few_queries and all(one.is_contiguous() for call in with_few_queries for one in call)
 

@@ -74,7 +74,9 @@ assert train_in_app(loaded, "tensors", "in_app", threading.Event()).exists()
 assert not [name for name in sys.modules if name.startswith(("acestep_lora.tools", "lightning", "av."))]
 """
     code = "\n".join([*examples("vendoring.md", "python"), *examples("debugging.md", "python"), checks])
-    (host / "main.py").write_text(code.replace("TrainConfig(tensor_dir=", "TrainConfig(epochs=2, tensor_dir="), encoding="utf-8")
+    (host / "main.py").write_text(
+        code.replace("TrainConfig(tensor_dir=", "TrainConfig(epochs=2, tensor_dir="), encoding="utf-8"
+    )
     env = {"ACESTEP_CHECKPOINTS_DIR": str(install), "PYTHONBREAKPOINT": "builtins.print"}
     status, _, err = python("main.py", cwd=host, env=env)
     assert status == 0, err

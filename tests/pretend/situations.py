@@ -411,10 +411,10 @@ def test_preparing_needs_no_compiler(prepared, audio_install, card, tmp_path, mo
         return angles.cos(), angles.sin()
 
     write_audio(tmp_path / "audio/a.wav")
-    assert prepared(into="on_cpu").status == 0
+    assert prepared("--instrumental", into="on_cpu").status == 0
     monkeypatch.setattr(Qwen3RotaryEmbedding, "forward", by_an_outer_product)
     card.has_compiler = False
-    assert prepared("--device", "cuda", into="on_card").status == 0
+    assert prepared("--instrumental", "--device", "cuda", into="on_card").status == 0
     on_card, on_cpu = (torch.load(next(tmp_path.glob(f"{name}/*.pt"))) for name in ("on_card", "on_cpu"))
     assert distance(on_card["encoder_hidden_states"], on_cpu["encoder_hidden_states"]) < 1e-3
 

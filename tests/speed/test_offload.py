@@ -38,7 +38,7 @@ def test_offloaded_layers_share_two_slots(inside, deep_model):
         matrices = [layer.mlp.up_proj.weight for layer in run.model.decoder.layers]
         return len({matrix.untyped_storage().data_ptr() for matrix in matrices})
 
-    counts = [inside(storages, model=deep_model, offload_layers=count, overwrite=True) for count in (0, 4, 99)]
+    counts = [inside(storages, model=deep_model, offload_layers=count) for count in (0, 4, 99)]
     assert counts == [5, 3, 2]
 
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import shutil
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -203,9 +204,9 @@ def test_a_size_comes_from_the_install_or_else_the_hub(model, tmp_path, monkeypa
     cache = tmp_path / "cache"
     cache.mkdir()
 
-    def download(repository, name):
+    def download(repository, name, revision):
         if not (tmp_path / "hub" / repository / name).exists():
-            raise type("EntryNotFoundError", (Exception,), {})
+            raise type("EntryNotFoundError", (Exception,), {"response": SimpleNamespace(status_code=404)})
         return shutil.copy(tmp_path / "hub" / repository / name, cache)
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)

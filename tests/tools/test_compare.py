@@ -85,7 +85,7 @@ def test_what_cannot_be_compared(fit, cli, songs, tmp_path):
     assert "not a run's folder" in refusal(songs)
     assert "is a file" in refusal(tmp_path / "run", output="run/report.html")
     (songs / "base.wav").touch()
-    assert "base.wav would be replaced" in refusal(tmp_path / "run", output=songs)
+    assert "base.wav is no part of a comparison" in refusal(tmp_path / "run", output=songs)
     for name in ("final", "checkpoints"):
         shutil.rmtree(tmp_path / "run" / name)
     assert "no saved adapter" in refusal(tmp_path / "run")

@@ -28,7 +28,7 @@ def test_the_encoder_and_the_samplers_match_the_official_implementation(referenc
     encoder, timbre = conditioner.load_encoder()
     condition = encoder(*(expected[f"encoder.{part}_hidden_states"][0] for part in ("text", "lyric")), timbre)
     assert distance(condition, expected["encoder.output"][0]) < 1e-4
-    model = load_model(source, CPU, torch.float32, int8=False, offloaded=0)
+    model = load_model(source, CPU, torch.float32)
     noise = expected["sampler.noise"][0].float()
     latents = generate(model, noise, context_for(conditioner.silence, len(noise)), condition, sampling)
     assert distance(latents, expected["sampler.output"][0]) < 1e-4

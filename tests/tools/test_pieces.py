@@ -154,7 +154,7 @@ def test_a_track_records_the_id_of_its_uncut_recording(prepared, recording, tmp_
 
 def test_a_cue_sheet_alone_does_not_cost_a_song_its_untimed_lyrics(prepared, recording, tmp_path):
     write_texts(tmp_path / "audio", {"set.cue": SHEET, "set.lyrics.txt": "one\ntwo"})
-    assert "set.wav is not cut at the tracks of set.cue" in prepared().err
+    assert "set.wav is not cut, since its lyrics have no times" in prepared().err
     assert of_each(tmp_path, "lyrics") == ["one\ntwo"]
 
 
