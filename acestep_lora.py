@@ -57,6 +57,7 @@ from torch.utils.checkpoint import checkpoint as recomputed  # importing our che
 
 from .checkpoint import (
     AdapterWeights,
+    Checkpoint,
     Progress,
     RunFolder,
     State,
@@ -93,6 +94,7 @@ from .data import (
 from .decoder import (
     BaseModel,
     Decoder,
+    ModelConfig,
     Source,
     empty_decoder,
     external_config,
@@ -513,7 +515,7 @@ def is_complete(run: Run) -> bool:
 
 
 def fit(run: Run) -> TrainResult:
-    config, progress = run.config, run.state.progress
+    progress = run.state.progress
     upcoming = run.engine.prefetched(updates(run.data, progress.epoch, progress.position))
     with closing(upcoming), saved_on_error(run):
         epochs_done = progress.epoch + progress.position / len(run.data.epoch_items)
@@ -527,14 +529,7 @@ def fit(run: Run) -> TrainResult:
             steps_before = progress.step
             epoch_end = train_step(run, upcoming)
             validate_if_due(run)
-            is_due_by_steps = (
-                progress.step > steps_before and progress.step % (config.save_every_steps or math.inf) == 0
-            )
-            is_due_by_epochs = epoch_end and progress.epoch % (config.save_every or math.inf) == 0
-            if progress.step and (is_due_by_steps or is_due_by_epochs):
-                save_checkpoint(run)
-            elif progress.step and time.monotonic() >= run.saved_at + SAFETY_SECONDS:
-                save_checkpoint(run, is_lasting=False)
+            save_if_due(run, has_stepped=progress.step > steps_before, has_ended_epoch=bool(epoch_end))
             if epoch_end:
                 run.emit("epoch", **epoch_end)
             if any(gathered([run.is_asked_to_stop or (run.stop is not None and run.stop.is_set())])):
@@ -546,6 +541,16 @@ def fit(run: Run) -> TrainResult:
         if is_complete(run):
             save_adapter(run, "final")
     return TrainResult(progress.step, on_rank_zero(partial(conclude, run)), is_complete(run))
+
+
+def save_if_due(run: Run, has_stepped: bool, has_ended_epoch: bool) -> None:
+    config, progress = run.config, run.state.progress
+    is_due_by_steps = has_stepped and config.save_every_steps and progress.step % config.save_every_steps == 0
+    is_due_by_epochs = has_ended_epoch and config.save_every and progress.epoch % config.save_every == 0
+    if progress.step and (is_due_by_steps or is_due_by_epochs):
+        save_checkpoint(run)
+    elif progress.step and time.monotonic() >= run.saved_at + SAFETY_SECONDS:
+        save_checkpoint(run, is_lasting=False)
 
 
 def exported(run: Run, weights: dict[str, Tensor]) -> AdapterWeights:
@@ -755,9 +760,37 @@ def no_listeners(config: TrainConfig, evaluating: Callable) -> list[Listener]:
     return []
 
 
-def recorded_model(config: TrainConfig, songs: list[Song], earlier: dict[str, Any], run: Path | None) -> Source:
+@dataclass(frozen=True)
+class Origin:
+    """What a run starts from: a checkpoint, the adapter of --init-from, or nothing."""
+
+    resumed: Checkpoint | None = None
+    initial: AdapterWeights | None = None
+    recorded: dict[str, Any] = field(default_factory=dict)  # its `base_model` and `learned`, if it knows them
+    run: Path | None = None  # the folder of the run that saved it
+
+
+def origin_of(config: TrainConfig) -> Origin:
+    """A resumed run no longer needs the adapter of --init-from, which may be gone."""
+    if resumed := on_rank_zero(RunFolder(config).starting_point):
+        return Origin(resumed, None, resumed.record["identity"], run_of(resumed.path))
+    if not config.init_from:
+        return Origin()
+    file = find_adapter(Path(config.init_from))
+    initial = extensions().read_initial_adapter(file)
+    say(f"Starting from {file}, in its shape and with its targets")
+    run = run_around(file)
+    # What an adapter has learned is in its run's folder. Those of earlier releases hold it themselves.
+    in_its_run = {"learned": read_json(run / INFO_FILE).get("learned")} if run else {}
+    return Origin(None, initial, in_its_run | initial.about, run)
+
+
+def choose_model(config: TrainConfig, songs: list[Song], origin: Origin) -> Source:
     """Without --model: that of the checkpoint or of the first adapter, else that of the tensors, else turbo."""
-    name = earlier.get("base_model", {}).get("name")
+    if config.model:
+        return extensions().find_model(config.model, config.checkpoint_dir)
+    run = origin.run
+    name = origin.recorded.get("base_model", {}).get("name")
     name = name and Path(name).name
     if name and run and (run / CONFIG_FILE).is_file():  # an adapter holds no paths, but its run's folder does
         used = Path(str(read_json(run / CONFIG_FILE).get("model")))
@@ -772,10 +805,19 @@ def recorded_model(config: TrainConfig, songs: list[Song], earlier: dict[str, An
         raise InputError(f"{error}. The songs or the adapter were made for {name}; give its path as --model") from error
 
 
-def learned_before(config: TrainConfig, earlier: dict[str, Any], run: Path | None) -> Learned:
-    """Checkpoints and the adapters of earlier releases record it. For other adapters it is in their run's folder."""
-    learned = earlier.get("learned") or (run and read_json(run / INFO_FILE).get("learned"))
-    return NOTHING_LEARNED | (learned or {"complete": not config.init_from})
+def choose_data(
+    config: TrainConfig, songs: list[Song], sizes: ModelConfig, source: Source | None, origin: Origin, before: Learned
+) -> Dataset:
+    check_hints(songs, config)
+    preserved = []
+    if config.preserve_dir:
+        preserved = usable_songs(config.preserve_dir, *read_songs(config.preserve_dir), sizes, config.skip_invalid)
+    dataset = partial(Dataset, songs, preserved=preserved, model=sizes, config=config)
+    if origin.resumed:  # it goes on as it began, even with songs that a new run would refuse or repair
+        silence = silence_for(songs + preserved, source) if origin.recorded["repairs_contexts"] else None
+        return dataset([song for song in songs if song.name in origin.recorded["held_out"]], silence=silence)
+    check_family(songs, sizes)
+    return split_songs(config, songs, partial(dataset, silence=silence_for(songs + preserved, source)), before)
 
 
 def check_processes_agree(record: dict[str, Any]) -> None:
@@ -832,56 +874,34 @@ def set_up(
     engine = hooks.Engine()
     left_open = [name for name in [*DERIVED, "precision"] if getattr(config, name) in (None, "auto")]
 
-    # The songs, the device and the other processes.
+    # The songs, the device, the other processes, and what the run starts from.
     config = with_absolute_paths(config if decoder is None else settings_for_external(decoder, config))
     require_optimizer(config)
     songs, problems = read_songs(config.tensor_dir)
     device = choose_device(config.device)
     undo.enter_context(engine.use_device(device))
     join_processes(device)
-
-    # What the run starts from. A resumed one no longer needs the adapter of --init-from, which may be gone.
     on_rank_zero(lambda: undo.enter_context(locked(Path(config.output_dir))))
-    resumed = on_rank_zero(RunFolder(config).starting_point)
-    initial = None
-    earlier: dict[str, Any] = resumed.record["identity"] if resumed else {}
-    earlier_run = run_of(resumed.path) if resumed else None
-    if config.init_from and not resumed:
-        file = find_adapter(Path(config.init_from))
-        initial = hooks.read_initial_adapter(file)
-        earlier, earlier_run = initial.about, run_around(file)
-        say(f"Starting from {file}, in its shape and with its targets")
-    before = learned_before(config, earlier, earlier_run if initial else None)
+    origin = origin_of(config)
+    resumed, initial = origin.resumed, origin.initial
 
     # The model's sizes, which decide what songs fit, and all the settings that were left open.
     source = None
     if decoder is None:
-        source = hooks.find_model(config.model, config.checkpoint_dir) if config.model else None
-        source = source or recorded_model(config, songs, earlier, earlier_run)
+        source = choose_model(config, songs, origin)
         config = dataclasses.replace(config, model=source.name if source.repository else str(source.path))
         decoder = empty_decoder(source.config)
     sizes = source.config if source else external_config(decoder)
     precision, reason = choose_precision(config.precision, device, sizes.family)
     songs = usable_songs(config.tensor_dir, songs, problems, sizes, config.skip_invalid)
-    preserved = []
-    if config.preserve_dir:
-        preserved = usable_songs(config.preserve_dir, *read_songs(config.preserve_dir), sizes, config.skip_invalid)
     config = dataclasses.replace(inherited(config, initial, resumed), precision=precision)
     config = with_recipe(config, sizes.is_turbo, source.name if source else "", any(song.has_hints for song in songs))
-    check_hints(songs, config)
     check_kernels(device, config)
-    # A stored run goes on as it began, even with songs that a new one would refuse or repair.
-    if not resumed:
-        check_family(songs, sizes)
-    silence = silence_for(songs + preserved, source) if not resumed or earlier["repairs_contexts"] else None
-    dataset = partial(Dataset, songs, preserved=preserved, model=sizes, config=config, silence=silence)
-    if resumed:
-        data = dataset([song for song in songs if song.name in earlier["held_out"]])
-    else:
-        data = split_songs(config, songs, dataset, before)
+    learned_before = NOTHING_LEARNED | (origin.recorded.get("learned") or {"complete": not config.init_from})
+    data = choose_data(config, songs, sizes, source, origin, learned_before)
     config = with_length(config, data)
     targets = targets_of(decoder, config, initial, resumed)
-    identity = identity_of(config, data, targets, before)
+    identity = identity_of(config, data, targets, learned_before)
     if resumed:
         check_same_run(resumed, identity, config.allow_changed_songs)
     folder = RunFolder(config)  # it records the device as it was asked for
@@ -917,19 +937,20 @@ def set_up(
     about = about_adapters(data, record)
     run = Run(config, data, model, adapter, loss, state, scheduler, engine, folder, record, about, listeners, stop)
     undo.enter_context(engine.prepared(run))
-
-    # Until here, any failure has left an earlier run in the folder as it was.
-    derived = settings_of(config, [name for name in left_open if not name.startswith(("target_", "attention_"))])
-    info = start_event(run) | {
-        "derived": derived,
-        "changed_songs": record["changed_songs"],
-        "learned": identity["learned"],
-    }
-    best_still_counts = on_rank_zero(lambda: folder.begin(resumed, record, info))
-    if progress.best_step and not best_still_counts:
-        progress.forget_best()
-        say("best/ starts again from the next validation")
+    begin(run, resumed, left_open)
     return run
+
+
+def begin(run: Run, resumed: Checkpoint | None, left_open: list[str]) -> None:
+    """Takes the folder over. Until here, any failure has left an earlier run in it as it was."""
+    # Whoever edits the targets in run_config.json expects the others to stay, so those do not count as derived.
+    derived = settings_of(run.config, [name for name in left_open if not name.startswith(("target_", "attention_"))])
+    info = start_event(run) | {"derived": derived, "changed_songs": run.record["changed_songs"]}
+    info["learned"] = run.record["identity"]["learned"]
+    best_still_counts = on_rank_zero(lambda: run.folder.begin(resumed, run.record, info))
+    if run.state.progress.best_step and not best_still_counts:
+        run.state.progress.forget_best()
+        say("best/ starts again from the next validation")
 
 
 # 8. Showing a run

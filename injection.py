@@ -53,12 +53,6 @@ def weight_change(factors: Factors, scale: float, weight: Tensor) -> Tensor:
     return change.view_as(weight)
 
 
-def module_change(adapter: AdapterWeights, module: str, weight: Tensor) -> Tensor:
-    """W' - W for this module's weight W, in fp32."""
-    factors = {part: tensor.to(weight.device) for part, tensor in adapter.modules[module].items()}
-    return weight_change(factors, adapter.scale(module), weight)
-
-
 def changed_shape(factors: Factors) -> tuple[int, int]:
     """The shape of their product, without the cost of making it."""
     if "lora_A" in factors:

@@ -5,8 +5,7 @@ import torch
 
 from acestep_lora import load_decoder
 from acestep_lora.checkpoint import AdapterWeights
-from acestep_lora.injection import module_change
-from acestep_lora.tools.adapters.facts import base_size, change_by_layer
+from acestep_lora.tools.adapters.facts import base_size, change_by_layer, module_change
 from acestep_lora.tools.adapters.reading import read_adapter
 
 

@@ -8,8 +8,8 @@ from huggingface_hub import ModelCard
 import acestep_lora
 from acestep_lora import load_decoder, train
 from acestep_lora.acestep_lora import extensions, flow_loss
-from acestep_lora.injection import module_change
 from acestep_lora.tools.adapters import export
+from acestep_lora.tools.adapters.facts import module_change
 from acestep_lora.tools.adapters.reading import read_adapter
 from helpers import FOREIGN, Foreign, Page, decoder_inputs, distance, output_of, same_adapter, snapshot, stop_after
 from loaders import through_comfyui, through_lycoris, through_peft, write_random_adapter

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from acestep_lora import InputError, load_adapter, load_decoder
-from acestep_lora.injection import module_change
+from acestep_lora.tools.adapters.facts import module_change
 from acestep_lora.tools.adapters.reading import read_adapter
 from helpers import decoder_inputs, distance, output_of
 from loaders import diffusers_model, diffusers_output, through_comfyui, through_lycoris, through_peft

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from acestep_lora import load_adapter, load_decoder
-from acestep_lora.injection import module_change
+from acestep_lora.tools.adapters.facts import module_change
 from acestep_lora.tools.adapters.reading import read_adapter
 from helpers import decoder_inputs, distance, output_of, snapshot
 from loaders import write_random_adapter

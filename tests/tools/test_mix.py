@@ -8,8 +8,8 @@ import torch
 
 from acestep_lora import load_adapter, load_decoder
 from acestep_lora.checkpoint import AdapterWeights, write_adapter
-from acestep_lora.injection import module_change
 from acestep_lora.tools.adapters import low_rank
+from acestep_lora.tools.adapters.facts import module_change
 from acestep_lora.tools.adapters.reading import read_adapter
 from helpers import decoder_inputs, distance, output_of, snapshot
 from loaders import through_comfyui, through_diffusers, through_peft, write_random_adapter

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...checkpoint import AdapterWeights, find_adapter, run_around
 from ...decoder import Decoder
-from ...injection import changed_shape, kronecker_factors, layer_number, match_modules
+from ...injection import changed_shape, kronecker_factors, layer_number, match_modules, weight_change
 from ...settings import InputError, inline, say, without
 from ..models import Source, find_model
 from ..report.history import history_in
@@ -156,3 +156,9 @@ def describe_adapter(path: Path) -> dict[str, Any]:
         "planner": planning_for(path, adapter),
         "loaders": Verdicts(open_adapter_file(file), adapter).by_loader(),
     }
+
+
+def module_change(adapter: AdapterWeights, module: str, weight: Tensor) -> Tensor:
+    """W' - W for this module's weight W, in fp32."""
+    factors = {part: tensor.to(weight.device) for part, tensor in adapter.modules[module].items()}
+    return weight_change(factors, adapter.scale(module), weight)

@@ -10,13 +10,13 @@ import torch
 
 from ...checkpoint import UNFINISHED, atomic_write
 from ...decoder import INDEX_FILE, SILENCE_FILE, WEIGHTS_FILE, empty_decoder
-from ...injection import match_modules, module_change
+from ...injection import match_modules
 from ...settings import InputError, RunError, inline, progress_bar, say, size_text, warn
 from ..arguments import add_model_flags, command_parser, user_path
 from ..models import Source
 from ..tensor_file import TensorFile
 from .choice import ChosenAdapter, add_adapter_flags, chosen_adapters, shared_base_model
-from .facts import adaptable_shapes
+from .facts import adaptable_shapes, module_change
 
 NOTABLE_ROUNDING = 0.1
 

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from ...checkpoint import AdapterWeights, Factors, atomic_write
 from ...decoder import empty_decoder
-from ...injection import changed_shape, kronecker_factors, match_modules, module_change
+from ...injection import changed_shape, kronecker_factors, match_modules
 from ...settings import InputError, inline, progress_bar, return_freed_pages, say, warn
 from ..arguments import add_model_flags, command_parser, number, user_path
 from ..models import Source
 from . import low_rank
 from .choice import ChosenAdapter, add_adapter_flags, paths_and_strengths, shared_base_model
 from .convert import check_new_folder, read_for_ace_step, warn_of_loaders
-from .facts import adaptable_shapes, recorded
+from .facts import adaptable_shapes, module_change, recorded
 from .on_disk import moved_to_disk, write_lora
 from .origins import about_the_mix, check_same_model
 
