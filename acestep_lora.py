@@ -66,6 +66,7 @@ from .checkpoint import (
     check_same_run,
     find_adapter,
     inherited,
+    learned_by,
     locked,
     read_adapter,
     run_around,
@@ -109,7 +110,6 @@ from .settings import (
     CONFIG_FILE,
     DERIVED,
     DTYPES,
-    INFO_FILE,
     RECIPE,
     TRAINS_ALONE,
     InputError,
@@ -780,9 +780,7 @@ def origin_of(config: TrainConfig) -> Origin:
     initial = extensions().read_initial_adapter(file)
     say(f"Starting from {file}, in its shape and with its targets")
     run = run_around(file)
-    # What an adapter has learned is in its run's folder. Those of earlier releases hold it themselves.
-    in_its_run = {"learned": read_json(run / INFO_FILE).get("learned")} if run else {}
-    return Origin(None, initial, in_its_run | initial.about, run)
+    return Origin(None, initial, initial.about | {"learned": learned_by(initial, run)}, run)
 
 
 def choose_model(config: TrainConfig, songs: list[Song], origin: Origin) -> Source:

@@ -761,6 +761,11 @@ def run_around(adapter_file: Path) -> Path | None:
     return None
 
 
+def learned_by(adapter: AdapterWeights, run: Path | None) -> dict[str, Any] | None:
+    """The record of its songs, which is in its run's folder. The adapters of earlier releases hold it themselves."""
+    return adapter.about.get("learned") or (read_json(run / INFO_FILE).get("learned") if run else None)
+
+
 def newest_whole(run: Path) -> Checkpoint:
     for path in reversed(checkpoints_in(run)):
         try:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...acestep_lora import compared, flow_loss, learned_before, predict
-from ...checkpoint import find_adapter, run_around
+from ...acestep_lora import compared, flow_loss, predict
+from ...checkpoint import find_adapter, learned_by, run_around
 from ...data import Dataset, Song, SongLoss, exact_marks, read_songs, to_batch, usable_songs
 from ...decoder import BaseModel
 from ...injection import attach
@@ -56,7 +56,7 @@ def is_finite(losses: list[SongLoss]) -> bool:
 
 
 def result_of(adapter: ChosenAdapter, model: BaseModel, data: Dataset, base_losses: list[SongLoss]) -> Result:
-    record = learned_before(data.config, adapter.weights.about, run_around(find_adapter(adapter.path)))
+    record = learned_by(adapter.weights, run_around(find_adapter(adapter.path))) or {"songs": []}
     learned = [song for song in data.songs if not exact_marks([song]).isdisjoint(record["songs"])]
     with attach(model.decoder, adapter.weights, adapter.strength, adapter.path):
         losses = losses_of(model, data, inline(adapter.path.name))
