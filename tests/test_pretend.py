@@ -13,6 +13,8 @@ import torch
 from helpers import ROOT, python
 
 HERE = ROOT / "tests/pretend"
+# On a T4 `auto` is already fp16. fp32 and offloading do not depend on the card, and run on the Ampere.
+T4_TESTS = "not fp16 and not fp32 and not offloaded"
 
 
 @pytest.fixture(scope="module")
@@ -30,20 +32,24 @@ def shim(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("major", "chosen"),
+    ("major", "chosen", "selection"),
     [
-        pytest.param(8, ["test_gpu.py"], id="Ampere"),
+        pytest.param(8, ["test_gpu.py"], "", id="Ampere"),
         pytest.param(
-            7, ["test_gpu.py", "pretend/situations.py::test_the_music_trains_by_the_tuned_path_without_a_flag"], id="T4"
+            7,
+            ["test_gpu.py", "pretend/situations.py::test_the_music_trains_by_the_tuned_path_without_a_flag"],
+            T4_TESTS,
+            id="T4",
         ),
-        pytest.param(8, ["pretend/situations.py"], id="situations"),
+        pytest.param(8, ["pretend/situations.py"], "", id="situations"),
     ],
 )
-def test_on_the_pretend_device(shim, tmp_path, major, chosen):
+def test_on_the_pretend_device(shim, tmp_path, major, chosen, selection):
     """In a process of its own, because the device cannot be taken away again."""
     env = {"PRETEND_SHIM": str(shim), "PRETEND_MAJOR": str(major)}
     env["PYTHONPATH"] = os.pathsep.join([str(HERE), *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
     words = ["-m", "pytest", "-q", "-p", "pretend_cuda", "-p", "no:cacheprovider", "--basetemp", tmp_path / "files"]
-    status, out, err = python(*words, "-m", "not real_kernels", *(f"tests/{one}" for one in chosen), cwd=ROOT, env=env)
+    words += ["-m", "not real_kernels", "-k", selection]
+    status, out, err = python(*words, *(f"tests/{one}" for one in chosen), cwd=ROOT, env=env)
     assert status == 0, out + err
     assert int(re.search(r"(\d+) passed", out)[1]) > 15 and "there is no" not in out
