@@ -507,9 +507,13 @@ def validate_if_due(run: Run) -> None:
 # 5. The loop
 
 
+def has_stopped_improving(run: Run) -> bool:
+    return run.state.progress.validations_since_best >= (run.config.early_stop_patience or math.inf)
+
+
 def is_complete(run: Run) -> bool:
     config, progress = run.config, run.state.progress
-    if progress.validations_since_best >= (config.early_stop_patience or math.inf):
+    if has_stopped_improving(run):
         return True
     return progress.step >= config.max_steps if config.max_steps else progress.epoch >= (config.epochs or 0)
 
@@ -584,14 +588,13 @@ def conclude(run: Run) -> Path | None:
     if not is_complete(run):
         announce_end(run, "stopped", run.folder.last_checkpoint)
         return run.folder.last_checkpoint
-    has_stopped_early = run.state.progress.validations_since_best >= (run.config.early_stop_patience or math.inf)
     path = None
     problem = None
     try:
         path = advised_save(run.folder.path, run.folder.validations)
     except InputError as error:
         problem = str(error)
-    announce_end(run, "stopped_early" if has_stopped_early else "finished", path, problem)
+    announce_end(run, "stopped_early" if has_stopped_improving(run) else "finished", path, problem)
     return path
 
 
@@ -831,7 +834,7 @@ def check_processes_agree(record: dict[str, Any]) -> None:
 def about_adapters(data: Dataset, record: dict[str, Any]) -> dict[str, Any]:
     """An adapter is shared, so it records no path, and nothing of the songs but their number and trigger words."""
     about = {"base_model": record["identity"]["base_model"], "songs": len(data.repeats), "settings": record["settings"]}
-    triggers = sorted({song.trigger for song in data.songs if song.trigger})
+    triggers = data.triggers()
     if len(triggers) > 1:
         return about | {"triggers": triggers}
     return about | {"trigger": triggers[0]} if triggers else about
@@ -852,7 +855,7 @@ def start_event(run: Run) -> dict[str, Any]:
         "songs_an_update": min(data.songs_per_update, len(data.epoch_items)),
         "updates_an_epoch": data.updates_per_epoch,
         "trigger": run.about.get("trigger"),
-        "triggers": sorted({song.trigger for song in data.songs if song.trigger}),
+        "triggers": data.triggers(),
         "songs": songs,
         "split_is_trusted": run.record["identity"]["learned"]["complete"],
     }

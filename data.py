@@ -607,6 +607,9 @@ class Dataset:
         # With no song held out, two learned ones show whether the adapter learns or is damaged.
         self.validated = self.held_out or [group[0] for group in audio_groups(songs, config.seed)[:2]]
 
+    def triggers(self) -> list[str]:
+        return sorted({song.trigger for song in self.songs if song.trigger})
+
     def shuffled_items(self, epoch: int) -> list[int]:
         return random_stream(self.config.seed, Stream.ORDER, epoch).permutation(self.epoch_items).tolist()
 
