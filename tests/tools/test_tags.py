@@ -2,7 +2,7 @@
 
 import pytest
 
-from acestep_lora.tools.songs.audio import survey
+from acestep_lora.tools.songs.audio import container_tags, survey
 from acestep_lora.tools.songs.prompts import SongText, song_text
 from acestep_lora.tools.songs.sidecars import read_song_folder
 from helpers import tone
@@ -131,3 +131,12 @@ def test_repeated_comments_are_told_from_a_semicolon_in_the_lyrics(tmp_path, cap
     write_flac_comments(tmp_path / "a.flac", comments)
     assert described(tmp_path).lyrics == lyrics
     assert ("tags overrides the lyrics of tags" in capsys.readouterr().err) == is_named
+
+
+def test_bytes_that_are_not_unicode_in_a_tag_that_ffmpeg_reads(tmp_path):
+    path = write_tagged(tmp_path / "a.mka", {"title": "caf?", "LYRICS": "un caf? noir", "BPM": "92"})
+    path.write_bytes(path.read_bytes().replace(b"caf?", b"caf\xe9"))
+    assert container_tags(path)["title"] == "caf\N{REPLACEMENT CHARACTER}"
+    assert "its lyrics tag is not Unicode" in read_song_folder(tmp_path)[0].problem
+    (tmp_path / "a.lyrics.txt").write_text("typed")
+    assert described(tmp_path) == SongText(lyrics="typed", bpm=92)

@@ -40,10 +40,12 @@ def opened(path: Path) -> Iterator[Any]:
     """A PyAV container that has an audio stream. Whatever goes wrong in reading it becomes an InputError."""
     import av
 
+    # From version 19, PyAV always keeps a tag's undecodable bytes as surrogates, and no longer has this argument.
+    tag_errors: Any = {"metadata_errors": "surrogateescape"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
         if not path.stat().st_size:
             raise InputError("it cannot be decoded as audio (the file is empty); copy or export it again")
-        with av.open(f"file:{path}", options={"format_whitelist": CONTAINERS}, metadata_errors="replace") as container:
+        with av.open(f"file:{path}", options={"format_whitelist": CONTAINERS}, **tag_errors) as container:
             if not container.streams.audio:
                 raise InputError("it holds no audio; replace it")
             yield container
@@ -56,6 +58,13 @@ def opened(path: Path) -> Iterator[Any]:
         if isinstance(error, FileNotFoundError | PermissionError):
             raise InputError(f"it cannot be opened ({reason}); check it and its permissions") from error
         raise InputError(f"it cannot be decoded as audio ({reason}); export it again, as wav or flac") from error
+
+
+def container_tags(path: Path) -> dict[str, str]:
+    """Return the tags that FFmpeg reads, with U+FFFD for bytes that are not UTF-8."""
+    with opened(path) as container:
+        stored = {name: text.encode(errors="surrogateescape") for name, text in container.metadata.items()}
+    return {name: value.decode(errors="replace") for name, value in stored.items()}
 
 
 def can_decode(path: Path) -> bool:
@@ -112,7 +121,7 @@ def survey(path: Path) -> Survey:
         seconds = float(ticks * stream.time_base)
         if container.format.name not in ("mp3", "aac", "ogg"):  # these only estimate; others may not time each packet
             seconds = max(seconds, (container.duration or 0) / 1e6)
-        return Survey(seconds, stream.channels, fingerprint.hexdigest()[:32])
+        return Survey(seconds, len(stream.codec_context.layout.channels), fingerprint.hexdigest()[:32])
 
 
 def stereo_blocks(frames: Iterable[Any]) -> Iterator[np.ndarray]:
@@ -157,7 +166,7 @@ class AudioReader:
 
     def decode(self) -> Generator[np.ndarray, None, None]:
         with opened(self.path) as container:
-            self.is_mixed_down = container.streams.audio[0].channels > 2
+            self.is_mixed_down = len(container.streams.audio[0].codec_context.layout.channels) > 2
             yield from stereo_blocks(self.frames(container))
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from ...settings import InputError
-from .audio import ape_tag_of, opened
+from .audio import ape_tag_of, container_tags
 from .lyrics import read_lyrics
 from .record import TAGS, Entry, Notes, Origin, heading, known_fields
 from .stamps import STAMP
@@ -36,8 +36,7 @@ def stored_tags(path: Path, encoding: str) -> dict[str, list[str]]:
             file.seek(0)
             tags = TinyTag.get(file_obj=file, duration=False, encoding=encoding).as_dict()
     if tags is None:  # tinytag garbles such an ID3 tag, and reads none in Matroska, WavPack or APE
-        with opened(path) as container:
-            tags = {name: [text] for name, text in container.metadata.items()}
+        tags = {name: [text] for name, text in container_tags(path).items()}
     values: dict[str, list[str]] = {}
     for tag, texts in tags.items():
         field = FIELD_OF_TAG.get(heading(tag.partition("-")[0]))  # as in lyrics-eng
