@@ -10,26 +10,14 @@ import torch
 from acestep_lora.tools.songs.audio import SAMPLE_RATE, read_audio
 from acestep_lora.tools.songs.prompts import SongText, song_text
 from acestep_lora.tools.songs.sidecars import read_song_folder
-from acestep_lora.tools.sound.wav import write_wav
+from helpers import write_audio
 
-librosa = pytest.importorskip("librosa")
-numba = pytest.importorskip("numba")
 pytest.importorskip("av")
 
-from acestep_lora.tools.describe import draft_file, music  # noqa: E402
-from benchmarks import describe as made_up  # noqa: E402
+from acestep_lora.tools.describe import draft_file, music
+from benchmarks import describe as made_up
 
 VERSE = ["The river runs beside the old stone wall.", "I walk alone and watch the morning light."]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def compile_only_what_is_called():
-    """Importing librosa in a fresh environment compiles its helpers for every dtype, which takes half a minute."""
-    vectorize, guvectorize = numba.vectorize, numba.guvectorize
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(numba, "vectorize", lambda dtypes, **options: vectorize(nopython=True))
-        patch.setattr(numba, "guvectorize", lambda dtypes, layout, **options: guvectorize(layout, nopython=True))
-        yield
 
 
 @pytest.fixture
@@ -38,7 +26,7 @@ def rng():
 
 
 def save(path, audio):
-    write_wav(path, torch.from_numpy(librosa.resample(audio, orig_sr=music.RATE, target_sr=SAMPLE_RATE)).expand(2, -1))
+    write_audio(path, audio[None], music.RATE)
 
 
 @pytest.fixture

@@ -31,7 +31,7 @@ from ..songs.record import Entry
 from ..songs.sidecars import read_song_folder
 from .captions import DEFAULT_SIZE, PLANNERS, planner_name
 from .draft_file import draft_path, extended, open_keys, read_draft, with_miss_note
-from .stages import DEFAULT_MODEL, DEFAULT_WHISPER, NO_WORDS, Listen, Stage, stages_for, wants_captions, wants_lyrics
+from .stages import DEFAULT_MODEL, DEFAULT_WHISPER, NO_WORDS, Listen, Stage, stages_for, wants_captions
 
 # The keys of a draft, each with its name in a song's record.
 FIELD_OF = {"caption": "caption", "bpm": "bpm", "key": "keyscale", "language": "language", "lyrics": "lyrics"}
@@ -74,7 +74,7 @@ def check_whisper_model(name: str) -> None:
 
 def check(options: argparse.Namespace) -> None:
     """The extras and the flags, as far as they can be judged without a download."""
-    require_extra("describe", ["av", "librosa", *(["transformers"] if wants_lyrics(options) else [])], "`describe`")
+    require_extra("describe", ["av", "transformers"], "`describe`")
     if not options.folder.is_dir():
         raise InputError(f"{options.folder} is not a folder; name the folder that holds the songs")
     if wants_captions(options):

@@ -1,13 +1,17 @@
 """A song's tempo and key, or None where they are not clear. `benchmarks/describe.py` measures both."""
 
-import librosa
+import av
 import numpy as np
+import torch
+from transformers.audio_utils import mel_filter_bank, power_to_db
 
 RATE = 16_000  # what Whisper takes, and enough for beats and notes
 SHORTEST_SECONDS = 8
 LONGEST_SECONDS = 600  # bounds the memory
 
 ONSETS_A_SECOND = 100
+ONSET_WINDOW_SAMPLES = 1024
+MEL_BANDS = 128
 SECTION_SECONDS = 15
 TEMPOS = np.arange(55, 200, 0.25)
 BEATS_COMPARED = 4
@@ -27,6 +31,9 @@ TONICS = {
     "major": ["C", "Db", "D", "Eb", "E", "F", "F#", "G", "Ab", "A", "Bb", "B"],
     "minor": ["C", "C#", "D", "Eb", "E", "F", "F#", "G", "G#", "A", "Bb", "B"],
 }
+NOTE_WINDOW_SAMPLES = 16_384  # about a second, which tells thirds of a semitone apart in the bass
+# Six octaves from C1 up, as MIDI numbers. Each note is flat, true and sharp, since not every band tunes to 440 Hz.
+PITCHES = 24 + (np.arange(6 * 36) - 1) / 3
 LEAST_NOTE_CONTRAST = 0.1  # noise sounds all twelve notes about equally
 LEAST_KEY_FIT = 0.75
 LEAST_KEY_LEAD = 0.05
@@ -34,11 +41,32 @@ LEAST_KEY_LEAD = 0.05
 
 def mono(audio: np.ndarray, rate: int) -> np.ndarray:
     """[channels, samples] at any rate -> [samples] at RATE."""
-    return librosa.resample(audio.mean(0), orig_sr=rate, target_sr=RATE)
+    frame = av.AudioFrame.from_ndarray(audio.mean(0, np.float32, keepdims=True), format="flt", layout="mono")
+    frame.sample_rate = rate
+    resampler = av.AudioResampler(rate=RATE)
+    parts = [*resampler.resample(frame), *resampler.resample(None)]
+    return np.concatenate([part.to_ndarray()[0] for part in parts])
+
+
+def spectrogram(audio: np.ndarray, window_samples: int, hop_samples: int) -> np.ndarray:
+    """Return the magnitudes as [frequencies, frames]."""
+    window = torch.hann_window(window_samples)
+    spectra = torch.stft(
+        torch.from_numpy(audio).float(), window_samples, hop_samples, window=window, return_complex=True
+    )
+    return spectra.abs().numpy()
 
 
 def is_too_little(audio: np.ndarray) -> bool:
     return len(audio) < SHORTEST_SECONDS * RATE or np.abs(audio).max() < 1e-3
+
+
+def onset_strengths(audio: np.ndarray) -> np.ndarray:
+    """Return the spectral flux: by how many decibels the mel bands rise within 20 ms, on average."""
+    power = spectrogram(audio, ONSET_WINDOW_SAMPLES, RATE // ONSETS_A_SECOND) ** 2
+    filters = mel_filter_bank(len(power), MEL_BANDS, 0, RATE / 2, RATE, norm="slaney", mel_scale="slaney")
+    decibels = power_to_db(filters.T.astype(np.float32) @ power, db_range=80)
+    return (decibels[:, 2:] - decibels[:, :-2]).clip(min=0).mean(0)
 
 
 def regularity(onsets: np.ndarray) -> np.ndarray:
@@ -47,7 +75,8 @@ def regularity(onsets: np.ndarray) -> np.ndarray:
         return np.zeros(len(TEMPOS))
     # Without this, a passage that is merely busier than the rest would look regular at every tempo.
     surroundings = np.convolve(onsets, np.ones(ONSETS_A_SECOND) / ONSETS_A_SECOND, "same")
-    likeness = librosa.autocorrelate(onsets - surroundings)
+    accents = onsets - surroundings
+    likeness = np.correlate(accents, accents, "full")[len(accents) - 1 :]
     lags = np.outer(60 * ONSETS_A_SECOND / TEMPOS, np.arange(1, BEATS_COMPARED + 1))
     return np.interp(lags, np.arange(len(likeness)), likeness / likeness[0]).mean(1)
 
@@ -57,7 +86,7 @@ def tempo_of(audio: np.ndarray) -> int | None:
     if is_too_little(audio):
         return None
     audio = audio[: LONGEST_SECONDS * RATE]
-    onsets = librosa.onset.onset_strength(y=audio, sr=RATE, hop_length=RATE // ONSETS_A_SECOND, n_fft=1024, lag=2)
+    onsets = onset_strengths(audio)
     section_count = max(2, round(len(audio) / RATE / SECTION_SECONDS))
     sections = np.array([regularity(section) for section in np.array_split(onsets, section_count)])
     tempo = TEMPOS[np.argmax(sections.mean(0) * TEMPO_PREFERENCE)]
@@ -68,11 +97,14 @@ def tempo_of(audio: np.ndarray) -> int | None:
 
 
 def note_strengths(audio: np.ndarray) -> np.ndarray:
-    """The twelve notes from C up. Each is measured flat, true and sharp, since not every band tunes to 440 Hz."""
-    chroma = librosa.feature.chroma_cqt(
-        y=audio, sr=RATE, hop_length=1024, n_octaves=6, n_chroma=36, bins_per_octave=36, tuning=0.0, norm=None
-    )
-    by_tuning = np.roll(chroma.mean(1), 1).reshape(12, 3)
+    """Return how strongly the twelve notes from C up sound, in the tuning that fits best."""
+    power = spectrogram(audio, NOTE_WINDOW_SAMPLES, NOTE_WINDOW_SAMPLES // 4) ** 2
+    centres = 440 * 2 ** ((PITCHES[:, None] - 69) / 12) * NOTE_WINDOW_SAMPLES / RATE  # in bins
+    # As in a constant-Q transform, a pitch gathers the bins up to its neighbours, and low pitches weigh more.
+    widths = np.maximum(1, centres * (2 ** (1 / 36) - 1))
+    filters = (1 - np.abs(np.arange(len(power)) - centres) / widths).clip(min=0) / centres
+    by_pitch = np.sqrt(filters.astype(np.float32) @ power).mean(1)
+    by_tuning = by_pitch.reshape(-1, 12, 3).sum(0)
     return by_tuning[:, by_tuning.sum(0).argmax()]
 
 
