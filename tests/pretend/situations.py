@@ -10,9 +10,12 @@ from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _disable_current_modes
 
 import acestep_lora
+import planner
 from acestep_lora import InputError, load_decoder, train
 from acestep_lora.acestep_lora import flow_loss
 from acestep_lora.speed import graphs, hardware, kernels, plan
+from acestep_lora.tools.describe.captions import Planner
+from acestep_lora.tools.models import Source
 from acestep_lora.tools.synthetic import write_model, write_songs
 from helpers import (
     FOREIGN,
@@ -402,18 +405,27 @@ def test_xl_on_a_card_without_bf16_is_refused_before_its_weights_are_needed(fit,
         fit(model=tmp_path / "xl", precision="auto")
 
 
-def test_preparing_needs_no_compiler(prepared, audio_install, card, tmp_path, monkeypatch):
+@pytest.fixture
+def without_compiler(card, monkeypatch):
     from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
-    def by_an_outer_product(rotary, x, positions):
+    def by_an_outer_product(rotary, x, position_ids):
         """As in transformers up to 5.17."""
-        angles = torch.bmm(rotary.inv_freq.to(x.device)[None, :, None], positions[:, None].float()).mT.repeat(1, 1, 2)
-        return angles.cos(), angles.sin()
+        angles = torch.bmm(rotary.inv_freq.to(x.device)[None, :, None], position_ids[:1, None].float()).mT
+        return angles.cos().repeat(1, 1, 2).to(x.dtype), angles.sin().repeat(1, 1, 2).to(x.dtype)
 
-    write_audio(tmp_path / "audio/a.wav")
-    assert prepared("--instrumental", into="on_cpu").status == 0
     monkeypatch.setattr(Qwen3RotaryEmbedding, "forward", by_an_outer_product)
     card.has_compiler = False
+
+
+def test_captions_need_no_compiler(without_compiler, tmp_path):
+    source = Source("mine", planner.write_planner(tmp_path / "planner"))
+    assert Planner(source, torch.device("cuda", 0)).caption(torch.tensor([0, 5])) == planner.CAPTION
+
+
+def test_preparing_needs_no_compiler(prepared, audio_install, without_compiler, tmp_path):
+    write_audio(tmp_path / "audio/a.wav")
+    assert prepared("--instrumental", into="on_cpu").status == 0
     assert prepared("--instrumental", "--device", "cuda", into="on_card").status == 0
     on_card, on_cpu = (torch.load(next(tmp_path.glob(f"{name}/*.pt"))) for name in ("on_card", "on_cpu"))
     assert distance(on_card["encoder_hidden_states"], on_cpu["encoder_hidden_states"]) < 1e-3

@@ -22,7 +22,7 @@ from acestep_lora.tools.songs.sidecars import read_song_folder
 from helpers import tone, write_audio
 from planner import CAPTION, write_planner
 
-pytest.importorskip("librosa")
+pytest.importorskip("av")
 
 CPU = torch.device("cpu")
 DRAFTED = [f"caption: {CAPTION}"]
@@ -146,6 +146,20 @@ def test_an_answer_holds_no_codes(own_planner):
 
     change_weights(own_planner, prefer_a_code)
     assert caption_from(own_planner) == CAPTION
+
+
+def test_the_vocabulary_is_never_compared_with_every_code(own_planner, monkeypatch):
+    """For `isin`, MPS builds a matrix of all pairs."""
+    isin = torch.isin
+    pairs = [0]
+
+    def counted(elements, test_elements):
+        pairs.append(elements.numel() * test_elements.numel())
+        return isin(elements, test_elements)
+
+    monkeypatch.setattr(torch, "isin", counted)
+    assert caption_from(own_planner) == CAPTION
+    assert max(pairs) < planner.CODE_COUNT
 
 
 def test_a_caption_that_does_not_end_is_none(own_planner, monkeypatch):
@@ -360,7 +374,7 @@ def test_a_stopped_command_goes_on_with_the_next_song(describe, album, monkeypat
 
 
 def test_each_model_is_freed_before_the_next_and_on_return(describe, album, monkeypatch):
-    from acestep_lora.tools.describe import lyrics, music
+    from acestep_lora.tools.describe import lyrics
 
     class SilentWhisper(torch.nn.Module):
         def hear(self, audio, language):
@@ -377,7 +391,6 @@ def test_each_model_is_freed_before_the_next_and_on_return(describe, album, monk
 
         return load_alone
 
-    monkeypatch.setattr(music, "mono", lambda audio, rate: audio[0])  # librosa takes long to start
     monkeypatch.setattr(lyrics, "Whisper", watched(lambda *arguments: SilentWhisper()))
     for owner, name in ((captions, "load_half"), (HintWeights, "load_tokenizer"), (captions.Planner, "load")):
         monkeypatch.setattr(owner, name, watched(getattr(owner, name)))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...settings import InputError, inline, is_out_of_memory, read_json, read_text
 from ...speed.hardware import emulates
-from ..encoders.conditioning import release
+from ..encoders.conditioning import keep_rotary_on_cpu, release
 from ..encoders.hints import find_hint_weights
 from ..encoders.parts import VAE_FOLDER, find_part
 from ..encoders.vae import encode, load_half
@@ -129,6 +129,7 @@ class Planner:
             )
         if report["missing_keys"]:  # transformers fills these with random numbers
             raise InputError(f"{self.source} lacks {min(report['missing_keys'])}; {REMEDY}")
+        keep_rotary_on_cpu(model.base_model)
         return model.to(self.device)
 
     def prompt(self, codes: Tensor) -> list[int]:
@@ -150,11 +151,19 @@ class Planner:
             return torch.tensor([caption_so_far(tokens) is not None], device=self.device)
 
         model = self.load()
+        # One mask for the whole answer. With `suppress_tokens`, transformers compares the vocabulary with all the
+        # codes at each token, and on MPS that takes a matrix of 14 billion entries.
+        is_code = torch.zeros(model.config.vocab_size, dtype=torch.bool)
+        is_code[self.code_tokens] = True
+        is_code = is_code.to(self.device)
         # In place of the folder's own settings, which ask for sampling.
-        model.generation_config = GenerationConfig(
-            do_sample=False, max_new_tokens=MOST_ANSWER_TOKENS, suppress_tokens=self.code_tokens
+        model.generation_config = GenerationConfig(do_sample=False, max_new_tokens=MOST_ANSWER_TOKENS)
+        tokens = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            logits_processor=[lambda tokens, scores: scores.masked_fill(is_code, -torch.inf)],
+            stopping_criteria=[is_settled],
         )
-        tokens = model.generate(prompt, attention_mask=torch.ones_like(prompt), stopping_criteria=[is_settled])
         return caption_so_far(tokens) or ""
 
 

@@ -49,6 +49,19 @@ def encoder_fields(model: Source) -> dict[str, Any]:
     }
 
 
+def keep_rotary_on_cpu(qwen: Any) -> None:
+    """Make a Qwen3 model compute its rotary angles on the CPU, whatever device it is on.
+
+    On CUDA, torch 2.14 hands their outer product to Triton, which needs a C compiler that most users lack.
+    """
+    rotary = type(qwen.rotary_emb)(qwen.config)  # a new one, since its buffer is in no file
+
+    def forward(x: Tensor, position_ids: Tensor) -> list[Tensor]:
+        return [part.to(x.device) for part in rotary(x.new_empty(0, device="cpu"), position_ids.cpu())]
+
+    qwen.rotary_emb.forward = forward
+
+
 class Conditioner:
     """Finds and checks its files at once, and loads weights only when asked."""
 
@@ -115,9 +128,7 @@ class Conditioner:
             qwen = Qwen3Model(config)
         prefix = "" if "norm.weight" in self.text_source.index else "model."
         fill(qwen, self.text_source, prefix, self.device, torch.float32)
-        rotary = type(qwen.rotary_emb)(config)  # its buffer is in no file
-        # It runs on the CPU. On CUDA, torch 2.14 gives its outer product to Triton, which needs a C compiler.
-        qwen.rotary_emb.forward = lambda x, positions: [one.to(x.device) for one in rotary(x.cpu(), positions.cpu())]
+        keep_rotary_on_cpu(qwen)
         return qwen
 
     @torch.no_grad()
