@@ -319,18 +319,17 @@ def require_optimizer(config: TrainConfig) -> None:
 
 # The device and the precision
 
+BUILD_FOR_OLD_CARDS = "torch 2.14 for CUDA 12.6 (later versions have no such build)"
 AMD_WITH_BF16 = re.compile(r"gfx(908|90a|9[4-9]\d|1[1-9]\d\d)")  # CDNA, and RDNA from its third generation
 
 
 def choose_device(name: str) -> torch.device:
     available = [kind for kind in ("cuda", "xpu", "mps") if torch.get_device_module(kind).is_available()]
     available.append("cpu")
-    if name != "cpu" and "cuda" not in available and shutil.which("nvidia-smi"):
-        problem = "this PyTorch was built without CUDA; get its CUDA build from pytorch.org"
-        if torch.backends.cuda.is_built():
-            problem = f"PyTorch cannot use it. It may be too old for CUDA {torch.version.cuda}; update the driver"
-        warn(f"there is an NVIDIA driver, but {problem}")
-    match = re.fullmatch(r"(?P<kind>[a-z]+)(:(?P<index>\d+))?", available[0] if name == "auto" else name.lower())
+    wanted = available[0] if name.lower() == "auto" else name.lower()
+    if name.lower() != "cpu" and wanted.startswith(("cpu", "cuda")) and "cuda" not in available:
+        check_no_card_is_missed()
+    match = re.fullmatch(r"(?P<kind>[a-z]+)(:(?P<index>\d+))?", wanted)
     if not match or match["kind"] not in available:
         raise InputError(f"--device {name} is not available; this machine offers {', '.join(available)}")
     kind = match["kind"]
@@ -345,6 +344,22 @@ def choose_device(name: str) -> torch.device:
     return torch.device(kind, index)
 
 
+def check_no_card_is_missed() -> None:
+    """Raise if this machine has an NVIDIA driver that torch cannot use. On the CPU a run would take weeks."""
+    is_hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_hidden_on_purpose or not shutil.which("nvidia-smi"):
+        return
+    problem = "this PyTorch was built without CUDA; get its CUDA build from pytorch.org"
+    if torch.backends.cuda.is_built():
+        problem = (
+            f"PyTorch cannot use it. It may be too old for CUDA {torch.version.cuda}; "
+            f"update the driver, or install {BUILD_FOR_OLD_CARDS} from pytorch.org"
+        )
+    raise InputError(
+        f"there is an NVIDIA driver, but {problem}. To use the CPU, where training takes weeks, add --device cpu"
+    )
+
+
 def check_architecture(index: int) -> None:
     """A kernel for sm_80 runs on every 8.x card, and one for compute_80 on all later cards too."""
     card = torch.cuda.get_device_properties(index)
@@ -352,7 +367,7 @@ def check_architecture(index: int) -> None:
     built = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", str(torch.cuda.get_arch_list()))]
     runs = any(number <= capability and (kind == "compute" or number // 10 == card.major) for kind, number in built)
     if built and not runs:
-        build = "the newest build" if capability > built[-1][1] else "a build for CUDA 12.6"
+        build = "the newest build" if capability > built[-1][1] else BUILD_FOR_OLD_CARDS
         raise InputError(f"this PyTorch has no kernels for the {card.name}; install {build} from pytorch.org")
 
 

@@ -26,6 +26,8 @@ from helpers import (
     output_of,
 )
 
+if not torch.cuda.is_available():  # so that a card which this torch cannot use stops no test
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 torch.set_num_threads(1)
 gc.set_threshold(50_000)
 

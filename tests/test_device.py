@@ -14,15 +14,34 @@ CUDA_12_8 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_12
 CUDA_12_6 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
 
 
-@pytest.mark.parametrize(("is_built", "remedy"), [(False, "get its CUDA build"), (True, "update the driver")])
-def test_a_driver_that_torch_cannot_use_gets_a_warning(monkeypatch, capsys, is_built, remedy):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: is_built)
+@pytest.fixture
+def with_unusable_driver(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for module in (torch.cuda, torch.xpu, torch.mps):
+        monkeypatch.setattr(module, "is_available", lambda: False)
     monkeypatch.setattr(shutil, "which", lambda name: name)
-    choose_device("cpu")
-    assert not capsys.readouterr().err
-    choose_device("auto")
-    assert remedy in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["auto", "cuda", "cuda:0"])
+@pytest.mark.parametrize(("is_built", "remedy"), [(False, "get its CUDA build"), (True, "update the driver")])
+def test_a_driver_that_torch_cannot_use_is_a_stop(with_unusable_driver, monkeypatch, name, is_built, remedy):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: is_built)
+    with pytest.raises(InputError, match=f"{remedy}.*add --device cpu"):
+        choose_device(name)
+
+
+def test_beside_such_a_driver_the_cpu_trains_only_when_asked(with_unusable_driver, cli, flags, tmp_path):
+    assert cli(*flags, "--device", "auto").status == 2
+    assert not (tmp_path / "run").exists()
+    assert cli(*flags, "--device", "cpu").status == 0
+
+
+def test_a_hidden_card_or_another_gpu_is_no_stop(with_unusable_driver, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    assert choose_device("auto").type == "cpu"
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    assert choose_device("auto") == MPS
 
 
 @pytest.fixture
@@ -49,7 +68,11 @@ def test_a_card_that_the_build_serves_is_chosen(with_card, major, minor, built_f
 
 @pytest.mark.parametrize(
     ("major", "minor", "built_for", "build"),
-    [(6, 1, CUDA_12_8, "for CUDA 12.6"), (7, 0, CUDA_12_8, "for CUDA 12.6"), (12, 0, CUDA_12_6, "the newest build")],
+    [
+        (6, 1, CUDA_12_8, "torch 2.14 for CUDA 12.6"),
+        (7, 0, CUDA_12_8, "torch 2.14 for CUDA 12.6"),
+        (12, 0, CUDA_12_6, "the newest build"),
+    ],
     ids=["GTX 1080", "V100", "RTX 5090"],
 )
 def test_a_card_without_kernels_is_refused_with_the_build_to_install(with_card, major, minor, built_for, build):

@@ -23,6 +23,7 @@ def main(arguments: list[str]) -> int:
         tensor_dir=str(write_songs(folder / "demo_songs", SONG_FRAMES, SMALL["hidden_size"])),
         output_dir=str(folder),
         overwrite=(folder / CONFIG_FILE).exists(),
+        device="cpu",
         precision="fp32",
         rank=8,
         alpha=16,
