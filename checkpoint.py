@@ -226,6 +226,7 @@ LORA_CONFIG = "adapter_config.json"
 LOKR_FILE = "lokr_weights.safetensors"
 ADAPTER_FILES = [LORA_FILE, LORA_CONFIG, LOKR_FILE]
 ABOUT_KEY = "acestep_lora"  # our entry in a file's metadata
+TRIGGER_KEY = "modelspec.trigger_phrase"  # where other programs look for the trigger word
 PEFT_STEM = "base_model.model."
 PEFT_PARTS = {"lora_A": "lora_A.weight", "lora_B": "lora_B.weight", "dora_scale": "lora_magnitude_vector"}
 CONVOLUTION = "proj_in.1"  # every other layer that an adapter can change is linear
@@ -255,6 +256,12 @@ class AdapterWeights:
     @property
     def is_decomposed(self) -> bool:
         return any("dora_scale" in factors for factors in self.modules.values())
+
+    @property
+    def trigger_phrase(self) -> str:
+        """Return its trigger word, or all of them with commas between. It is empty if none is recorded."""
+        several = self.about.get("triggers")
+        return ", ".join(map(str, several)) if isinstance(several, list) else str(self.about.get("trigger") or "")
 
     def scale(self, module: str) -> float:
         """What the product of this module's factors is still to be multiplied by."""
@@ -318,12 +325,15 @@ def adapter_metadata(adapter: AdapterWeights) -> dict[str, str]:
     # By `learned`, which earlier releases put here, anyone who has a recording could prove that it was trained on.
     public = {name: value for name, value in adapter.about.items() if name != "learned"}
     about = json.dumps({"format_version": FORMAT_VERSION, **public})
+    metadata = {ABOUT_KEY: about}
+    if trigger := adapter.trigger_phrase:
+        metadata[TRIGGER_KEY] = trigger
     if not adapter.is_lokr:
-        return {ABOUT_KEY: about, "format": "pt"}
+        return metadata | {"format": "pt"}
     # The official app rebuilds a LoKr from this config alone.
     config = lycoris_options(adapter.shape) | dict.fromkeys(LYCORIS_VARIANTS, False)
     config["target_modules"] = sorted({name.rpartition(".")[2] for name in adapter.modules})
-    return {ABOUT_KEY: about, "format": "lycoris", "algo": "lokr", "lokr_config": json.dumps(config)}
+    return metadata | {"format": "lycoris", "algo": "lokr", "lokr_config": json.dumps(config)}
 
 
 def find_adapter(path: Path) -> Path:

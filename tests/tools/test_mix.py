@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from acestep_lora import load_adapter, load_decoder
-from acestep_lora.checkpoint import AdapterWeights, write_adapter
+from acestep_lora.checkpoint import AdapterWeights, SafetensorsFile, write_adapter
 from acestep_lora.tools.adapters import low_rank
 from acestep_lora.tools.adapters.facts import module_change
 from acestep_lora.tools.adapters.reading import read_adapter
@@ -139,6 +139,7 @@ def test_a_dora_finds_its_recorded_model_or_asks_for_it(mix, model, tmp_path):
 def test_a_mix_names_each_word_of_an_adapter_that_has_several(mix, tmp_path):
     folder = write_random_adapter(tmp_path / "a", "lora", about={"triggers": ["aa", "bb"]})
     assert 'Put "aa, bb" in the caption' in mix(folder).out
+    assert SafetensorsFile(folder / "adapter_model.safetensors").metadata["modelspec.trigger_phrase"] == "aa, bb"
 
 
 def test_adapters_of_two_sizes_are_refused_though_they_share_no_target(lora, mix, xl_model, tmp_path):

@@ -11,7 +11,7 @@ from huggingface_hub import ModelCardData
 from ...checkpoint import LOKR_FILE, LORA_FILE, AdapterWeights
 from ...decoder import MAIN_REPOSITORY, VARIANTS
 from ...settings import InputError, read_text
-from .facts import base_size, recorded, recorded_settings, targets_of, trigger_of
+from .facts import base_size, recorded, recorded_settings, targets_of
 from .playing import API_ADVICE, official_app_advice
 
 CARD_FILE = "README.md"
@@ -111,7 +111,7 @@ def seal(text: str) -> str:
 
 
 def card_of(adapter: AdapterWeights, planning: str) -> str:
-    trigger = plain(trigger_of(adapter))
+    trigger = plain(adapter.trigger_phrase)
     lines = [
         front_matter(adapter, trigger),
         "",

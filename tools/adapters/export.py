@@ -27,7 +27,7 @@ from ..report.history import add_to_info
 from ..sound.previews import Evaluating
 from .card import CARD_FILE, card_of
 from .comfyui import base_weights, write_for_comfyui
-from .facts import planning_for, recorded, trigger_of
+from .facts import planning_for, recorded
 from .foreign import parse_key
 from .playing import API_ADVICE, official_app_advice
 from .reading import read_adapter
@@ -114,7 +114,7 @@ def tell_how_to_play(folder: Path, adapter: AdapterWeights, planning: str) -> No
     say(f"Official app: load the folder {inline(folder)}")
     say(f"  {official_app_advice(adapter, recorded(adapter, 'name'))}")
     say(f"ComfyUI: put {inline(folder)}.safetensors into models/loras")
-    trigger = trigger_of(adapter)
+    trigger = adapter.trigger_phrase
     caption = "Use a caption like those of your songs."
     if trigger:
         caption = f'Put the trigger word{"s" if "," in trigger else ""} "{inline(trigger)}" in the caption.'

@@ -119,12 +119,6 @@ def hint_ratio_of(adapter: AdapterWeights) -> float:
     return ratio if isinstance(ratio, int | float) else 0
 
 
-def trigger_of(adapter: AdapterWeights) -> str:
-    """With commas between the words, if its songs or its parts have several."""
-    several = adapter.about.get("triggers")
-    return ", ".join(map(str, several)) if isinstance(several, list) else str(adapter.about.get("trigger") or "")
-
-
 def training_facts(adapter: AdapterWeights) -> dict[str, Any] | None:
     """Without the songs' fingerprints that older files hold."""
     return without(adapter.about, ["learned"]) if "settings" in adapter.about else None
@@ -145,7 +139,7 @@ def describe_adapter(path: Path) -> dict[str, Any]:
         facts["scale"] = adapter.shape["alpha"] / adapter.shape["rank"]
     return facts | {
         "weight_decomposition": adapter.is_decomposed,
-        "trigger": trigger_of(adapter) or None,
+        "trigger": adapter.trigger_phrase or None,
         "base_size": base_size(adapter),
         "modules": len(adapter.modules),
         "targets": targets_of(adapter),

@@ -8,7 +8,7 @@ from ...injection import changed_shape
 from ...settings import InputError, inline
 from ..synthetic import REAL_XL
 from .choice import ChosenAdapter
-from .facts import hint_ratio_of, in_first_layer, published_shapes, recorded, trigger_of
+from .facts import hint_ratio_of, in_first_layer, published_shapes, recorded
 
 
 def model_sizes(adapter: AdapterWeights) -> dict[str, object]:
@@ -58,7 +58,7 @@ def about_the_mix(chosen: list[ChosenAdapter]) -> dict[str, Any]:
         if recorded(adapter, "name") or recorded(adapter, "fingerprint"):
             about.setdefault("base_model", adapter.about["base_model"])
     # The trigger of an earlier mix is itself a list.
-    words = [word.strip() for adapter in adapters for word in trigger_of(adapter).split(",")]
+    words = [word.strip() for adapter in adapters for word in adapter.trigger_phrase.split(",")]
     if trigger := ", ".join(dict.fromkeys(filter(None, words))):
         about["trigger"] = trigger
     return about

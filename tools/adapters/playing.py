@@ -18,7 +18,7 @@ def planner_advice(hint_ratio: float) -> str:
 
 
 def official_app_advice(adapter: AdapterWeights, base_name: str) -> str:
-    sentences = ["Turn the INT8 option off."]
+    sentences = ["Turn the INT8 option off.", 'On a Mac, untick "MLX DiT", which ignores adapters.']
     if adapter.is_decomposed:
         sentences.append("Keep the strength at 1.")
     if "turbo" not in base_name.lower():

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
-from ...checkpoint import ABOUT_KEY, CONVOLUTION, AdapterWeights, Factors, about_of, find_adapter
+from ...checkpoint import ABOUT_KEY, CONVOLUTION, TRIGGER_KEY, AdapterWeights, Factors, about_of, find_adapter
 from ...injection import changed_shape
 from ...settings import ADAPTER_SHAPE, OPTIONS, InputError, listing
 from . import foreign
@@ -25,7 +25,8 @@ def read_adapter(location: str | os.PathLike[str]) -> AdapterWeights:
     file = foreign.open_adapter_file(find_adapter(Path(os.path.expanduser(location))))
     try:
         about = about_of(file, ABOUT_KEY)
-        if trigger := file.metadata.get("modelspec.trigger_phrase") or file.metadata.get("hot_step_trigger"):
+        trigger = file.metadata.get(TRIGGER_KEY) or file.metadata.get("hot_step_trigger")
+        if trigger and "triggers" not in about:
             about.setdefault("trigger", trigger)
         lokr_config = foreign.lokr_config_of(file)
         modules = foreign.read_modules(file, ABOUT_KEY in file.metadata, lokr_config)

@@ -13,7 +13,6 @@ from torch import Tensor
 from ...injection import attach
 from ...settings import InputError, Parser, RunError, choose_device, inline, is_out_of_memory, say, warn
 from ..adapters.choice import ChosenAdapter, check_fingerprints, fitting_base_model
-from ..adapters.facts import trigger_of
 from ..arguments import add_encoding_flag, add_model_flags, number, user_path
 from ..encoders.conditioning import Conditioner, release
 from ..encoders.hints import Hinter
@@ -120,7 +119,7 @@ def write_takes(takes: list[Take], request: Request, options: argparse.Namespace
         source = fitting_base_model(adapters, options.model, options.checkpoint_dir)
     else:
         source = find_model(options.model or "turbo", options.checkpoint_dir)
-    for trigger in dict.fromkeys(trigger_of(adapter.weights) for adapter in adapters):
+    for trigger in dict.fromkeys(adapter.weights.trigger_phrase for adapter in adapters):
         prompt.mention_missing(trigger)
     conditioner = Conditioner(source, options.checkpoint_dir, device)
     hinter = Hinter(conditioner) if original else None
