@@ -178,8 +178,12 @@ def test_a_renamed_peft_file_keeps_its_alpha_or_says_that_it_is_lost(trained, cl
     renamed = (theirs / "adapter_model.safetensors").rename(theirs / "style.safetensors")
     assert distance(output_of(model, renamed), expected) < 1e-5 and "0.5 times" in cli("inspect", renamed).out
     (theirs / "adapter_config.json").unlink()
-    _, out, err = cli("inspect", renamed)
-    assert "alpha is unknown" in err and "as trained" not in out
+    _, out, err = cli("inspect", renamed, "--json")
+    assert "alpha is unknown" in err
+    verdicts = json.loads(out)["loaders"]
+    assert verdicts["official"].startswith("cannot load it without")
+    assert verdicts["ComfyUI"].startswith("applies it at scale 1; the trained one was in")
+    assert verdicts["diffusers"] == verdicts["ComfyUI"]
     assert cli("inspect", shutil.copy(folder / "adapter_model.safetensors", tmp_path / "ours.safetensors")).err == ""
 
 

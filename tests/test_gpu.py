@@ -34,6 +34,20 @@ IS_PRETEND = "pretend_cuda" in sys.modules
 BRIEFLY = {"max_steps": 2, "target_modules": ["self_attn.q_proj", "cross_attn.v_proj"]} if IS_PRETEND else {}
 
 
+@pytest.fixture
+def engines(monkeypatch):
+    """The engine of each run so far."""
+    made = []
+    fit = acestep_lora.fit
+
+    def watched(run):
+        made.append(run.engine)
+        return fit(run)
+
+    monkeypatch.setattr(acestep_lora, "fit", watched)
+    return made
+
+
 def test_the_decoder_equals_the_cpus(model):
     inputs = {key: one if one is None else one.to(DEVICE) for key, one in decoder_inputs().items()}
     assert distance(load_decoder(model, DEVICE)(**inputs)[0].cpu(), output_of(model)) < 2e-3  # convolutions use TF32
@@ -109,11 +123,12 @@ def assert_same_course(first, second):
     + [{"chunk_duration": 1, "batch_size": 4}],
     ids=str,
 )
-def test_replayed_follows_plain(fit, real_heads, songs, tmp_path, capsys, kind):
+def test_replayed_follows_plain(fit, engines, real_heads, songs, tmp_path, capsys, kind):
     settings = real_heads | {"ema_decay": 0.9, "val_every": 2 if IS_PRETEND else 1, "preserve_dir": songs} | kind
     fit(**settings)
-    out, err = capsys.readouterr()
-    assert "with CUDA graphs" in out and "without CUDA graphs" not in err
+    out = capsys.readouterr().out
+    assert "with CUDA graphs" in out
+    assert engines[0].runner.graphs.most  # a failure at any time sets this to 0
     fit("plain", cuda_graphs=False, **settings)
     assert_same_course(tmp_path / "run", tmp_path / "plain")
 
@@ -128,11 +143,15 @@ def test_a_capture_that_fails_leaves_a_working_device(fit, real_heads, monkeypat
 
 
 @cuda_only
-def test_the_chosen_kernels_follow_the_portable_ones(fit, real_heads, tmp_path, monkeypatch, capsys):
+def test_the_chosen_kernels_follow_the_portable_ones(fit, engines, real_heads, tmp_path, monkeypatch):
     fit(**real_heads)
-    assert "flash attention does not work" not in capsys.readouterr().err
+    has_flash = (
+        torch.cuda.get_device_properties(DEVICE).major >= 8 and torch.backends.cuda.is_flash_attention_available()
+    )
+    assert engines[0].runner.kernels.startswith("flash" if has_flash and kernels.HAS_FUSED_KERNELS else "portable")
     monkeypatch.setattr(kernels, "HAS_FUSED_KERNELS", False)
     fit("portable", **real_heads)
+    assert engines[1].runner.kernels.startswith("portable")
     assert_same_course(tmp_path / "run", tmp_path / "portable")
 
 
@@ -144,15 +163,15 @@ def test_offloaded_follows_resident(fit, real_heads, tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", [{}, {"adapter_type": "dora"}, KINDS[1]], ids=str)
-def test_the_plain_engine_follows_the_fast_one(fit, songs, tmp_path, monkeypatch, capsys, kind):
+def test_the_plain_engine_follows_the_fast_one(fit, engines, songs, tmp_path, monkeypatch, capsys, kind):
     settings = {"device": "auto", "precision": "auto", "dropout": 0, "lr": 1e-3, "val_split": 0.2, "ema_decay": 0.9}
     settings |= {"cfg_ratio": 0.5, "preserve_dir": songs} | BRIEFLY | kind
     fit("fast", **settings)
-    assert "Speed:" in capsys.readouterr().out
+    capsys.readouterr()
     monkeypatch.setitem(HOOKS, "Engine", Engine)
     fit("plain", **settings)
-    out = capsys.readouterr().out
-    assert f"Device: {DEVICE}" in out and "Speed:" not in out
+    assert f"Device: {DEVICE}" in capsys.readouterr().out
+    assert [type(engine) is Engine for engine in engines] == [False, True]
     assert_same_course(tmp_path / "plain", tmp_path / "fast")
 
 

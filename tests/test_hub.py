@@ -1,53 +1,46 @@
 """Downloading, from a server on loopback that answers like the Hub."""
 
+import contextlib
 import http.server
+import io
 import json
+import multiprocessing
+import os
 import shutil
 import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from hashlib import sha256
 
 import pytest
 
-from helpers import SCRIPT, python, write_audio
-
-# The client reads its environment on import, so each test has a process of its own. It waits between no retries.
-LOAD = """
-import sys, time
+import acestep_lora
 from acestep_lora import InputError, load_decoder
-time.sleep = lambda seconds: None
-for name in sys.argv[1:]:
-    try:
-        load_decoder(name)
-    except InputError as error:
-        print(str(error).splitlines()[0], file=sys.stderr)
-        print("refused")
-    else:
-        print("loaded")
-"""
+from helpers import Outcome, write_audio
+
 ERROR_CODES = {401: "GatedRepo", 403: "GatedRepo", 404: "EntryNotFound"}
 
 
 @dataclass
 class Hub:
-    env: dict = field(default_factory=dict)
     commit: str = "a" * 40  # the newest
     refusals: dict = field(default_factory=dict)  # a repository, and the status with which it answers
     requests: list = field(default_factory=list)
     fetched: list = field(default_factory=list)
 
 
-@pytest.fixture
-def hub(install, tmp_path):
+@pytest.fixture(scope="module")
+def server(install):
     repositories = {"ACE-Step/Ace-Step1.5": install, "ACE-Step/acestep-v15-xl-base": install / "acestep-v15-xl-base"}
-    hub = Hub()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
+            hub = self.server.hub
             hub.requests.append(self.path)
             repository, _, rest = self.path[1:].partition("/resolve/")
             revision, _, name = rest.partition("/")
-            file = repositories.get(repository, tmp_path / "nowhere") / name
+            file = repositories.get(repository, install / "nowhere") / name
             status = hub.refusals.get(repository, 200 if file.is_file() else 404)
             content = file.read_bytes() if status == 200 else b""
             self.send_response(status)
@@ -69,34 +62,68 @@ def hub(install, tmp_path):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        hub.env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
-        hub.env |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        hub.env |= {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_CACHE": str(tmp_path / "hf" / "hub")}
-        hub.env |= {"HF_HUB_ETAG_TIMEOUT": "86400", "HF_HUB_DOWNLOAD_TIMEOUT": "86400"}  # the machine may be busy
-        yield hub
+        yield server
         server.shutdown()
 
 
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("hf") / "hub"
+
+
+def never_sleep():
+    time.sleep = lambda seconds: None
+
+
+@pytest.fixture(scope="module")
+def client(server, cache):
+    """The Hub's library reads its environment on import, so these tests share a process that has theirs."""
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
+    env |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    env |= {"HF_HOME": str(cache.parent), "HF_HUB_CACHE": str(cache)}
+    env |= {"HF_HUB_ETAG_TIMEOUT": "86400", "HF_HUB_DOWNLOAD_TIMEOUT": "86400"}  # the machine may be busy
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), never_sleep) as process:
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in env.items():
+                patch.setenv(name, value)
+            process.submit(os.getpid).result()
+        yield lambda function, *arguments: process.submit(function, *arguments).result()
+
+
 @pytest.fixture
-def load(hub, tmp_path):
-    """Returns `loaded` or `refused` for each variant, and the errors."""
-
-    def run(*variants):
-        status, out, err = python("-c", LOAD, *variants, cwd=tmp_path, env=hub.env | {"PYTHONPATH": str(SCRIPT.parent)})
-        assert status == 0, err
-        return [line for line in out.splitlines() if line in ("loaded", "refused")], err
-
-    return run
+def hub(server, client, cache, tmp_path):
+    shutil.rmtree(cache, ignore_errors=True)
+    client(os.chdir, tmp_path)
+    server.hub = Hub()
+    return server.hub
 
 
-def snapshot_of(repository, commit, tmp_path):
-    return tmp_path / f"hf/hub/models--ACE-Step--{repository}/snapshots" / commit
+def load(*variants):
+    """Returns `loaded` or the error's first line for each variant."""
+    outcomes = []
+    for variant in variants:
+        try:
+            load_decoder(variant)
+            outcomes.append("loaded")
+        except InputError as error:
+            outcomes.append(str(error).splitlines()[0])
+    return outcomes
 
 
-def test_only_the_needed_files_are_downloaded_and_then_the_hub_is_left_alone(hub, load, songs, xl_model, tmp_path):
+def command(*words):
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+        status = acestep_lora.main([str(word) for word in words])
+    return Outcome(status, out.getvalue(), err.getvalue())
+
+
+def snapshot_of(repository, commit, cache):
+    return cache / f"models--ACE-Step--{repository}/snapshots" / commit
+
+
+def test_only_the_needed_files_are_downloaded_and_then_the_hub_is_left_alone(hub, client, songs, xl_model):
     index = json.loads((xl_model / "model.safetensors.index.json").read_text())["weight_map"]
     shards = {shard for key, shard in index.items() if not key.startswith("encoder.")}
-    assert load("xl-base", "turbo", "xl-base")[0] == ["loaded"] * 3
+    assert client(load, "xl-base", "turbo", "xl-base") == ["loaded"] * 3
     assert set(hub.fetched) - shards == {
         "config.json",
         "model.safetensors.index.json",
@@ -105,32 +132,32 @@ def test_only_the_needed_files_are_downloaded_and_then_the_hub_is_left_alone(hub
     }
     assert len(hub.fetched) == len(set(hub.fetched))
     hub.requests.clear()
-    cached = python(SCRIPT, "--tensor-dir", songs, "--max-steps", 1, "--device", "cpu", cwd=tmp_path, env=hub.env)
+    cached = client(command, "--tensor-dir", songs, "--max-steps", 1, "--device", "cpu")
     assert cached.status == 0, cached.err
     assert not hub.requests
 
 
-def test_an_older_snapshot_serves_while_the_hub_is_down(hub, load, model, tmp_path):
-    shutil.copytree(model, snapshot_of("Ace-Step1.5", "a" * 40, tmp_path) / model.name)
-    newer = snapshot_of("Ace-Step1.5", "b" * 40, tmp_path)
+def test_an_older_snapshot_serves_while_the_hub_is_down(hub, client, model, cache):
+    shutil.copytree(model, snapshot_of("Ace-Step1.5", "a" * 40, cache) / model.name)
+    newer = snapshot_of("Ace-Step1.5", "b" * 40, cache)
     (newer / model.name).mkdir(parents=True)
     (newer / model.name / "config.json").write_text("{}")  # it does not go with the older weights
     (newer.parent.parent / "refs").mkdir()
     (newer.parent.parent / "refs/main").write_text(newer.name)
     hub.refusals["ACE-Step/Ace-Step1.5"] = 503
-    assert load("turbo")[0] == ["loaded"] and not hub.requests
+    assert client(load, "turbo") == ["loaded"] and not hub.requests
 
 
-def test_a_download_goes_on_from_the_commit_at_which_it_began(hub, load, xl_model, tmp_path):
-    begun = snapshot_of("acestep-v15-xl-base", "a" * 40, tmp_path)
+def test_a_download_goes_on_from_the_commit_at_which_it_began(hub, client, xl_model, cache):
+    begun = snapshot_of("acestep-v15-xl-base", "a" * 40, cache)
     begun.mkdir(parents=True)
     shutil.copy(xl_model / "config.json", begun)
     hub.commit = "b" * 40
-    assert load("xl-base")[0] == ["loaded"] and "config.json" not in hub.fetched
+    assert client(load, "xl-base") == ["loaded"] and "config.json" not in hub.fetched
     assert list(begun.parent.iterdir()) == [begun]
 
 
-def test_each_refusal_is_called_what_it_is(hub, load):
+def test_each_refusal_is_called_what_it_is(hub, client):
     causes = {
         "base": (429, "too many requests"),
         "sft": (503, "the Hub is down"),
@@ -139,17 +166,15 @@ def test_each_refusal_is_called_what_it_is(hub, load):
         "turbo-shift1": (404, "404"),
     }
     hub.refusals |= {f"ACE-Step/acestep-v15-{variant}": status for variant, (status, _) in causes.items()}
-    outcomes, err = load(*causes)
-    assert outcomes == ["refused"] * len(causes)
-    errors = [line for line in err.splitlines() if line.startswith("cannot download config.json")]
-    for error, (_, cause) in zip(errors, causes.values(), strict=True):
+    for error, (_, cause) in zip(client(load, *causes), causes.values(), strict=True):
+        assert error.startswith("cannot download config.json")
         assert cause in error
 
 
-def test_prepare_downloads_only_what_it_needs(audio_install, hub, tmp_path):
+def test_prepare_downloads_only_what_it_needs(audio_install, hub, client, tmp_path):
     write_audio(tmp_path / "audio" / "a.wav")
     words = ["prepare", "audio", "--tensor-dir", "tensors", "--device", "cpu", "--instrumental"]
-    result = python(SCRIPT, *words, cwd=tmp_path, env=hub.env)
+    result = client(command, *words)
     assert result.status == 0, result.err
     assert sorted(hub.fetched) == [
         *(f"Qwen3-Embedding-0.6B/{name}" for name in ("config.json", "model.safetensors", "tokenizer.json")),
@@ -159,8 +184,11 @@ def test_prepare_downloads_only_what_it_needs(audio_install, hub, tmp_path):
     ]
 
 
-def test_being_offline_is_explained(songs, tmp_path):
-    env = {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_CACHE": str(tmp_path / "hf" / "hub")}
-    result = python(SCRIPT, "--tensor-dir", songs, cwd=tmp_path, env=env)
-    assert result.status == 2 and "offline" in result.err.splitlines()[0] and "--checkpoint-dir" in result.err
-    assert "Traceback" not in result.err
+def test_being_offline_is_explained(cli, songs, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.chdir(tmp_path)
+    status, _, err = cli("--tensor-dir", songs)
+    assert status == 2
+    cause, remedy = err.splitlines()
+    assert "offline" in cause
+    assert "--checkpoint-dir" in remedy

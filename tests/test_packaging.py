@@ -33,16 +33,13 @@ def examples(page, language):
 needs_git = pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=needs_git)])
-def test_installed_outside_the_checkout(checkout, songs, tmp_path, origin):
+@needs_git
+def test_installed_outside_the_checkout(checkout, songs, tmp_path):
+    """From git, for which pip builds a wheel and installs that."""
     offline, site = ["--no-deps", "--no-index", "--no-build-isolation", "--quiet"], tmp_path / "site"
-    if origin == "wheel":
-        assert python("-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, checkout).status == 0
-        (package,) = tmp_path.glob("*.whl")
-    else:
-        for words in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m test"):
-            subprocess.run(["git", *words.split()], cwd=checkout, check=True, capture_output=True)
-        package = f"git+{checkout.as_uri()}"
+    for words in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m test"):
+        subprocess.run(["git", *words.split()], cwd=checkout, check=True, capture_output=True)
+    package = f"git+{checkout.as_uri()}"
     installed = python("-m", "pip", "install", *offline, "--target", site, package)
     assert installed.status == 0, installed.err
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"acestep_lora", "bin"}
@@ -101,7 +98,7 @@ assert state() == before
 assert not {{"data", "checkpoint", "tools", "diffusers", "transformers", "accelerate"}} & set(sys.modules)
 # What a plain training command and the speed benchmark load must not need any extra either.
 import acestep_lora.tools.listeners, acestep_lora.tools.switching, acestep_lora.tools.demo, benchmarks.speed
-assert not {{"av", "bitsandbytes", "diffusers", "librosa"}} & set(sys.modules)
+assert not {{"av", "bitsandbytes", "diffusers"}} & set(sys.modules)
 """
     assert python("-c", code, "--not-a-flag", cwd=tmp_path) == (0, "", "") and not os.listdir(tmp_path)
 

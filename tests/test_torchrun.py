@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import socket
 import sys
@@ -98,7 +99,8 @@ def test_when_the_first_process_is_killed_the_others_end_and_name_no_checkpoint(
     first, second = two_processes([*flags, "--epochs", 100000, "--keep-last", 1], tmp_path, "run")
     first.wait_for("step 1/").process.kill()
     assert status_unless_it_hangs(second) == 1
-    assert "checkpoint is" not in second.output
+    # Only the first process knows what was saved, so the error that ends this one comes without a note about that.
+    assert re.match(r"[\w.]*(Error|error): ", second.output.splitlines()[-1].removeprefix("[rank1]: "))
 
 
 def test_processes_in_different_precisions_are_refused(flags, tmp_path):

@@ -8,6 +8,7 @@ import contextlib
 import errno
 import json
 import os
+import re
 import signal
 import stat
 import sys
@@ -122,7 +123,9 @@ def saved(run):
 
 
 def assert_names(message, file):
-    assert REMEDY in str(message) and file in str(message) and "free space" not in str(message), message
+    """The message names the file, and its last advice is to close the other program."""
+    assert file in str(message), message
+    assert re.search(rf"{REMEDY}.*; close that program, or check the permissions[^;]*(\n|$)", str(message)), message
 
 
 # A file that is held for a moment
