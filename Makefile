@@ -1,5 +1,7 @@
 PYTHON ?= python3
 WORKERS ?= 2
+CURRENT_PYTHON ?= 3.13
+INSTALLER ?= uv
 SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 RUN := .venv/$(SCRIPTS)/python
 OFFICIAL := .venv-official/$(SCRIPTS)/python
@@ -8,7 +10,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 # Modules are compiled at first use. Without the cache, each process that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-official test-windows lint
+.PHONY: demo test test-gpu test-newest test-new-user test-official test-windows lint
 
 demo: .venv/core
 	HF_HUB_OFFLINE=1 $(RUN) acestep_lora.py demo
@@ -18,6 +20,17 @@ test: .venv/dev
 
 test-gpu: .venv/dev
 	$(RUN) -m pytest -m gpu
+
+# The suite without pins, on a current Python. The environment is made anew each time, so that it has today's versions.
+test-newest:
+	rm -rf .venv-newest
+	micromamba create --yes --quiet --prefix ./.venv-newest --override-channels --channel conda-forge python=$(CURRENT_PYTHON) uv
+	.venv-newest/bin/uv pip install --quiet --python .venv-newest/bin/python -e ".[dev]"
+	.venv-newest/bin/python -m pytest -q -n $(WORKERS) --dist worksteal
+
+# The README's two lines, in a new environment and on recorded songs. tests/new_user says what that needs.
+test-new-user: .venv/whisper-tiny
+	ACESTEP_WHISPER_DIR=.venv/whisper-tiny tests/new_user $(INSTALLER) $(CURRENT_PYTHON)
 
 # The adapter tests with the libraries of an official install. diffusers conflicts with them and stays out.
 test-official: .venv-official/ready

@@ -8,18 +8,19 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
-from test_describe import compile_only_what_is_called  # noqa: F401
 
 import acestep_lora
 import planner
+from acestep_lora.checkpoint import SafetensorsFile
 from acestep_lora.tools.describe import captions as captioning
 from acestep_lora.tools.describe import lyrics
 from acestep_lora.tools.songs import preparation
-from helpers import ROOT, metrics, posix_only, python, snapshot, tone, write_audio
+from helpers import ROOT, metrics, posix_only, snapshot, tone, write_audio
 from preparing import captions, stored
 
 NAMES = ["one.flac", "three.wav", "two.mp3"]
 WORDS = "The river runs"
+CAPTION = "indie folk, warm vocals"
 
 
 @pytest.fixture(scope="module")
@@ -46,8 +47,22 @@ def line(checkpoints, tmp_path, monkeypatch):
     return [*shlex.split(first, comments=True)[1:], "-c", checkpoints, "--device", "cpu", "--rank", 2, "--epochs", 4]
 
 
+def without_caption(line):
+    return [word for word in line if word not in ("--caption", CAPTION)]
+
+
+def test_the_readmes_line_needs_no_planner(cli, line, audio_install, tmp_path):
+    status, _, err = cli(*line, "--checkpoint-dir", audio_install)  # this install has none, and the Hub is off
+    assert status == 0, err
+    tensors = tmp_path / "preprocessed_tensors/songs"
+    assert captions(tensors) == dict.fromkeys(NAMES, f"mystyle, {CAPTION}")
+    assert {song["metadata"]["lyrics"] for song in stored(tensors).values()} == {WORDS}
+    for file in ("my_style/adapter_model.safetensors", "my_style.safetensors"):
+        assert SafetensorsFile(tmp_path / "my_style/export" / file).metadata["modelspec.trigger_phrase"] == "mystyle"
+
+
 def test_from_bare_audio_files_to_the_export(cli, line, tmp_path):
-    status, out, err = cli(*line)
+    status, out, err = cli(*without_caption(line))
     assert status == 0, err
     tensors = tmp_path / "preprocessed_tensors/songs"
     assert captions(tensors) == dict.fromkeys(NAMES, f"mystyle, {planner.CAPTION}")
@@ -79,7 +94,7 @@ def test_a_stop_in_each_stage_prints_the_command_that_goes_on_and_repeats_no_wor
     stop_before_the_second(lyrics.Whisper(), "hear")
     stop_before_the_second(preparation, "encode")
     stop_before_the_second(acestep_lora, "train_step")
-    words = line
+    words = line = without_caption(line)
     for _ in range(4):
         status, out, err = cli(*words)
         assert status == 130, err
@@ -114,7 +129,7 @@ def test_every_flag_is_checked_before_any_work(cli, line, tmp_path, words, messa
     (tmp_path / "taken").mkdir()
     (tmp_path / "taken/metrics.jsonl").touch()
     before = snapshot(tmp_path)
-    status, _, err = cli(*line, *words.split())
+    status, _, err = cli(*without_caption(line), *words.split())
     assert status == 2 and message in err and snapshot(tmp_path) == before
 
 
@@ -136,23 +151,6 @@ def test_the_songs_are_prepared_for_the_model_of_the_first_adapter(cli, line, fi
     assert {song["metadata"]["model"] for song in stored(tmp_path / "preprocessed_tensors/songs").values()} == {
         xl_model.name
     }
-
-
-def test_the_installed_wheel_does_the_same(line, tmp_path):
-    wanted = ["speed", "tools", "setup.cfg", "pyproject.toml", "README.md", *(file.name for file in ROOT.glob("*.py"))]
-    (tmp_path / "checkout").mkdir()
-    for name in wanted:
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, tmp_path / "checkout" / name)
-    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--quiet"]
-    assert python("-m", "pip", "install", *offline, "--target", "site", tmp_path / "checkout").status == 0
-    shutil.rmtree(tmp_path / "checkout")
-    line[line.index("--describe")] = "--instrumental"
-    command = (
-        "import acestep_lora.acestep_lora as installed; assert 'site' in installed.__file__; exit(installed.main())"
-    )
-    status, out, err = python("-c", command, *line, env={"PYTHONPATH": str(tmp_path / "site")})
-    assert status == 0 and "Speed:" in out, err
-    assert (tmp_path / "my_style/export/my_style.safetensors").is_file()
 
 
 def test_two_albums_in_folders_of_one_name_do_not_share_their_tensors(cli, line, tmp_path):
