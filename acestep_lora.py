@@ -26,19 +26,16 @@ if not __package__:
     sys.modules.setdefault(__package__, sys.modules[__name__])
     sys.modules[f"{__package__}.acestep_lora"] = sys.modules[__name__]
 
-import atexit
 import dataclasses
-import datetime
 import importlib
 import io
 import itertools
 import math
-import signal
 import threading
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -59,19 +56,11 @@ from .checkpoint import (
     AdapterWeights,
     Checkpoint,
     Progress,
-    RunFolder,
     State,
     accept_resume,
-    advised_save,
     check_same_run,
-    find_adapter,
     inherited,
-    learned_by,
-    locked,
     read_adapter,
-    run_around,
-    run_of,
-    saved_step,
 )
 from .data import (
     NOTHING_LEARNED,
@@ -106,35 +95,45 @@ from .decoder import (
     wrap_external_decoder,
 )
 from .injection import Adapter, attach, injected, targets_of
+from .run_folder import RunFolder, advised_save, find_adapter, learned_by, locked, run_around, run_of, saved_step
+from .runtime import (
+    DTYPES,
+    TRAINS_ALONE,
+    InputError,
+    RunError,
+    Signals,
+    choose_device,
+    choose_precision,
+    gathered,
+    join_processes,
+    launch,
+    listing,
+    on_rank_zero,
+    progress_bar,
+    read_json,
+    return_freed_pages,
+    say,
+    seeded,
+    select_device,
+    shell_lines,
+    user_path,
+    warn,
+    whole_update,
+    write_line,
+)
 from .settings import (
     CONFIG_FILE,
     DERIVED,
-    DTYPES,
     RECIPE,
-    TRAINS_ALONE,
-    InputError,
-    Result,
-    RunError,
     TrainConfig,
     __version__,
     check_kernels,
-    choose_device,
-    choose_precision,
     flag,
-    launch,
-    listing,
     parse_flags,
-    progress_bar,
-    read_json,
     require_optimizer,
-    return_freed_pages,
-    say,
     settings_of,
-    shell_lines,
-    warn,
     with_absolute_paths,
     with_recipe,
-    write_line,
 )
 
 __all__ = [
@@ -352,7 +351,7 @@ def train_step(run: Run, upcoming: Iterator[list[Example]]) -> dict[str, Any] | 
     lr = float(group["lr"] * group.get("d", 1))  # Prodigy's rate multiplies its own step size, d
 
     line = None
-    with whole_update(run.state):
+    with whole_update(), run.state.updating():
         grad_norm = apply_gradient(run, losses_are_finite=not bad_songs)
         if grad_norm is not None:
             line = step_line(progress.epoch + 1, losses, lr, grad_norm, seconds=time.perf_counter() - started)
@@ -380,22 +379,6 @@ def step_line(epoch: int, losses: list[SongLoss], lr: float, grad_norm: float, s
 
 def mean_loss(losses: Iterable[SongLoss]) -> float:
     return fmean(one.loss for one in losses)
-
-
-@contextmanager
-def whole_update(state: State) -> Iterator[None]:
-    """Holds Python's Ctrl-C back until the block ends, so that an interrupt saves a whole step with its history."""
-    presses = []
-    with ExitStack() as undo:
-        is_main_thread = threading.current_thread() is threading.main_thread()
-        if is_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # not a host's own
-            undo.callback(signal.signal, signal.SIGINT, signal.default_int_handler)
-            signal.signal(signal.SIGINT, lambda number, frame: presses.append(number))
-        state.is_updating = True
-        yield
-        state.is_updating = False
-    if presses:
-        raise KeyboardInterrupt
 
 
 def report_skip(run: Run, bad_songs: list[str]) -> None:
@@ -500,7 +483,7 @@ def validate_if_due(run: Run) -> None:
             is_best = False
     is_saved_as_best = all(gathered([is_best]))
     # It counts only now, so that a run that ends before this line validates again when it is resumed.
-    with whole_update(run.state):
+    with whole_update(), run.state.updating():
         progress.count_validation(line["val_loss"], is_saved_as_best)
 
 
@@ -635,12 +618,8 @@ def saved_on_error(run: Run) -> Iterator[None]:
 class Engine:
     """Plain PyTorch, a song a pass. The subclass in speed/ is faster and leaner, and learns the same."""
 
-    @contextmanager
-    def use_device(self, device: torch.device) -> Iterator[None]:
-        with ExitStack() as undo:
-            if device.type in ("cuda", "xpu"):
-                undo.enter_context(torch.get_device_module(device).device(device))
-            yield
+    def use_device(self, device: torch.device) -> AbstractContextManager[None]:
+        return select_device(device)
 
     def plan(
         self, config: TrainConfig, decoder: nn.Module, targets: list[str], data: Dataset, loss: LossFunction
@@ -686,55 +665,6 @@ def forward_replaced(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[
         del layer.forward
         if hosts_own:
             layer.forward = hosts_own
-
-
-@contextmanager
-def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Inside, torch's random numbers follow from the seed. Afterwards the caller's streams go on where they were."""
-    with ExitStack() as undo:
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        torch.default_generator.manual_seed(seed)
-        if device.type in ("cuda", "xpu", "mps"):
-            module = torch.get_device_module(device)
-            undo.callback(module.set_rng_state, module.get_rng_state(device), device)
-            module.manual_seed(seed)
-        yield
-
-
-def join_processes(device: torch.device) -> None:
-    if launch().world_size == 1 or dist.is_initialized():
-        return
-    backend = "xccl" if device.type == "xpu" else "gloo"
-    if device.type == "cuda" and dist.is_nccl_available():
-        backend = "nccl"
-    # The timeout is long because the others wait while the first process downloads or makes previews.
-    dist.init_process_group(backend, timeout=datetime.timedelta(hours=2))
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-
-
-def gathered(items: list[Result]) -> list[Result]:
-    """The items of all processes."""
-    if launch().world_size == 1:
-        return items
-    lists: list[Any] = [None] * launch().world_size
-    dist.all_gather_object(lists, items)
-    return [item for one_list in lists for item in one_list]
-
-
-def on_rank_zero(action: Callable[[], Result]) -> Result:
-    """Runs on the first process and gives all its result or its InputError, so they need no shared disk."""
-    if launch().world_size == 1:
-        return action()
-    outcome: list[Any] = [None]
-    if launch().rank == 0:
-        try:
-            outcome[0] = action()
-        except InputError as error:
-            outcome[0] = error
-    dist.broadcast_object_list(outcome)
-    if isinstance(outcome[0], InputError):
-        raise outcome[0]
-    return outcome[0]
 
 
 # 7. Setting a run up
@@ -1058,46 +988,8 @@ def load_adapter(decoder: AnyModule, path: str | os.PathLike[str] | None, streng
         raise InputError("the run gave no adapter, since every save is worse than the base model; try a lower lr")
     if not math.isfinite(strength):
         raise InputError(f"the strength cannot be {strength}; give a number such as 1.0")
-    attach(decoder, extensions().read_adapter(path), strength, path)
+    attach(decoder, extensions().read_adapter(find_adapter(user_path(path))), strength, path)
     return decoder.eval()
-
-
-class Signals:
-    """During training the first signal asks for a stop. Before it there is nothing to save, and it ends the command."""
-
-    def __init__(self) -> None:
-        self.stop = threading.Event()
-        self.is_training = False
-        self.status = 128 + signal.SIGTERM
-        self.asked_at = 0.0
-
-    def __call__(self, event: Event) -> None:
-        self.is_training = True
-
-    def handle(self, number: int, frame: object) -> None:
-        if self.stop.is_set():
-            # One request can arrive twice: from a closing terminal, or from a scheduler and then from torchrun.
-            is_echo = launch().world_size > 1 and time.monotonic() < self.asked_at + 2
-            if not is_echo and signal.Signals(number).name != "SIGHUP":
-                os._exit(128 + number)
-            return
-        self.status = 128 + number
-        self.asked_at = time.monotonic()
-        self.stop.set()
-        # Under torchrun only the first process hears events, and no process may leave the others waiting.
-        if launch().world_size == 1 and not self.is_training:
-            raise SystemExit(self.status)
-        with suppress(OSError):  # the signal may have interrupted a print(), which cannot be entered twice
-            os.write(2, b"\nFinishing this step and saving. A second signal exits at once.\n")
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        with ExitStack() as undo:
-            for number in signal.Signals:
-                is_under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
-                if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") and not is_under_nohup:
-                    undo.callback(signal.signal, number, signal.signal(number, self.handle))
-            yield
 
 
 def resume_advice(output_dir: str) -> str:
@@ -1107,7 +999,7 @@ def resume_advice(output_dir: str) -> str:
     words = [sys.executable]
     if here.world_size > 1:
         words += ["-m", "torch.distributed.run", "--nproc-per-node", str(here.world_size)]
-    config_file = Path(os.path.expanduser(output_dir)).absolute() / CONFIG_FILE
+    config_file = user_path(output_dir) / CONFIG_FILE
     words += [os.path.abspath(__file__), "--config", str(config_file), "--resume-from", "latest"]
     return f"To resume, run:\n{shell_lines(words)}"
 

@@ -26,25 +26,21 @@ import torch
 from torch import Tensor
 
 from .decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, SILENCE_FILE, Conditions, ModelConfig, Source
-from .settings import (
-    MAX_REPEATS,
+from .runtime import (
     InputError,
     RunError,
-    TrainConfig,
-    checked_number,
-    filled_in,
     inline,
     is_lfs_pointer,
     launch,
     listing,
+    own_share,
     patiently,
     progress_bar,
     read_json,
-    settings_of,
-    shape_of,
     shell_lines,
     warn,
 )
+from .settings import MAX_REPEATS, TrainConfig, checked_number, filled_in, settings_of, shape_of
 
 MANIFEST_FILE = "manifest.json"
 UNFINISHED_PREPARE = ".unfinished"  # `prepare` keeps this folder among the tensors until it has finished
@@ -567,11 +563,6 @@ def repeats_of(song: Song, config: TrainConfig) -> int:
         return config.dataset_repeats
     wrong = f"the repeat stored in {song.path} cannot be {song.repeat!r}"
     return config.dataset_repeats * int(checked_number(song.repeat, int, wrong, least=1, most=MAX_REPEATS))
-
-
-def own_share(items: list[Any]) -> list[tuple[int, Any]]:
-    """Those that fall to this process under torchrun, each with its place among all."""
-    return list(enumerate(items))[launch().rank :: launch().world_size]
 
 
 class Dataset:

@@ -17,18 +17,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .checkpoint import SafetensorsFile, checksum
-from .settings import (
+from .runtime import (
     DTYPES,
     InputError,
-    TrainConfig,
     listing,
     progress_bar,
     read_json,
     return_freed_pages,
     say,
     suggestion,
+    user_path,
     warn,
 )
+from .settings import TrainConfig
 
 LATENT_CHANNELS = 64
 FRAMES_PER_SECOND = 25
@@ -78,31 +79,7 @@ class Rotation(NamedTuple):
     sin: Tensor  # the same, with the first half negated
 
 
-class PaddedConditions(NamedTuple):
-    """The songs' conditions end to end, then zeros. Passes of one shape can share a CUDA graph."""
-
-    rows: Tensor  # [B x R, width]
-    lengths: Tensor  # [B]
-
-
-class Padding(NamedTuple):
-    """Finds each song's rows in padded conditions."""
-
-    places: Tensor  # [B x R]: for each song, the R rows from its first one on
-    bias: Tensor  # [B, 1, 1, R]: 0 where that row is the song's own, and -inf elsewhere
-
-
-Conditions = Tensor | Sequence[Tensor] | PaddedConditions  # the first two: B of [rows, width]
-Rows = list[int] | Padding
-
-
-def padding_for(condition: Tensor, lengths: Tensor) -> Padding:
-    """condition: [1, B x R, width]; lengths: [B]."""
-    offsets = torch.arange(condition.shape[1] // len(lengths), device=condition.device)
-    firsts = lengths.cumsum(0) - lengths
-    is_beyond = offsets >= lengths.view(-1, 1, 1, 1)
-    bias = condition.new_zeros(is_beyond.shape).masked_fill(is_beyond, -math.inf)
-    return Padding((firsts[:, None] + offsets).flatten(), bias)
+Conditions = Tensor | Sequence[Tensor]  # one [rows, width] for each song of a batch
 
 
 def rotation_for(x: Tensor, config: ModelConfig) -> Rotation:
@@ -202,18 +179,16 @@ class SelfAttention(Attention):
 
 
 class CrossAttention(Attention):
-    def forward(self, x: Tensor, condition: Tensor, rows: Rows) -> Tensor:
+    def forward(self, x: Tensor, condition: Tensor, rows: list[int]) -> Tensor:
         """condition: [1, rows, width], the songs' conditions end to end. Each song attends only to its own."""
         q, k, v = self.heads(x, condition)
-        if isinstance(rows, Padding):
-            k, v = (one[0].index_select(0, rows.places).unflatten(0, (len(q), -1)) for one in (k, v))
-            out = self.attend(q, k, v, rows.bias)
-        elif len(rows) == 1:
-            out = self.attend(q, k, v)
-        else:
-            songs = zip(q.split(1), k.split(rows, 1), v.split(rows, 1), strict=True)
-            out = torch.cat([self.attend(*song) for song in songs])
-        return self.o_proj(out.flatten(2))
+        return self.o_proj(self.attend_by_song(q, k, v, rows).flatten(2))
+
+    def attend_by_song(self, q: Tensor, k: Tensor, v: Tensor, rows: list[int]) -> Tensor:
+        if len(rows) == 1:
+            return self.attend(q, k, v)
+        songs = zip(q.split(1), k.split(rows, 1), v.split(rows, 1), strict=True)
+        return torch.cat([self.attend(*song) for song in songs])
 
 
 class Layer(nn.Module):
@@ -227,7 +202,7 @@ class Layer(nn.Module):
         self.mlp = Mlp(config)
         self.scale_shift_table = nn.Parameter(torch.zeros(1, 6, config.hidden_size))
 
-    def forward(self, x: Tensor, time: Tensor, rotation: Rotation, condition: Tensor, rows: Rows) -> Tensor:
+    def forward(self, x: Tensor, time: Tensor, rotation: Rotation, condition: Tensor, rows: list[int]) -> Tensor:
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = (self.scale_shift_table + time).split(1, 1)
         x = self.add_gated(x, gate, self.self_attn(self.self_attn_norm(x, shift, scale), rotation))
         x = x + self.cross_attn(self.cross_attn_norm(x), condition, rows)
@@ -301,17 +276,17 @@ class Decoder(nn.Module):
             velocity[song, live] = alone[0].to(dtype)
         return (velocity,)
 
+    def embed_conditions(self, conditions: Conditions, dtype: torch.dtype) -> tuple[Tensor, list[int]]:
+        """Return the songs' embedded conditions end to end, [1, rows, width], and how many rows each song has."""
+        end_to_end = torch.cat([one.to(dtype) for one in conditions])
+        return self.condition_embedder(end_to_end[None]), [len(one) for one in conditions]
+
     def velocity(self, frames: Tensor, t: Tensor, r: Tensor, conditions: Conditions) -> Tensor:
         """frames: [B, T, 192], unpadded; t, r: [B]."""
         embedding, time = self.time_embed(t)
         embedding_r, time_r = self.time_embed_r(t - r)
         time = time + time_r
-        if isinstance(conditions, PaddedConditions):
-            condition = self.condition_embedder(conditions.rows.to(frames.dtype)[None])
-            rows: Rows = padding_for(condition, conditions.lengths)
-        else:
-            condition = self.condition_embedder(torch.cat([one.to(frames.dtype) for one in conditions])[None])
-            rows = [len(one) for one in conditions]
+        condition, rows = self.embed_conditions(conditions, frames.dtype)
 
         length = frames.shape[1]
         whole_patches = F.pad(frames.mT, (0, -length % self.config.patch_size))
@@ -480,12 +455,12 @@ def install_folder(checkpoint_dir: str | None) -> Path:
     if checkpoint_dir and not Path(os.path.expanduser(checkpoint_dir)).is_dir():
         raise InputError(f"--checkpoint-dir {checkpoint_dir} is not a folder; correct it, or leave it out")
     default = Path(os.environ.get("ACESTEP_PROJECT_ROOT", ".")) / "checkpoints"
-    return Path(os.path.expanduser(checkpoint_dir or os.environ.get("ACESTEP_CHECKPOINTS_DIR") or default)).absolute()
+    return user_path(checkpoint_dir or os.environ.get("ACESTEP_CHECKPOINTS_DIR") or default)
 
 
 def find_model(model: str, checkpoint_dir: str | None = None) -> Source:
     """A folder; or a variant, from an official install if it is there, and else from the Hub."""
-    path = Path(os.path.expanduser(model)).absolute()
+    path = user_path(model)
     variant = model.lower().replace("_", "-")
     if variant not in VARIANTS and path.is_file():
         raise InputError(f"--model {path} is one file; name a model's folder, or copy the project's tools/ folder too")

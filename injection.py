@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .checkpoint import AdapterWeights, Checkpoint, Factors, lycoris_options
-from .settings import ATTENTION_TARGETS, CPU, InputError, Settings, TrainConfig, listing, shape_of, suggestion
+from .runtime import CPU, InputError, listing, suggestion
+from .settings import ATTENTION_TARGETS, Settings, TrainConfig, shape_of
 
 MLP_TARGETS = ("gate_proj", "up_proj", "down_proj")
 

@@ -1,58 +1,35 @@
 """What goes in and what is said: TrainConfig, flags and config files, the device, errors and messages."""
 
 import argparse
-import contextlib
-import ctypes
 import dataclasses
-import difflib
-import importlib.util
-import io
 import json
 import math
 import os
-import platform
 import posixpath
 import pprint
 import re
-import shlex
-import shutil
-import sys
-import time
 import tomllib
 import typing
-from collections.abc import Callable, Iterable
-from contextvars import ContextVar
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn, TextIO, TypeVar
+from typing import Any, Literal, NoReturn
 
 import torch
-from tqdm import tqdm
+
+from .runtime import InputError, Precision, inline, read_json, read_text, require_extra, say, suggestion, user_path
 
 __version__ = "0.2.0"
 
 Settings = dict[str, Any]
-Result = TypeVar("Result")
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
-CPU = torch.device("cpu")
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 ATTENTION_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj")
 DEFAULT_LR = {"lora": 3e-4, "dora": 3e-4, "lokr": 1e-3}  # docs/recipes.md has the measurements
 OPTIMIZER_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16}  # of state, for each weight
 MAX_REPEATS = 9_999
 MAX_COUNT = 2**63 - 1
-MAX_TEXT_BYTES = 64 * 2**20  # a dataset list with the lyrics of 10,000 songs takes a third of it
 CONFIG_FILE = "run_config.json"
 INFO_FILE = "run_info.json"
-
-
-class InputError(ValueError):
-    """Wrong usage or input, found before any training. The command exits with 2."""
-
-
-class RunError(RuntimeError):
-    """A run that started and could not go on. The command exits with 1."""
 
 
 # The settings
@@ -213,7 +190,7 @@ def with_absolute_paths(config: TrainConfig) -> TrainConfig:
     for name in [*INPUT_PATHS, "output_dir", "resume_from"]:
         path = getattr(config, name)
         if path and (name, path) != ("resume_from", "latest"):
-            changes[name] = Path(os.path.expanduser(path)).absolute()
+            changes[name] = user_path(path)
     return dataclasses.replace(config, **changes)
 
 
@@ -304,117 +281,11 @@ def checked_number(value: Any, kind: type, wrong: str, **limits: Any) -> float:
     return kind(number)
 
 
-def require_extra(extra: str, packages: list[str], needed_for: str) -> None:
-    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
-        remedy = f'in the project\'s folder, run: pip install ".[{extra}]"'
-        raise InputError(f"{needed_for} needs {listing(missing)}; {remedy}")
-
-
 def require_optimizer(config: TrainConfig) -> None:
     if config.optimizer_type == "adamw8bit":
         require_extra("8bit", ["bitsandbytes"], "--optimizer-type adamw8bit")
     if config.optimizer_type == "prodigy":
         require_extra("prodigy", ["prodigyopt"], "--optimizer-type prodigy")
-
-
-# The device and the precision
-
-BUILD_FOR_OLD_CARDS = "torch 2.14 for CUDA 12.6 (later versions have no such build)"
-AMD_WITH_BF16 = re.compile(r"gfx(908|90a|9[4-9]\d|1[1-9]\d\d)")  # CDNA, and RDNA from its third generation
-
-
-def choose_device(name: str) -> torch.device:
-    available = [kind for kind in ("cuda", "xpu", "mps") if torch.get_device_module(kind).is_available()]
-    available.append("cpu")
-    wanted = available[0] if name.lower() == "auto" else name.lower()
-    if name.lower() != "cpu" and wanted.startswith(("cpu", "cuda")) and "cuda" not in available:
-        check_no_card_is_missed()
-    match = re.fullmatch(r"(?P<kind>[a-z]+)(:(?P<index>\d+))?", wanted)
-    if not match or match["kind"] not in available:
-        raise InputError(f"--device {name} is not available; this machine offers {', '.join(available)}")
-    kind = match["kind"]
-    if kind in ("cpu", "mps"):
-        return torch.device(kind)
-    index = int(match["index"] or launch().local_rank)
-    count = torch.get_device_module(kind).device_count()
-    if index >= count:
-        raise InputError(f"there is no {kind}:{index}; this machine has {count}, numbered from 0")
-    if kind == "cuda" and not torch.version.hip:
-        check_architecture(index)
-    return torch.device(kind, index)
-
-
-def check_no_card_is_missed() -> None:
-    """Raise if this machine has an NVIDIA driver that torch cannot use. On the CPU a run would take weeks."""
-    is_hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if is_hidden_on_purpose or not shutil.which("nvidia-smi"):
-        return
-    problem = "this PyTorch was built without CUDA; get its CUDA build from pytorch.org"
-    if torch.backends.cuda.is_built():
-        problem = (
-            f"PyTorch cannot use it. It may be too old for CUDA {torch.version.cuda}; "
-            f"update the driver, or install {BUILD_FOR_OLD_CARDS} from pytorch.org"
-        )
-    raise InputError(
-        f"there is an NVIDIA driver, but {problem}. To use the CPU, where training takes weeks, add --device cpu"
-    )
-
-
-def check_architecture(index: int) -> None:
-    """A kernel for sm_80 runs on every 8.x card, and one for compute_80 on all later cards too."""
-    card = torch.cuda.get_device_properties(index)
-    capability = 10 * card.major + card.minor
-    built = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", str(torch.cuda.get_arch_list()))]
-    runs = any(number <= capability and (kind == "compute" or number // 10 == card.major) for kind, number in built)
-    if built and not runs:
-        build = "the newest build" if capability > built[-1][1] else BUILD_FOR_OLD_CARDS
-        raise InputError(f"this PyTorch has no kernels for the {card.name}; install {build} from pytorch.org")
-
-
-def best_cuda_precision(device: torch.device) -> tuple[Precision, str]:
-    """torch.cuda.is_bf16_supported() is no guide, because it is also true of cards that only emulate bf16."""
-    card = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        architecture = card.gcnArchName.partition(":")[0]
-        if AMD_WITH_BF16.fullmatch(architecture):
-            return "bf16", f"{architecture} has native bf16"
-        return "fp16", f"{architecture} has no native bf16"
-    if re.search(r"GTX 16\d\d", card.name):
-        return "fp32", "GTX 16xx cards are reported to give NaN in fp16"
-    reason = f"compute capability {card.major}.{card.minor}; bf16 is native from 8"
-    return ("bf16" if card.major >= 8 else "fp16"), reason
-
-
-def best_precision(device: torch.device) -> tuple[Precision, str]:
-    if device.type == "cuda":
-        return best_cuda_precision(device)
-    if device.type == "mps":
-        return "fp16", "MPS is fastest in it"
-    if device.type == "xpu":
-        return "bf16", "XPU has native bf16"
-    if cpu_has_native_bf16():
-        return "bf16", "this CPU has native bf16"
-    return "fp32", "this CPU has no native bf16"
-
-
-def choose_precision(name: Precision, device: torch.device, family: str = "2B") -> tuple[Precision, str]:
-    """The precision and the reason for it."""
-    best, reason = best_precision(device)
-    if name == "auto" and best == "fp16" and family == "XL":
-        if device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0):
-            return "bf16", "XL is reported to overflow fp16"
-        raise InputError(
-            "XL is reported to overflow fp16, and this device has no bf16; choose --precision fp32 or fp16"
-        )
-    if name == "auto":
-        return best, reason
-    if name == "bf16" and best != "bf16" and device.type == "cuda":
-        warn(f"this card only emulates bf16, which is slow; try --precision {best}")
-    return name, "as asked"
-
-
-def cpu_has_native_bf16() -> bool:
-    return getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
 
 
 def check_kernels(device: torch.device, config: TrainConfig) -> None:
@@ -427,102 +298,7 @@ def check_kernels(device: torch.device, config: TrainConfig) -> None:
         raise InputError(f"torch {torch.__version__} has no GradScaler for MPS; upgrade it, or add --precision bf16")
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    # Only torch's own allocators for CUDA and XPU have an exception type for it.
-    phrases = (
-        r"out of memory|can(no|')t allocate memory|not enough memory|paging file is too small|alloc(ation)?_failed"
-    )
-    return isinstance(error, RuntimeError | OSError) and re.search(phrases, str(error), re.IGNORECASE) is not None
-
-
-def return_freed_pages() -> None:
-    """Holes in glibc's heap stay resident otherwise: a gigabyte after loading, and another after a long song."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-class Launch(NamedTuple):
-    """This process among those that torchrun started. Only the first one speaks and writes."""
-
-    rank: int = 0
-    world_size: int = 1
-    local_rank: int = 0
-    local_world_size: int = 1
-
-
-TRAINS_ALONE = ContextVar("trains_alone", default=False)
-
-
-def launch() -> Launch:
-    world_size = int(os.environ.get("WORLD_SIZE", 1))
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    if world_size == 1 or "RANK" not in os.environ or TRAINS_ALONE.get():
-        return Launch(local_rank=local_rank)
-    return Launch(int(os.environ["RANK"]), world_size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-
-
-# Reading files
-
-
-def patiently(action: Callable[..., Result], *arguments: Any) -> Result:
-    """On Windows a virus scanner, a sync client or a viewer may hold any file for a moment, so it is waited for."""
-    for pause_seconds in (0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 2):
-        with contextlib.suppress(PermissionError):
-            return action(*arguments)
-        time.sleep(pause_seconds)
-    try:
-        return action(*arguments)
-    except PermissionError as error:
-        cause = "it is open in another program, or protected; close that program, or check the permissions"
-        raise PermissionError(error.errno, cause, error.filename2 or error.filename) from error
-
-
-def read_text(path: Path) -> str:
-    """Any Unicode form, such as the UTF-16 that Notepad and PowerShell write, with any line ends."""
-    content = text_bytes(path)
-    try:
-        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from error
-
-
-def text_bytes(path: Path) -> bytes:
-    try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise InputError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text; shorten or remove it")
-        return patiently(path.read_bytes)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror}); check the path and its permissions") from error
-
-
-def read_json(path: Path, remedy: str = "mend it or get it again") -> dict[str, Any]:
-    text = read_text(path)
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON ({error}); {remedy}") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} should hold a JSON object, in curly brackets; {remedy}")
-    return content
-
-
-def is_lfs_pointer(path: Path) -> bool:
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return file.read(23) == b"version https://git-lfs"
-    return False
-
-
 # Flags and config files
-
-ALIASES = {
-    "dataset_dir": "tensor_dir",
-    "model_variant": "model",
-    "learning_rate": "lr",
-    "sample_every_n_epochs": "sample_every",
-    "blocks_to_swap": "offload_layers",
-}
 
 
 class Parser(argparse.ArgumentParser):
@@ -543,17 +319,16 @@ def training_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"acestep-lora {__version__}")
     parser.add_argument("--config", metavar="FILE", help="TOML or JSON of these names with underscores; flags win")
     for name, field in OPTIONS.items():
-        spellings = [flag(name), *(flag(alias) for alias, meant in ALIASES.items() if meant == name)]
         kind, _ = kind_of(name)
         meaning = field.metadata["help"]
         if kind is bool:
-            parser.add_argument(*spellings, help=meaning, action=argparse.BooleanOptionalAction)
+            parser.add_argument(flag(name), help=meaning, action=argparse.BooleanOptionalAction)
         elif typing.get_origin(kind) is tuple:
-            parser.add_argument(*spellings, help=meaning, nargs="+", metavar="NAME")
+            parser.add_argument(flag(name), help=meaning, nargs="+", metavar="NAME")
         else:
             default = "" if field.default in (None, dataclasses.MISSING) else f" (default: {field.default})"
             placeholder = {int: "N", float: "X", str: "TEXT"}.get(kind) or "|".join(typing.get_args(kind))
-            parser.add_argument(*spellings, help=meaning + default, metavar=placeholder)
+            parser.add_argument(flag(name), help=meaning + default, metavar=placeholder)
     return parser
 
 
@@ -562,14 +337,13 @@ def our_settings(given: Settings) -> Settings:
     settings: Settings = {}
     problems = []
     for key, value in given.items():
-        spelling = key.strip().lower().replace("-", "_")
-        name = ALIASES.get(spelling, spelling)
+        name = key.strip().lower().replace("-", "_")
         if name in settings:
             problems.append(f"{name} is set twice, once as {inline(key)}; keep one")
         elif name in OPTIONS:
             settings[name] = checked(name, value)
         else:
-            problems.append(f"{inline(key)} is not a setting; {suggestion(spelling, OPTIONS)}")
+            problems.append(f"{inline(key)} is not a setting; {suggestion(name, OPTIONS)}")
     if problems:
         raise InputError("\n".join(problems))
     return settings
@@ -665,67 +439,3 @@ def settings_of_run(folder: Path, stored: Settings, flags: Settings) -> Settings
             say(inline(f"Note: {stored[name]} is gone; using {flag(name)} {new_path}, which moved with the run"))
             moved[name] = new_path
     return stored | moved
-
-
-# Messages
-
-# Captions and file names could otherwise move the cursor or recolour the terminal.
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-LINE_BREAKS = re.compile(r"[\n\u2028\u2029]")
-
-
-def escaped(match: re.Match[str]) -> str:
-    return match[0].encode("unicode_escape").decode()
-
-
-def inline(name: object) -> str:
-    """A file's name may hold a line break, which would pass for a line of ours."""
-    return LINE_BREAKS.sub(escaped, str(name))
-
-
-def write_line(text: str, stream: TextIO) -> None:
-    encoding = stream.encoding or "utf-8"
-    text = CONTROL_CHARACTERS.sub(escaped, text)
-    # Ctrl-C also ends a `| tee`, and the broken pipe must not cost the save that follows.
-    with contextlib.suppress(OSError):
-        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
-        stream.flush()
-
-
-def say(text: str) -> None:
-    if launch().rank == 0:
-        write_line(text, sys.stdout)
-
-
-def warn(text: str) -> None:
-    if launch().rank == 0:
-        write_line(f"warning: {text}", sys.stderr)
-
-
-def progress_bar(items: Iterable | None, description: str, **options: object) -> tqdm:
-    shown = launch().rank == 0 and sys.stderr.isatty()
-    return tqdm(items, desc=description, disable=not shown, leave=False, dynamic_ncols=True, **options)  # type: ignore
-
-
-def suggestion(word: str, choices: Iterable[str]) -> str:
-    return f"the nearest valid one is {difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]}"
-
-
-def listing(names: Iterable[str], limit: int = 6) -> str:
-    names = [inline(name) for name in names]
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
-
-
-def size_text(size_bytes: float) -> str:
-    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.1f} MiB"
-
-
-def shell_lines(words: list[str]) -> str:
-    """The command as it must be typed. On Windows, one that needs quotes is given for PowerShell."""
-    if sys.platform != "win32":
-        return shlex.join(words)
-    if all(re.fullmatch(r"[\w.:\\/-]+", word) for word in words):
-        return " ".join(words)
-    # PowerShell takes curly quotes for straight ones.
-    quoted = ["'" + re.sub("(['\u2018-\u201b])", r"\1\1", word) + "'" for word in words]
-    return f"In PowerShell:\n& {' '.join(quoted)}"

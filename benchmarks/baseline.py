@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from acestep_lora.decoder import ModelConfig
-from acestep_lora.settings import DTYPES
+from acestep_lora.runtime import DTYPES
 from acestep_lora.tools.models import find_model
 from acestep_lora.tools.peak_memory import peak_memory
 

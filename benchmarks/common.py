@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from acestep_lora.decoder import FRAMES_PER_SECOND
-from acestep_lora.tools.arguments import user_path
+from acestep_lora.runtime import user_path
 from acestep_lora.tools.synthetic import write_songs
 
 ROOT = Path(__file__).resolve().parent.parent

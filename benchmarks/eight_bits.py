@@ -6,7 +6,7 @@ from acestep_lora import TrainConfig
 from acestep_lora.acestep_lora import make_optimizer
 from acestep_lora.data import live_tensors
 from acestep_lora.injection import choose_targets, injected
-from acestep_lora.settings import CPU
+from acestep_lora.runtime import CPU
 from acestep_lora.speed.kernels import relative_distance
 from acestep_lora.speed.loading import load_packed
 from acestep_lora.tools.models import find_model, use_fast_kernels

@@ -5,7 +5,7 @@ Flags that this script does not know go to the command, such as --gradient-check
 
 import re
 
-from acestep_lora.checkpoint import read_history
+from acestep_lora.run_folder import read_history
 
 from .common import COMMAND, benchmark_parser, measured, one_song, random_model
 

@@ -11,9 +11,8 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from acestep_lora.checkpoint import read_history
-from acestep_lora.settings import CPU, choose_precision
-from acestep_lora.tools.arguments import user_path
+from acestep_lora.run_folder import read_history
+from acestep_lora.runtime import CPU, choose_precision, user_path
 
 from .common import ROOT, benchmark_parser, hardware, measured, random_model, unequal_songs
 

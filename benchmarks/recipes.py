@@ -13,10 +13,10 @@ from statistics import fmean, stdev
 from typing import Any
 
 from acestep_lora import TrainConfig, train
-from acestep_lora.checkpoint import read_history
+from acestep_lora.run_folder import read_history
+from acestep_lora.runtime import user_path
 from acestep_lora.tools.adapters.facts import root_mean_change
 from acestep_lora.tools.adapters.reading import read_adapter
-from acestep_lora.tools.arguments import user_path
 from acestep_lora.tools.synthetic import REAL_2B, write_model, write_songs
 
 from .common import benchmark_parser

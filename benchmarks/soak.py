@@ -19,8 +19,10 @@ from functools import partial
 from pathlib import Path
 
 from acestep_lora import train
-from acestep_lora.checkpoint import UNFINISHED, checkpoints_in, read_history
-from acestep_lora.settings import CONFIG_FILE, parse_flags, patiently
+from acestep_lora.checkpoint import UNFINISHED
+from acestep_lora.run_folder import checkpoints_in, read_history
+from acestep_lora.runtime import patiently
+from acestep_lora.settings import CONFIG_FILE, parse_flags
 from acestep_lora.tools.synthetic import SMALL, write_model, write_songs
 
 from .common import COMMAND, benchmark_parser

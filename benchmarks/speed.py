@@ -13,9 +13,9 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from acestep_lora.checkpoint import read_history
 from acestep_lora.decoder import FRAMES_PER_SECOND
-from acestep_lora.settings import choose_device, choose_precision
+from acestep_lora.run_folder import read_history
+from acestep_lora.runtime import choose_device, choose_precision
 
 from .common import ROOT, SONGS_AN_UPDATE, benchmark_parser, hardware, measured, random_model, unequal_songs
 

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data import Batch, Dataset, Example, Song, Stream
-from ..decoder import Conditions, ModelConfig, PaddedConditions
+from ..decoder import Conditions, ModelConfig
 from ..settings import TrainConfig
+from .padding import PaddedConditions
 
 PaddedRows = dict[tuple[Stream, Song], int]  # the size to which a song's condition is padded in each kind of pass
 

@@ -8,10 +8,11 @@ from collections.abc import Callable, Generator, Iterator
 import torch
 from torch import Tensor, nn
 
-from ..acestep_lora import Engine, LossFunction, Run, evaluating, flow_loss, seeded, training_pass, validation_pass
+from ..acestep_lora import Engine, LossFunction, Run, evaluating, flow_loss, training_pass, validation_pass
 from ..data import Batch, Dataset, Example, SongLoss, Stream
 from ..decoder import BaseModel, Source
-from ..settings import DTYPES, OPTIMIZER_BYTES, InputError, RunError, TrainConfig, is_out_of_memory, say
+from ..runtime import DTYPES, InputError, RunError, is_out_of_memory, say, seeded
+from ..settings import OPTIMIZER_BYTES, TrainConfig
 from . import batches, hardware
 from .adapter_layers import SharedDropout, lean_layers
 from .graphs import graphs_apply

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ..acestep_lora import Run
 from ..data import Batch
-from ..settings import TrainConfig, warn
+from ..runtime import warn
+from ..settings import TrainConfig
 from .batches import tensors_of
 from .kernels import ROUNDING, first_line, is_all_ours, relative_distance
 from .torch_internals import release_graph_pool

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from ..settings import cpu_has_native_bf16, launch
+from ..runtime import cpu_has_native_bf16, launch, select_device
 
 LAST_UNSAFE_CUDNN = 91500  # up to 9.15.0, its attention reads illegal memory inside a CUDA graph
 CUDA_RESERVE_BYTES = 256 * 2**20  # cuBLAS and cuDNN take memory outside torch's allocator
@@ -88,8 +88,7 @@ def has_safe_cudnn() -> bool:
 def use_device(device: torch.device) -> Iterator[None]:
     """Selects the device for the run. On CUDA it also caps the allocator, or Windows spills into system memory."""
     with contextlib.ExitStack() as undo:
-        if device.type in ("cuda", "xpu"):
-            undo.enter_context(torch.get_device_module(device).device(device))
+        undo.enter_context(select_device(device))
         if device.type == "cuda" and not has_safe_cudnn():
             undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
             torch.backends.cuda.enable_cudnn_sdp(False)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from ..decoder import BaseModel, Source, empty_decoder
-from ..settings import say
+from ..runtime import say
 from .batches import BatchSize
 from .hardware import free_memory, has_own_memory, use_device
 from .loading import load_packed

@@ -12,7 +12,7 @@ from torch.autograd import Function
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..decoder import Attend, Decoder, Layer, Mlp, Norm
-from ..settings import warn
+from ..runtime import warn
 from .torch_internals import sliding_flash
 
 # The fused norm has a backward pass from this release on, and the attention kernels below have not run before it.

@@ -10,7 +10,7 @@ from torch.autograd import Function
 
 from ..decoder import BaseModel, Decoder, Source, load_model, set_frozen
 from ..injection import layer_number
-from ..settings import CPU
+from ..runtime import CPU
 from .hardware import emulates
 
 LAYER_MATRIX = re.compile(r"layers\..*_proj\.weight")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ..settings import return_freed_pages, warn
+from ..runtime import return_freed_pages, warn
 from .kernels import first_line
 
 

@@ -10,7 +10,8 @@ from torch import nn
 from ..data import Dataset
 from ..decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, Decoder, ModelConfig
 from ..injection import layer_number, linear_shapes, lokr_structure
-from ..settings import CPU, DTYPES, OPTIMIZER_BYTES, InputError, TrainConfig, say, shape_of, size_text
+from ..runtime import CPU, DTYPES, InputError, say, size_text
+from ..settings import OPTIMIZER_BYTES, TrainConfig, shape_of
 from .batches import BatchSize, heaviest_batch
 from .graphs import needs_warm_up
 from .hardware import free_memory, has_own_memory

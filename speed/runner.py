@@ -12,10 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 from ..acestep_lora import forward_replaced
 from ..decoder import Attend, BaseModel, Decoder
-from ..settings import Result, is_out_of_memory, return_freed_pages, warn
+from ..runtime import Result, is_out_of_memory, return_freed_pages, warn
 from .graphs import Graphs
 from .kernels import best_attention, use_fast_kernels
 from .offload import Offload
+from .padding import accept_padded_conditions
 from .plan import Plan
 from .torch_internals import compiling_for_all_lengths
 
@@ -91,6 +92,7 @@ def transformed(model: BaseModel, runner: Runner, fast_kernels: bool = True, com
                 head_dim = model.decoder.config.head_dim
                 attention, runner.kernels = undo.enter_context(best_attention(model.device, model.dtype, head_dim))
             use_fast_kernels(model.decoder, attention)
+            accept_padded_conditions(model.decoder)
         compile = compile and undo.enter_context(compiling_for_all_lengths())
         if compile:
             runner.kernels += ", compiled layers"

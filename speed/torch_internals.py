@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..settings import warn
+from ..runtime import warn
 
 
 def sliding_flash(q: Tensor, k: Tensor, v: Tensor, reach: int) -> Tensor:

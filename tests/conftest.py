@@ -16,15 +16,7 @@ import torch
 import acestep_lora
 from acestep_lora import TrainConfig, load_decoder, train
 from acestep_lora.tools.synthetic import write_audio_models, write_model, write_songs
-from helpers import (
-    SONG_FRAMES,
-    TINY,
-    TINY_XL,
-    Outcome,
-    decoder_inputs,
-    distance,
-    output_of,
-)
+from helpers import SONG_FRAMES, TINY, TINY_XL, Outcome, decoder_inputs, distance, output_of
 
 if not torch.cuda.is_available():  # so that a card which this torch cannot use stops no test
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"

@@ -18,8 +18,8 @@ import torch
 from safetensors.torch import load_file
 
 from acestep_lora import load_adapter, load_decoder
-from acestep_lora.checkpoint import find_adapter
 from acestep_lora.decoder import empty_decoder
+from acestep_lora.run_folder import find_adapter
 from acestep_lora.tools.models import fill, find_model
 from acestep_lora.tools.synthetic import SMALL
 

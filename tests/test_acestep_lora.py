@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 import acestep_lora
 from acestep_lora import InputError, RunError, TrainConfig, load_adapter, load_decoder, train
 from acestep_lora.acestep_lora import accumulate, flow_loss, make_schedule, min_snr_weight, noised, updates
-from acestep_lora.checkpoint import newest_whole
 from acestep_lora.data import Stream
+from acestep_lora.run_folder import newest_whole
 from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.synthetic import write_songs
 from helpers import (

@@ -14,12 +14,7 @@ from acestep_lora.checkpoint import AdapterWeights, write_adapter
 from acestep_lora.injection import LoadedFactors
 from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.adapters.rebuilding import rebuildable
-from helpers import (
-    decoder_inputs,
-    distance,
-    output_of,
-    reference_inputs,
-)
+from helpers import decoder_inputs, distance, output_of, reference_inputs
 from loaders import through_comfyui, through_diffusers, through_lycoris, through_peft, write_random_adapter
 
 pytestmark = pytest.mark.official_versions

@@ -9,12 +9,9 @@ import pytest
 import torch
 
 from acestep_lora import train
-from acestep_lora.settings import Launch, launch, listing
+from acestep_lora.runtime import Launch, launch, listing
 from acestep_lora.tools.adapters.reading import read_adapter
-from helpers import (
-    edit_song,
-    stop_after,
-)
+from helpers import edit_song, stop_after
 
 
 def test_the_start_and_the_end_say_what_matters(cli, flags, tmp_path):

@@ -28,15 +28,7 @@ from acestep_lora.data import (
 from acestep_lora.decoder import ModelConfig
 from acestep_lora.tools.readers import is_being_read
 from acestep_lora.tools.songs.facts import stored_sizes
-from helpers import (
-    SCRIPT,
-    checkpoint_steps,
-    edit_song,
-    metrics,
-    python,
-    same_adapter,
-    stop_after,
-)
+from helpers import SCRIPT, checkpoint_steps, edit_song, metrics, python, same_adapter, stop_after
 
 SIZES = ModelConfig(64, 64, 1, 1, 1)
 NAMES = [f"song_000{i}.pt" for i in range(5)]

@@ -9,15 +9,7 @@ from safetensors.torch import load_file, save_file
 from acestep_lora import load_decoder
 from acestep_lora.decoder import Attend, Decoder, Source
 from acestep_lora.tools.synthetic import REAL_2B, REAL_XL, config_of
-from helpers import (
-    decoder_inputs,
-    distance,
-    metrics,
-    output_and_gradient,
-    plain_decoder,
-    reference_inputs,
-    write_audio,
-)
+from helpers import decoder_inputs, distance, metrics, output_and_gradient, plain_decoder, reference_inputs, write_audio
 from loaders import diffusers_model, diffusers_output
 
 

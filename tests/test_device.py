@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from acestep_lora import InputError, TrainConfig, settings
-from acestep_lora.settings import check_kernels, choose_device, choose_precision
+from acestep_lora.runtime import choose_device, choose_precision
+from acestep_lora.settings import check_kernels
 
 MPS = torch.device("mps")
 CUDA_12_8 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]

@@ -9,14 +9,11 @@ import torch
 from safetensors.torch import load_file, save, save_file
 
 from acestep_lora import InputError
-from acestep_lora.checkpoint import locked, write_tensors, write_text
+from acestep_lora.checkpoint import write_tensors, write_text
+from acestep_lora.run_folder import locked
 from acestep_lora.tools.readers import is_being_read
 from acestep_lora.tools.tensor_file import STORED_DTYPES, TensorFile
-from helpers import (
-    Command,
-    checkpoint_steps,
-    metrics,
-)
+from helpers import Command, checkpoint_steps, metrics
 
 pytestmark = pytest.mark.operating_system
 

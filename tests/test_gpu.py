@@ -9,20 +9,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import acestep_lora
 from acestep_lora import load_decoder, train
 from acestep_lora.acestep_lora import Engine
-from acestep_lora.settings import choose_device
+from acestep_lora.runtime import choose_device
 from acestep_lora.speed import kernels
 from acestep_lora.speed.trainer_hooks import HOOKS
 from acestep_lora.tools.synthetic import write_model, write_songs
-from helpers import (
-    TINY,
-    adapter_vector,
-    decoder_inputs,
-    distance,
-    metrics,
-    output_of,
-    stop_after,
-    write_audio,
-)
+from helpers import TINY, adapter_vector, decoder_inputs, distance, metrics, output_of, stop_after, write_audio
 
 DEVICE = choose_device("auto")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(DEVICE.type == "cpu", reason="there is no GPU")]

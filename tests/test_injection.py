@@ -13,13 +13,7 @@ from acestep_lora.settings import with_recipe
 from acestep_lora.speed.adapter_layers import KroneckerProduct, Lora, SharedDropout, lean_layers
 from acestep_lora.speed.plan import parameter_count
 from acestep_lora.tools.synthetic import REAL_2B, config_of
-from helpers import (
-    assert_alike,
-    decoder_inputs,
-    distance,
-    output_of,
-    same_adapter,
-)
+from helpers import assert_alike, decoder_inputs, distance, output_of, same_adapter
 
 pytestmark = pytest.mark.official_versions
 

@@ -9,11 +9,7 @@ import sys
 import pytest
 
 from acestep_lora.settings import OPTIONS, flag
-from helpers import (
-    ROOT,
-    metrics,
-    python,
-)
+from helpers import ROOT, metrics, python
 
 
 @pytest.fixture

@@ -19,16 +19,7 @@ from acestep_lora.acestep_lora import flow_loss
 from acestep_lora.checkpoint import read_checkpoint
 from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.trainer_hooks import HOOKS
-from helpers import (
-    SCRIPT,
-    Command,
-    checkpoint_steps,
-    metrics,
-    posix_only,
-    same_adapter,
-    snapshot,
-    stop_after,
-)
+from helpers import SCRIPT, Command, checkpoint_steps, metrics, posix_only, same_adapter, snapshot, stop_after
 
 
 @pytest.mark.operating_system

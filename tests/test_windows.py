@@ -18,17 +18,9 @@ from pathlib import Path
 import pytest
 
 from acestep_lora import InputError, RunError, load_adapter, load_decoder, train
-from acestep_lora.checkpoint import LONGEST_INNER_PATH, UNFINISHED, write_tensors
-from helpers import (
-    SCRIPT,
-    checkpoint_steps,
-    metrics,
-    python,
-    snapshot,
-    stop_after,
-    tone,
-    write_audio,
-)
+from acestep_lora.checkpoint import UNFINISHED, write_tensors
+from acestep_lora.run_folder import LONGEST_INNER_PATH
+from helpers import SCRIPT, checkpoint_steps, metrics, python, snapshot, stop_after, tone, write_audio
 
 pytestmark = pytest.mark.operating_system
 windows_only = pytest.mark.skipif(os.name != "nt", reason="only on Windows does an open file shut other programs out")

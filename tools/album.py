@@ -6,21 +6,13 @@ from pathlib import Path
 import torch
 
 from .. import acestep_lora
-from ..acestep_lora import Signals, run_training
-from ..checkpoint import RunFolder, checkpoints_in, find_adapter, locked
+from ..acestep_lora import run_training
 from ..data import song_paths
 from ..decoder import Decoder
 from ..injection import choose_targets
-from ..settings import (
-    RunError,
-    TrainConfig,
-    parse_flags,
-    require_optimizer,
-    say,
-    shell_lines,
-    warn,
-    with_absolute_paths,
-)
+from ..run_folder import RunFolder, checkpoints_in, find_adapter, locked
+from ..runtime import RunError, Signals, say, shell_lines, warn
+from ..settings import TrainConfig, parse_flags, require_optimizer, with_absolute_paths
 from .adapters.facts import base_model_for
 from .adapters.reading import read_adapter
 from .describe import drafts

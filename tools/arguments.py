@@ -3,19 +3,14 @@
 import argparse
 import codecs
 import difflib
-import os
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
-from ..settings import OPTIONS, InputError, Parser, checked_number, flag, inline
+from ..runtime import InputError, inline
+from ..settings import OPTIONS, Parser, checked_number, flag
 
 
 def command_parser(name: str, description: str | None) -> Parser:
     return Parser(prog=f"acestep-lora {name}", description=description, allow_abbrev=False)
-
-
-def user_path(text: str) -> Path:
-    return Path(os.path.expanduser(text)).absolute()
 
 
 def number(kind: type, **limits: float) -> Callable[[str], float]:

@@ -2,8 +2,8 @@
 
 import importlib
 
-from ..acestep_lora import Signals, run_training
-from ..settings import InputError
+from ..acestep_lora import run_training
+from ..runtime import InputError, Signals
 from .arguments import unknown_name
 from .switching import command_lines
 

@@ -1,9 +1,10 @@
 """Makes a small model with random weights and a few synthetic songs, and trains on them. Needs no network."""
 
 from ..acestep_lora import train
-from ..checkpoint import REPORT_FILE
-from ..settings import CONFIG_FILE, InputError, TrainConfig, read_json, say
-from .arguments import command_parser, user_path
+from ..run_folder import REPORT_FILE
+from ..runtime import InputError, read_json, say, user_path
+from ..settings import CONFIG_FILE, TrainConfig
+from .arguments import command_parser
 from .report.history import History
 from .synthetic import SMALL, write_model, write_songs
 

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ..data import Song
-from ..settings import INFO_FILE, InputError, inline, say
+from ..runtime import InputError, inline, say, user_path
+from ..settings import INFO_FILE
 from .adapters.facts import describe_adapter
 from .adapters.foreign import PEFT_PICKLE
-from .arguments import command_parser, user_path
+from .arguments import command_parser
 from .report.facts import describe_run
 from .songs.facts import TensorFacts
 

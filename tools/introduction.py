@@ -2,7 +2,8 @@
 
 from ..acestep_lora import Event
 from ..decoder import FRAMES_PER_SECOND
-from ..settings import TrainConfig, listing, say
+from ..runtime import listing, say
+from ..settings import TrainConfig
 
 CAPTIONS_SHOWN = 5
 

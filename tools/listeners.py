@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 
 from ..acestep_lora import Event, Listener
-from ..settings import TrainConfig, require_extra, say, warn
+from ..runtime import require_extra, say, warn
+from ..settings import TrainConfig
 from .adapters.export import Export
 from .introduction import introduce
 from .peak_memory import PeakMemory

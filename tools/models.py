@@ -11,7 +11,7 @@ from torch import nn
 from .. import decoder
 from ..acestep_lora import extensions
 from ..decoder import INDEX_FILE, VARIANTS, WEIGHTS_FILE, ModelConfig, set_frozen, stored_weights
-from ..settings import InputError, inline, listing, say
+from ..runtime import InputError, inline, listing, say, user_path
 from .tensor_file import TensorFile
 
 COMFY_PREFIX = "model.diffusion_model."
@@ -74,7 +74,7 @@ def refuse_other_formats(path: Path) -> None:
 
 
 def find_model(model: str, checkpoint_dir: str | None = None) -> Source:
-    path = Path(os.path.expanduser(model)).absolute()
+    path = user_path(model)
     if model.lower().replace("_", "-") not in VARIANTS and path.exists():
         is_official_weights = re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", path.name)
         if is_official_weights and path.with_name("config.json").is_file():

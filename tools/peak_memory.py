@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from ..acestep_lora import Event
-from ..settings import say, size_text
+from ..runtime import say, size_text
 
 
 def peak_memory(device: torch.device) -> int:

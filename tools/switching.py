@@ -7,25 +7,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..decoder import FRAMES_PER_SECOND
+from ..runtime import InputError, inline, launch, say, warn
 from ..settings import (
-    ALIASES,
     CONFIG_FILE,
     OPTIONS,
-    InputError,
     Parser,
     Settings,
     checked,
     checked_number,
     file_settings,
     flag,
-    inline,
-    launch,
     our_settings,
     overridden,
     read_config_file,
-    say,
     training_parser,
-    warn,
     without,
 )
 from .arguments import unknown_flags, unknown_name
@@ -65,6 +60,11 @@ SHORT_FLAGS = {
     "-n": "run_name", "-o": "output_dir", "-r": "rank", "-R": "dataset_repeats", "-s": "seed",
 }  # fmt: skip
 RENAMED = {
+    "dataset_dir": "tensor_dir",
+    "model_variant": "model",
+    "learning_rate": "lr",
+    "sample_every_n_epochs": "sample_every",
+    "blocks_to_swap": "offload_layers",
     "adapter": "adapter_type",
     "optimizer": "optimizer_type",
     "scheduler": "scheduler_type",
@@ -193,7 +193,7 @@ def spelling_of(key: str) -> str:
 
 def our_name(key: str) -> str:
     name = spelling_of(key)
-    return (ALIASES | RENAMED).get(name, name)
+    return RENAMED.get(name, name)
 
 
 def as_text(value: Any) -> str:

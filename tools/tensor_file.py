@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoint import SafetensorsFile, StoredTensor
-from ..settings import InputError, patiently
+from ..runtime import InputError, patiently
 
 LARGEST_HEADER_BYTES = 100_000_000
 STORED_DTYPES = {

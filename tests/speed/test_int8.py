@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from acestep_lora.settings import CPU
+from acestep_lora.runtime import CPU
 from acestep_lora.speed.loading import PackedLinear, load_packed
 from acestep_lora.tools.models import find_model
 from helpers import assert_alike, decoder_inputs, distance, output_of

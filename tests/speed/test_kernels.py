@@ -5,8 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from acestep_lora import load_decoder
-from acestep_lora.decoder import Attend, Norm, PaddedConditions
+from acestep_lora.decoder import Attend, Norm
 from acestep_lora.speed.kernels import BlockedAttend, FlashAttend, fused_norm
+from acestep_lora.speed.padding import PaddedConditions, accept_padded_conditions
 from helpers import assert_alike, decoder_inputs, distance, output_and_gradient, plain_decoder
 
 
@@ -81,6 +82,7 @@ def test_the_sliding_flash_call_fits_its_operator_in_both_directions():
 @pytest.mark.parametrize("rows", [[5], [16, 1, 7], [1, 1, 16]], ids=str)
 def test_padded_conditions_give_the_unpadded_result(model, make, rows):
     decoder = make(model)
+    accept_padded_conditions(decoder)
     conditions = [torch.randn(count, 64) for count in rows]
     padded = torch.cat([*conditions, 100 * torch.randn(16 * len(rows) - sum(rows), 64)])
     inputs = decoder_inputs(songs=len(rows))

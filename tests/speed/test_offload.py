@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from acestep_lora import load_decoder
-from acestep_lora.settings import CPU
+from acestep_lora.runtime import CPU
 from acestep_lora.speed.loading import load_packed
 from acestep_lora.speed.offload import Offload
 from acestep_lora.tools.models import find_model

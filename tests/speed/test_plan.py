@@ -12,7 +12,8 @@ from acestep_lora.acestep_lora import predict, updates
 from acestep_lora.data import to_batch
 from acestep_lora.decoder import empty_decoder
 from acestep_lora.injection import choose_targets
-from acestep_lora.settings import CPU, with_recipe
+from acestep_lora.runtime import CPU
+from acestep_lora.settings import with_recipe
 from acestep_lora.speed import plan as planning
 from acestep_lora.speed.batches import BatchSize
 from acestep_lora.speed.plan import Plan, check_host_memory, choose_plan, remedies, training_estimate

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from acestep_lora.settings import InputError
+from acestep_lora.runtime import InputError
 from acestep_lora.tools.encoders import hints
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.hints import Hinter, HintModel, find_hint_weights

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import planner
-from acestep_lora.settings import InputError
+from acestep_lora.runtime import InputError
 from acestep_lora.tools.describe import captions, draft_file, drafts
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.hints import Hinter, HintWeights

@@ -10,14 +10,7 @@ from acestep_lora.tools.songs import audio, planning, preparation
 from acestep_lora.tools.songs.audio import SAMPLES_A_FRAME, read_audio
 from acestep_lora.tools.songs.pieces import quiet_cuts
 from helpers import snapshot, write_audio
-from preparing import (
-    cells,
-    first_samples,
-    forbid_encoding_audio,
-    stored,
-    without_the_vae,
-    write_texts,
-)
+from preparing import cells, first_samples, forbid_encoding_audio, stored, without_the_vae, write_texts
 
 pytestmark = pytest.mark.usefixtures("audio_install")
 SHEET = 'FILE "set.wav" WAVE\nTRACK 01 AUDIO\nINDEX 01 00:00:30\nTRACK 02 AUDIO\nTITLE "Encore"\nINDEX 01 00:02:00\n'

@@ -24,15 +24,7 @@ from acestep_lora.tools.songs import planning, preparation, prepare, writing
 from acestep_lora.tools.songs.audio import read_audio, survey
 from acestep_lora.tools.songs.prompts import SongText
 from helpers import edit_song, snapshot, tone, write_audio
-from preparing import (
-    assert_same_tensors,
-    captions,
-    cells,
-    stored,
-    without_the_vae,
-    write_songs,
-    write_texts,
-)
+from preparing import assert_same_tensors, captions, cells, stored, without_the_vae, write_songs, write_texts
 
 pytestmark = pytest.mark.usefixtures("audio_install")
 CPU = torch.device("cpu")

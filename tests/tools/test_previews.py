@@ -8,7 +8,7 @@ import torch
 
 from acestep_lora import InputError, train
 from acestep_lora.acestep_lora import flow_loss
-from acestep_lora.checkpoint import saved_step
+from acestep_lora.run_folder import saved_step
 from acestep_lora.tools.encoders import vae
 from acestep_lora.tools.encoders.encoder import ConditionEncoder
 from acestep_lora.tools.encoders.parts import VAE_FOLDER, find_part

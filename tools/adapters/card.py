@@ -10,7 +10,7 @@ from huggingface_hub import ModelCardData
 
 from ...checkpoint import LOKR_FILE, LORA_FILE, AdapterWeights
 from ...decoder import MAIN_REPOSITORY, VARIANTS
-from ...settings import InputError, read_text
+from ...runtime import InputError, read_text
 from .facts import base_size, recorded, recorded_settings, targets_of
 from .playing import API_ADVICE, official_app_advice
 

@@ -4,11 +4,12 @@ import argparse
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...checkpoint import AdapterWeights, find_adapter
+from ...checkpoint import AdapterWeights
 from ...decoder import empty_decoder
 from ...injection import match_modules
-from ...settings import InputError, inline, listing, say, warn
-from ..arguments import number, user_path
+from ...run_folder import find_adapter
+from ...runtime import InputError, inline, listing, say, user_path, warn
+from ..arguments import number
 from ..models import Source
 from ..report.history import history_in
 from ..report.verdict import choice_by_ear, verdict

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ...checkpoint import ADAPTER_FILES, UNFINISHED, AdapterWeights, atomic_write, write_adapter, write_text
-from ...settings import InputError, inline, listing, say, warn
-from ..arguments import add_model_flags, command_parser, user_path
+from ...runtime import InputError, inline, listing, say, user_path, warn
+from ..arguments import add_model_flags, command_parser
 from .card import CARD_FILE, card_of, may_be_replaced
 from .choice import read_chosen
 from .comfyui import base_weights, write_for_comfyui

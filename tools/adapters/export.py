@@ -13,15 +13,15 @@ from ...checkpoint import (
     ADAPTER_FILES,
     AdapterWeights,
     atomic_write,
-    checkpoints_in,
     file_digest,
     remove,
-    remove_files,
     write_adapter,
     write_json,
     write_text,
 )
-from ...settings import InputError, TrainConfig, inline, read_json, say
+from ...run_folder import checkpoints_in, remove_files
+from ...runtime import InputError, inline, read_json, say
+from ...settings import TrainConfig
 from ..models import find_model
 from ..report.history import add_to_info
 from ..sound.previews import Evaluating

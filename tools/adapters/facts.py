@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...checkpoint import AdapterWeights, find_adapter, run_around
+from ...checkpoint import AdapterWeights
 from ...decoder import Decoder
 from ...injection import changed_shape, kronecker_factors, layer_number, match_modules, weight_change
-from ...settings import InputError, inline, say, without
+from ...run_folder import find_adapter, run_around
+from ...runtime import InputError, inline, say
+from ...settings import without
 from ..models import Source, find_model
 from ..report.history import history_in
 from ..report.verdict import planning_from

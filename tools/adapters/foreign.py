@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ...checkpoint import CONVOLUTION, LORA_CONFIG, PEFT_STEM, Factors, split_ranks
 from ...data import load_pickle
-from ...settings import ADAPTER_SHAPE, OPTIONS, InputError, checked, checked_number, inline, listing, read_json, warn
+from ...runtime import InputError, inline, listing, read_json, warn
+from ...settings import ADAPTER_SHAPE, OPTIONS, checked, checked_number
 from ..tensor_file import TensorFile
 
 KERNEL_SIZE = 2  # of the one convolution that an adapter can change

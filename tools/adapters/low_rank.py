@@ -5,8 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...acestep_lora import seeded
-from ...settings import CPU
+from ...runtime import CPU, seeded
 
 # The randomised SVD looks at this many directions beyond the rank, and refines them so many times.
 SPARE_DIRECTIONS = 64

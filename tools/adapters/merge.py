@@ -11,8 +11,8 @@ import torch
 from ...checkpoint import UNFINISHED, atomic_write
 from ...decoder import INDEX_FILE, SILENCE_FILE, WEIGHTS_FILE, empty_decoder
 from ...injection import match_modules
-from ...settings import InputError, RunError, inline, progress_bar, say, size_text, warn
-from ..arguments import add_model_flags, command_parser, user_path
+from ...runtime import InputError, RunError, inline, progress_bar, say, size_text, user_path, warn
+from ..arguments import add_model_flags, command_parser
 from ..models import Source
 from ..tensor_file import TensorFile
 from .choice import ChosenAdapter, add_adapter_flags, chosen_adapters, shared_base_model

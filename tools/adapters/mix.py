@@ -14,8 +14,8 @@ from torch import Tensor
 from ...checkpoint import AdapterWeights, Factors, atomic_write
 from ...decoder import empty_decoder
 from ...injection import changed_shape, kronecker_factors, match_modules
-from ...settings import InputError, inline, progress_bar, return_freed_pages, say, warn
-from ..arguments import add_model_flags, command_parser, number, user_path
+from ...runtime import InputError, inline, progress_bar, return_freed_pages, say, user_path, warn
+from ..arguments import add_model_flags, command_parser, number
 from ..models import Source
 from . import low_rank
 from .choice import ChosenAdapter, add_adapter_flags, paths_and_strengths, shared_base_model

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...checkpoint import AdapterWeights
 from ...injection import changed_shape
-from ...settings import InputError, inline
+from ...runtime import InputError, inline
 from ..synthetic import REAL_XL
 from .choice import ChosenAdapter
 from .facts import hint_ratio_of, in_first_layer, published_shapes, recorded

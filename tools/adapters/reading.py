@@ -10,9 +10,11 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
-from ...checkpoint import ABOUT_KEY, CONVOLUTION, TRIGGER_KEY, AdapterWeights, Factors, about_of, find_adapter
+from ...checkpoint import ABOUT_KEY, CONVOLUTION, TRIGGER_KEY, AdapterWeights, Factors, about_of
 from ...injection import changed_shape
-from ...settings import ADAPTER_SHAPE, OPTIONS, InputError, listing
+from ...run_folder import find_adapter
+from ...runtime import InputError, listing
+from ...settings import ADAPTER_SHAPE, OPTIONS
 from . import foreign
 from .foreign import AdapterFile, StoredModule
 from .rebuilding import rebuildable

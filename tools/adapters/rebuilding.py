@@ -8,7 +8,7 @@ from torch import nn
 
 from ...checkpoint import CONVOLUTION, AdapterWeights, Factors
 from ...injection import changed_shape, kronecker_factors, lokr_structure
-from ...settings import InputError, listing
+from ...runtime import InputError, listing
 from .foreign import KERNEL_SIZE
 
 

@@ -10,23 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ...acestep_lora import compared, flow_loss, predict
-from ...checkpoint import find_adapter, learned_by, run_around
 from ...data import Dataset, Song, SongLoss, exact_marks, read_songs, to_batch, usable_songs
 from ...decoder import BaseModel
 from ...injection import attach
-from ...settings import (
-    OPTIONS,
-    RunError,
-    TrainConfig,
-    choose_device,
-    inline,
-    is_out_of_memory,
-    listing,
-    progress_bar,
-    say,
-    with_recipe,
-)
-from ..arguments import add_model_flags, command_parser, number, user_path
+from ...run_folder import find_adapter, learned_by, run_around
+from ...runtime import RunError, choose_device, inline, is_out_of_memory, listing, progress_bar, say, user_path
+from ...settings import OPTIONS, TrainConfig, with_recipe
+from ..arguments import add_model_flags, command_parser, number
 from ..report.history import Score
 from ..sound.model import add_decoder_flags, inference_model
 from .choice import ChosenAdapter, adapter_paths, add_adapter_flags, check_fingerprints, fitting_base_model, read_chosen

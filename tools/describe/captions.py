@@ -1,7 +1,6 @@
 """A song's caption, from the official planner: a language model that reads the song's audio codes."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...settings import InputError, inline, is_out_of_memory, read_json, read_text
+from ...runtime import InputError, inline, is_out_of_memory, read_json, read_text, user_path
 from ...speed.hardware import emulates
 from ..encoders.conditioning import keep_rotary_on_cpu, release
 from ..encoders.hints import find_hint_weights
@@ -37,7 +36,7 @@ def planner_name(given: str) -> str:
     for size, name in PLANNERS.items():
         if given.lower() in (size.lower(), name.lower()):
             return name
-    folder = Path(os.path.expanduser(given)).absolute()
+    folder = user_path(given)
     if not (folder / "config.json").is_file():
         raise InputError(f"{inline(given)} is neither a planner's size nor a folder with a config.json; {REMEDY}")
     return str(folder)

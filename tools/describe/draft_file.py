@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ...settings import inline, read_text
+from ...runtime import inline, read_text
 from ..songs.sidecars import DRAFT_SUFFIX
 
 HEADER = """\

@@ -12,7 +12,7 @@ from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from ...checkpoint import write_text
 from ...decoder import install_folder
-from ...settings import (
+from ...runtime import (
     InputError,
     RunError,
     choose_device,
@@ -22,9 +22,10 @@ from ...settings import (
     progress_bar,
     require_extra,
     say,
+    user_path,
     warn,
 )
-from ..arguments import add_device_flag, add_encoding_flag, add_model_flags, command_parser, user_path
+from ..arguments import add_device_flag, add_encoding_flag, add_model_flags, command_parser
 from ..encoders.conditioning import release
 from ..encoders.parts import require_audio_extra
 from ..songs.record import Entry

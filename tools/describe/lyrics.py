@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import WhisperForConditionalGeneration, WhisperProcessor, logging
 
-from ...settings import InputError, inline, is_out_of_memory
+from ...runtime import InputError, inline, is_out_of_memory
 from .music import RATE
 
 WINDOW_SAMPLES = 30 * RATE

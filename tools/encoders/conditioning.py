@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...decoder import WEIGHTS_FILE
-from ...settings import InputError, read_json, warn
+from ...runtime import InputError, read_json, warn
 from ..models import COMFY_PREFIX, Source, fill
 from ..songs.prompts import SongText
 from ..tensor_file import TensorFile

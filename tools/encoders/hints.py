@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...decoder import LATENT_CHANNELS, ModelConfig
-from ...settings import InputError
+from ...runtime import InputError
 from ..models import Source, fill
 from .conditioning import Conditioner, encoder_fields
 from .encoder import Encoder, context_for, encoder_sizes

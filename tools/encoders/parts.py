@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...data import load_pickle
 from ...decoder import LATENT_CHANNELS, MAIN_REPOSITORY, SILENCE_FILE, install_folder
-from ...settings import InputError, require_extra, say
+from ...runtime import InputError, require_extra, say
 from ..models import Source, find_model
 
 VAE_FOLDER = "vae"

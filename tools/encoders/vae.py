@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...decoder import LATENT_CHANNELS
-from ...settings import InputError, is_out_of_memory, read_json, say
+from ...runtime import InputError, is_out_of_memory, read_json, say
 from ..models import Source, fill
 from ..songs.audio import SAMPLES_A_FRAME
 

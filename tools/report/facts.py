@@ -5,8 +5,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ...checkpoint import checkpoints_in, read_record, saved_step, step_of
-from ...settings import InputError
+from ...checkpoint import read_record
+from ...run_folder import checkpoints_in, saved_step, step_of
+from ...runtime import InputError
 from .history import History
 from .verdict import advice, planning, verdict
 

@@ -9,12 +9,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ...checkpoint import METRICS_FILE, REPORT_FILE, checkpoints_in, write_text
+from ...checkpoint import write_text
 from ...decoder import FRAMES_PER_SECOND
-from ...settings import InputError, inline, say
+from ...run_folder import METRICS_FILE, REPORT_FILE, checkpoints_in
+from ...runtime import InputError, inline, say, user_path
 from ..adapters.facts import change_by_layer
 from ..adapters.reading import read_adapter
-from ..arguments import command_parser, user_path
+from ..arguments import command_parser
 from .curves import plots
 from .history import History, losses_by
 from .markup import RELOADING, Html, document, element, joined, player, table

@@ -4,7 +4,7 @@ import math
 from statistics import fmean, variance
 from typing import NamedTuple
 
-from ...checkpoint import saved_step
+from ...run_folder import saved_step
 from ..adapters.playing import planner_advice
 from .history import History, Score, Validation, evened_out
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...data import is_tensor_file
 from ...decoder import FRAMES_PER_SECOND
-from ...settings import InputError
+from ...runtime import InputError
 from .audio import Survey
 from .pieces import song_id_of
 from .preparation import recording_key

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...data import MAX_FRAMES
 from ...decoder import FRAMES_PER_SECOND
-from ...settings import InputError, inline, is_lfs_pointer, warn
+from ...runtime import InputError, inline, is_lfs_pointer, warn
 
 SAMPLE_RATE = 48_000
 SAMPLES_A_FRAME = SAMPLE_RATE // FRAMES_PER_SECOND

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...data import AUDIO_SUFFIXES
 from ...decoder import FRAMES_PER_SECOND
-from ...settings import InputError, inline, warn
+from ...runtime import InputError, inline, warn
 from .record import Entry, folded
 from .typed_text import NotUnicodeError, read_typed
 

@@ -15,7 +15,7 @@ from ...data import (
     tensor_files_in,
 )
 from ...decoder import FRAMES_PER_SECOND
-from ...settings import InputError, inline
+from ...runtime import InputError, inline
 from .overview import SHOWN_FIELDS, Learned, aligned, flags, table
 from .prompts import SongText, read_values
 from .stored import STORED, latents_fingerprint, part_of, stored_metadata

@@ -4,7 +4,7 @@ import re
 import textwrap
 from typing import NamedTuple
 
-from ...settings import InputError
+from ...runtime import InputError
 from .lyrics import TRANSCRIBER_HEADER, quoted, without_markup
 from .prompts import INSTRUMENTAL, READERS, read_values
 from .record import BOOKKEEPING, FIELD_OF, STYLE_FIELDS, Fields, Origin, heading, known_fields, meaning

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...data import plain_name
-from ...settings import InputError, inline, listing, warn
+from ...runtime import InputError, inline, listing, warn
 from .record import FIELD_OF, FILE_HEADINGS, Entry, Notes, Origin, folded, heading, known_fields, meaning
 from .typed_text import read_json_lines, read_typed, read_typed_json
 

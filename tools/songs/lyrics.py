@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ...settings import listing
+from ...runtime import listing
 from .prompts import INSTRUMENTAL
 from .stamps import LRC_STAMP, STAMPED_MARK, TIME, TTML_START, Line, read_ttml, timed_lines, without_stamps
 

@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ...settings import inline, listing
+from ...runtime import inline, listing
 from .prompts import INSTRUMENTAL, SongText
 from .stamps import Line
 

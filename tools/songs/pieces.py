@@ -15,7 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from ...decoder import FRAMES_PER_SECOND
-from ...settings import InputError, inline, say, warn
+from ...runtime import InputError, inline, say, warn
 from .audio import NOT_FINITE, SAMPLES_A_FRAME, AudioReader
 from .cues import Sheet, Track
 from .jobs import Job, Piece

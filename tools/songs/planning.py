@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from ...data import UNFINISHED_PREPARE, is_tensor_file, plain_name, song_paths, tensor_files_in
 from ...decoder import FRAMES_PER_SECOND, VARIANTS
-from ...settings import InputError, inline, listing, say, warn
+from ...runtime import InputError, inline, listing, say, warn
 from ..encoders.parts import VAE_FOLDER, find_part
 from ..models import find_model
 from .adoption import adopt, recognise_gone, recover_level, usual_trigger

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...checkpoint import file_digest
 from ...data import live_tensors, plain_name, stored_tensor
-from ...settings import InputError, RunError, inline, progress_bar, say, warn
+from ...runtime import InputError, RunError, inline, progress_bar, say, warn
 from ..encoders.conditioning import Conditioner, release
 from ..encoders.encoder import ConditionEncoder, context_for
 from ..encoders.hints import Hinter

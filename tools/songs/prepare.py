@@ -5,8 +5,9 @@ import os
 
 from ...data import MAX_FRAMES, is_tensor_file
 from ...decoder import FRAMES_PER_SECOND
-from ...settings import InputError, Parser, RunError, inline, require_extra, say, warn
-from ..arguments import add_device_flag, add_encoding_flag, add_model_flags, command_parser, number, user_path
+from ...runtime import InputError, RunError, inline, require_extra, say, user_path, warn
+from ...settings import Parser
+from ..arguments import add_device_flag, add_encoding_flag, add_model_flags, command_parser, number
 from ..encoders.conditioning import CAPTION_TOKENS, LYRIC_TOKENS
 from ..encoders.parts import require_audio_extra
 from .audio import SAMPLES_A_FRAME, read_audio

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...data import has_trigger
-from ...settings import MAX_REPEATS, warn
+from ...runtime import warn
+from ...settings import MAX_REPEATS
 from .languages import language_warning, read_language
 
 INSTRUMENTAL = "[Instrumental]"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...data import plain_name
-from ...settings import InputError, inline, listing, warn
+from ...runtime import InputError, inline, listing, warn
 from .lyrics import quoted, read_lyrics, with_times_of, without_markup
 from .prompts import INSTRUMENTAL, read_value, read_values
 from .typed_text import NotUnicodeError

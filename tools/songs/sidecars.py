@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...data import AUDIO_SUFFIXES, plain_name
-from ...settings import InputError, listing
+from ...runtime import InputError, listing
 from .forms import is_one_paragraph, read_form, read_keyed
 from .lists import DatasetFile, apply_tables, is_table
 from .lyrics import quoted

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...data import AUDIO_SUFFIXES, MANIFEST_FILE
-from ...settings import INFO_FILE, listing, warn
+from ...runtime import listing, warn
+from ...settings import INFO_FILE
 from .audio import can_decode
 from .lists import SongIndex, songs_below
 from .record import Entry, folded

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ...checkpoint import write_json
-from ...settings import InputError, read_json
+from ...runtime import InputError, read_json
 from .song_folder import SOURCES_FILE
 from .tensor_folder import FORMAT_VERSION
 

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from ...settings import InputError
+from ...runtime import InputError
 
 MOST_GROWTH = 20  # a stamp is a quarter as long as a usual line, so real files grow less than fivefold
 TIME = r"\d{1,3}(?::\d\d){1,2}(?:[.,]\d{1,3})?"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...data import has_trigger, load_pickle, metadata_of, plain_name, stored_tensor
 from ...decoder import LATENT_CHANNELS
-from ...settings import InputError
+from ...runtime import InputError
 from .prompts import TAG_POSITIONS
 from .record import Entry, Notes, Origin, known_fields
 

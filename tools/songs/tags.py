@@ -4,7 +4,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from ...settings import InputError
+from ...runtime import InputError
 from .audio import ape_tag_of, container_tags
 from .lyrics import read_lyrics
 from .record import TAGS, Entry, Notes, Origin, heading, known_fields

@@ -23,7 +23,7 @@ from ...data import (
     plain_name,
     tensor_files_in,
 )
-from ...settings import InputError, inline, read_json
+from ...runtime import InputError, inline, read_json
 from ..readers import is_being_read
 from ..tensor_file import TensorFile
 from .stored import part_of

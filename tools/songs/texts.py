@@ -3,7 +3,7 @@
 import dataclasses
 
 from ...data import is_tensor_file
-from ...settings import InputError, warn
+from ...runtime import InputError, warn
 from .languages import language_warning
 from .prompts import TEXT_FIELDS, SongText, read_values, song_text
 from .record import Entry, Notes

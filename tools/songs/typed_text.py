@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ...settings import InputError, inline, read_text
+from ...runtime import InputError, inline, read_text
 
 ENCODING_REMEDY = (
     "save it as UTF-8, or name its code page with --encoding (cp1252 for Western European text, cp1250 for Central "

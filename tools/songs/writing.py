@@ -4,10 +4,11 @@ import argparse
 import contextlib
 from collections.abc import Iterator
 
-from ...checkpoint import locked, remove
+from ...checkpoint import remove
 from ...data import UNFINISHED_PREPARE, plain_name, song_paths
 from ...decoder import FRAMES_PER_SECOND
-from ...settings import InputError, RunError, choose_device, inline, is_out_of_memory, listing, say, warn
+from ...run_folder import locked
+from ...runtime import InputError, RunError, choose_device, inline, is_out_of_memory, listing, say, warn
 from ..encoders.conditioning import Conditioner, release
 from ..encoders.hints import Hinter
 from ..encoders.parts import VAE_FOLDER, find_part

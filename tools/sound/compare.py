@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from ...checkpoint import checkpoints_in, is_temporary, saved_step, step_of, write_text
-from ...settings import InputError, inline, listing, say
+from ...checkpoint import write_text
+from ...run_folder import checkpoints_in, is_temporary, saved_step, step_of
+from ...runtime import InputError, inline, listing, say, user_path
 from ..adapters.choice import ChosenAdapter
 from ..adapters.reading import read_adapter
-from ..arguments import command_parser, number, user_path
+from ..arguments import command_parser, number
 from ..encoders.parts import require_audio_extra
 from ..report.history import History, Save
 from ..report.markup import document, element, player, table

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...decoder import FRAMES_PER_SECOND
-from ...settings import InputError, inline, say, warn
+from ...runtime import InputError, inline, say, warn
 from ..encoders.conditioning import release
 from ..encoders.hints import Hinter
 from ..encoders.vae import encode, load_half

@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager
 import torch
 
 from ...decoder import BaseModel, Source, load_model
-from ...settings import DTYPES, InputError, Parser, choose_precision, say
+from ...runtime import DTYPES, InputError, choose_precision, say
+from ...settings import Parser
 from ..arguments import add_device_flag, number
 
 

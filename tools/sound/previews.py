@@ -13,7 +13,8 @@ from ...acestep_lora import Event
 from ...checkpoint import remove
 from ...data import live_tensors, load_pickle, plain_name, tensor_files_in
 from ...decoder import FRAMES_PER_SECOND, BaseModel
-from ...settings import CPU, TrainConfig, inline, is_out_of_memory, say
+from ...runtime import CPU, inline, is_out_of_memory, say
+from ...settings import TrainConfig
 from ..encoders.conditioning import Conditioner
 from ..encoders.parts import VAE_FOLDER, find_part
 from ..encoders.vae import decode, load_half

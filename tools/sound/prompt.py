@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ...data import MAX_FRAMES
 from ...decoder import FRAMES_PER_SECOND
-from ...settings import InputError, checked_number, inline, read_text, suggestion, warn
+from ...runtime import InputError, inline, read_text, suggestion, warn
+from ...settings import checked_number
 from ..encoders.conditioning import Conditioner
 from ..encoders.encoder import context_for
 from ..songs.prompts import SongText, song_text

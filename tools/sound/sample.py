@@ -2,9 +2,9 @@
 
 import os
 
-from ...settings import InputError, inline
+from ...runtime import InputError, inline, user_path
 from ..adapters.choice import add_adapter_flags, chosen_adapters
-from ..arguments import command_parser, user_path
+from ..arguments import command_parser
 from ..encoders.parts import require_audio_extra
 from .takes import Take, add_sampling_flags, request_of, write_takes
 

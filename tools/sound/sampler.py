@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...decoder import LATENT_CHANNELS, BaseModel
-from ...settings import progress_bar, usual_shift
+from ...runtime import progress_bar
+from ...settings import usual_shift
 
 MOMENTUM = -0.75
 LARGEST_PUSH = 2.5

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ...injection import attach
-from ...settings import InputError, Parser, RunError, choose_device, inline, is_out_of_memory, say, warn
+from ...runtime import InputError, RunError, choose_device, inline, is_out_of_memory, say, user_path, warn
+from ...settings import Parser
 from ..adapters.choice import ChosenAdapter, check_fingerprints, fitting_base_model
-from ..arguments import add_encoding_flag, add_model_flags, number, user_path
+from ..arguments import add_encoding_flag, add_model_flags, number
 from ..encoders.conditioning import Conditioner, release
 from ..encoders.hints import Hinter
 from ..encoders.parts import VAE_FOLDER, find_part

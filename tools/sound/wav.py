@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...checkpoint import atomic_write, remove, temporary_for
-from ...settings import InputError, RunError, inline, patiently
+from ...runtime import InputError, RunError, inline, patiently
 from ..songs.audio import PEAK, SAMPLE_RATE
 
 

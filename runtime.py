@@ -1,0 +1,426 @@
+"""What a run needs from its surroundings: errors, the terminal, the disk, the device, other processes and signals.
+
+This file knows no song, adapter, event or setting.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import datetime
+import difflib
+import importlib.util
+import io
+import json
+import os
+import platform
+import re
+import shlex
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TextIO, TypeVar
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+Result = TypeVar("Result")
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+CPU = torch.device("cpu")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+MAX_TEXT_BYTES = 64 * 2**20  # a dataset list with the lyrics of 10,000 songs takes a third of it
+
+
+class InputError(ValueError):
+    """Wrong usage or input, found before any training. The command exits with 2."""
+
+
+class RunError(RuntimeError):
+    """A run that started and could not go on. The command exits with 1."""
+
+
+def require_extra(extra: str, packages: list[str], needed_for: str) -> None:
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+        remedy = f'in the project\'s folder, run: pip install ".[{extra}]"'
+        raise InputError(f"{needed_for} needs {listing(missing)}; {remedy}")
+
+
+# The terminal
+
+# Captions and file names could otherwise move the cursor or recolour the terminal.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+LINE_BREAKS = re.compile(r"[\n\u2028\u2029]")
+
+
+def escaped(match: re.Match[str]) -> str:
+    return match[0].encode("unicode_escape").decode()
+
+
+def inline(name: object) -> str:
+    """A file's name may hold a line break, which would pass for a line of ours."""
+    return LINE_BREAKS.sub(escaped, str(name))
+
+
+def write_line(text: str, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    text = CONTROL_CHARACTERS.sub(escaped, text)
+    # Ctrl-C also ends a `| tee`, and the broken pipe must not cost the save that follows.
+    with contextlib.suppress(OSError):
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        stream.flush()
+
+
+def say(text: str) -> None:
+    if launch().rank == 0:
+        write_line(text, sys.stdout)
+
+
+def warn(text: str) -> None:
+    if launch().rank == 0:
+        write_line(f"warning: {text}", sys.stderr)
+
+
+def progress_bar(items: Iterable | None, description: str, **options: object) -> tqdm:
+    shown = launch().rank == 0 and sys.stderr.isatty()
+    return tqdm(items, desc=description, disable=not shown, leave=False, dynamic_ncols=True, **options)  # type: ignore
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    return f"the nearest valid one is {difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]}"
+
+
+def listing(names: Iterable[str], limit: int = 6) -> str:
+    names = [inline(name) for name in names]
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def size_text(size_bytes: float) -> str:
+    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.1f} MiB"
+
+
+def shell_lines(words: list[str]) -> str:
+    """The command as it must be typed. On Windows, one that needs quotes is given for PowerShell."""
+    if sys.platform != "win32":
+        return shlex.join(words)
+    if all(re.fullmatch(r"[\w.:\\/-]+", word) for word in words):
+        return " ".join(words)
+    # PowerShell takes curly quotes for straight ones.
+    quoted = ["'" + re.sub("(['\u2018-\u201b])", r"\1\1", word) + "'" for word in words]
+    return f"In PowerShell:\n& {' '.join(quoted)}"
+
+
+# The disk
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Return a path that a user typed, made absolute and with ~ expanded."""
+    return Path(os.path.expanduser(path)).absolute()
+
+
+def patiently(action: Callable[..., Result], *arguments: Any) -> Result:
+    """On Windows a virus scanner, a sync client or a viewer may hold any file for a moment, so it is waited for."""
+    for pause_seconds in (0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 2):
+        with contextlib.suppress(PermissionError):
+            return action(*arguments)
+        time.sleep(pause_seconds)
+    try:
+        return action(*arguments)
+    except PermissionError as error:
+        cause = "it is open in another program, or protected; close that program, or check the permissions"
+        raise PermissionError(error.errno, cause, error.filename2 or error.filename) from error
+
+
+def read_text(path: Path) -> str:
+    """Any Unicode form, such as the UTF-16 that Notepad and PowerShell write, with any line ends."""
+    content = text_bytes(path)
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from error
+
+
+def text_bytes(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise InputError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text; shorten or remove it")
+        return patiently(path.read_bytes)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}); check the path and its permissions") from error
+
+
+def read_json(path: Path, remedy: str = "mend it or get it again") -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}); {remedy}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} should hold a JSON object, in curly brackets; {remedy}")
+    return content
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(23) == b"version https://git-lfs"
+    return False
+
+
+# The device and the precision
+
+BUILD_FOR_OLD_CARDS = "torch 2.14 for CUDA 12.6 (later versions have no such build)"
+AMD_WITH_BF16 = re.compile(r"gfx(908|90a|9[4-9]\d|1[1-9]\d\d)")  # CDNA, and RDNA from its third generation
+
+
+def choose_device(name: str) -> torch.device:
+    available = [kind for kind in ("cuda", "xpu", "mps") if torch.get_device_module(kind).is_available()]
+    available.append("cpu")
+    wanted = available[0] if name.lower() == "auto" else name.lower()
+    if name.lower() != "cpu" and wanted.startswith(("cpu", "cuda")) and "cuda" not in available:
+        check_no_card_is_missed()
+    match = re.fullmatch(r"(?P<kind>[a-z]+)(:(?P<index>\d+))?", wanted)
+    if not match or match["kind"] not in available:
+        raise InputError(f"--device {name} is not available; this machine offers {', '.join(available)}")
+    kind = match["kind"]
+    if kind in ("cpu", "mps"):
+        return torch.device(kind)
+    index = int(match["index"] or launch().local_rank)
+    count = torch.get_device_module(kind).device_count()
+    if index >= count:
+        raise InputError(f"there is no {kind}:{index}; this machine has {count}, numbered from 0")
+    if kind == "cuda" and not torch.version.hip:
+        check_architecture(index)
+    return torch.device(kind, index)
+
+
+def check_no_card_is_missed() -> None:
+    """Raise if this machine has an NVIDIA driver that torch cannot use. On the CPU a run would take weeks."""
+    is_hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_hidden_on_purpose or not shutil.which("nvidia-smi"):
+        return
+    problem = "this PyTorch was built without CUDA; get its CUDA build from pytorch.org"
+    if torch.backends.cuda.is_built():
+        problem = (
+            f"PyTorch cannot use it. It may be too old for CUDA {torch.version.cuda}; "
+            f"update the driver, or install {BUILD_FOR_OLD_CARDS} from pytorch.org"
+        )
+    raise InputError(
+        f"there is an NVIDIA driver, but {problem}. To use the CPU, where training takes weeks, add --device cpu"
+    )
+
+
+def check_architecture(index: int) -> None:
+    """A kernel for sm_80 runs on every 8.x card, and one for compute_80 on all later cards too."""
+    card = torch.cuda.get_device_properties(index)
+    capability = 10 * card.major + card.minor
+    built = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", str(torch.cuda.get_arch_list()))]
+    runs = any(number <= capability and (kind == "compute" or number // 10 == card.major) for kind, number in built)
+    if built and not runs:
+        build = "the newest build" if capability > built[-1][1] else BUILD_FOR_OLD_CARDS
+        raise InputError(f"this PyTorch has no kernels for the {card.name}; install {build} from pytorch.org")
+
+
+@contextlib.contextmanager
+def select_device(device: torch.device) -> Iterator[None]:
+    """Make this card the current one inside the block."""
+    is_card = device.type in ("cuda", "xpu")
+    with torch.get_device_module(device).device(device) if is_card else contextlib.nullcontext():
+        yield
+
+
+def best_cuda_precision(device: torch.device) -> tuple[Precision, str]:
+    """torch.cuda.is_bf16_supported() is no guide, because it is also true of cards that only emulate bf16."""
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        architecture = card.gcnArchName.partition(":")[0]
+        if AMD_WITH_BF16.fullmatch(architecture):
+            return "bf16", f"{architecture} has native bf16"
+        return "fp16", f"{architecture} has no native bf16"
+    if re.search(r"GTX 16\d\d", card.name):
+        return "fp32", "GTX 16xx cards are reported to give NaN in fp16"
+    reason = f"compute capability {card.major}.{card.minor}; bf16 is native from 8"
+    return ("bf16" if card.major >= 8 else "fp16"), reason
+
+
+def best_precision(device: torch.device) -> tuple[Precision, str]:
+    if device.type == "cuda":
+        return best_cuda_precision(device)
+    if device.type == "mps":
+        return "fp16", "MPS is fastest in it"
+    if device.type == "xpu":
+        return "bf16", "XPU has native bf16"
+    if cpu_has_native_bf16():
+        return "bf16", "this CPU has native bf16"
+    return "fp32", "this CPU has no native bf16"
+
+
+def choose_precision(name: Precision, device: torch.device, family: str = "2B") -> tuple[Precision, str]:
+    """The precision and the reason for it."""
+    best, reason = best_precision(device)
+    if name == "auto" and best == "fp16" and family == "XL":
+        if device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0):
+            return "bf16", "XL is reported to overflow fp16"
+        raise InputError(
+            "XL is reported to overflow fp16, and this device has no bf16; choose --precision fp32 or fp16"
+        )
+    if name == "auto":
+        return best, reason
+    if name == "bf16" and best != "bf16" and device.type == "cuda":
+        warn(f"this card only emulates bf16, which is slow; try --precision {best}")
+    return name, "as asked"
+
+
+def cpu_has_native_bf16() -> bool:
+    return getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    # Only torch's own allocators for CUDA and XPU have an exception type for it.
+    phrases = (
+        r"out of memory|can(no|')t allocate memory|not enough memory|paging file is too small|alloc(ation)?_failed"
+    )
+    return isinstance(error, RuntimeError | OSError) and re.search(phrases, str(error), re.IGNORECASE) is not None
+
+
+def return_freed_pages() -> None:
+    """Holes in glibc's heap stay resident otherwise: a gigabyte after loading, and another after a long song."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextlib.contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Inside, torch's random numbers follow from the seed. Afterwards the caller's streams go on where they were."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.default_generator.manual_seed(seed)
+        if device.type in ("cuda", "xpu", "mps"):
+            module = torch.get_device_module(device)
+            undo.callback(module.set_rng_state, module.get_rng_state(device), device)
+            module.manual_seed(seed)
+        yield
+
+
+# The processes that torchrun starts
+
+
+class Launch(NamedTuple):
+    """This process among those that torchrun started. Only the first one speaks and writes."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_world_size: int = 1
+
+
+TRAINS_ALONE = ContextVar("trains_alone", default=False)
+
+
+def launch() -> Launch:
+    world_size = int(os.environ.get("WORLD_SIZE", 1))
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    if world_size == 1 or "RANK" not in os.environ or TRAINS_ALONE.get():
+        return Launch(local_rank=local_rank)
+    return Launch(int(os.environ["RANK"]), world_size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def join_processes(device: torch.device) -> None:
+    if launch().world_size == 1 or dist.is_initialized():
+        return
+    backend = "xccl" if device.type == "xpu" else "gloo"
+    if device.type == "cuda" and dist.is_nccl_available():
+        backend = "nccl"
+    # The timeout is long because the others wait while the first process downloads or makes previews.
+    dist.init_process_group(backend, timeout=datetime.timedelta(hours=2))
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def gathered(items: list[Result]) -> list[Result]:
+    """The items of all processes."""
+    if launch().world_size == 1:
+        return items
+    lists: list[Any] = [None] * launch().world_size
+    dist.all_gather_object(lists, items)
+    return [item for one_list in lists for item in one_list]
+
+
+def on_rank_zero(action: Callable[[], Result]) -> Result:
+    """Runs on the first process and gives all its result or its InputError, so they need no shared disk."""
+    if launch().world_size == 1:
+        return action()
+    outcome: list[Any] = [None]
+    if launch().rank == 0:
+        try:
+            outcome[0] = action()
+        except InputError as error:
+            outcome[0] = error
+    dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], InputError):
+        raise outcome[0]
+    return outcome[0]
+
+
+def own_share(items: list[Any]) -> list[tuple[int, Any]]:
+    """Those that fall to this process under torchrun, each with its place among all."""
+    return list(enumerate(items))[launch().rank :: launch().world_size]
+
+
+# Signals
+
+
+@contextlib.contextmanager
+def whole_update() -> Iterator[None]:
+    """Holds Python's Ctrl-C back until the block ends, so that an interrupt saves a whole step with its history."""
+    presses = []
+    with contextlib.ExitStack() as undo:
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if is_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # not a host's own
+            undo.callback(signal.signal, signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGINT, lambda number, frame: presses.append(number))
+        yield
+    if presses:
+        raise KeyboardInterrupt
+
+
+class Signals:
+    """During training the first signal asks for a stop. Before it there is nothing to save, and it ends the command."""
+
+    def __init__(self) -> None:
+        self.stop = threading.Event()
+        self.is_training = False
+        self.status = 128 + signal.SIGTERM
+        self.asked_at = 0.0
+
+    def __call__(self, event: object) -> None:
+        self.is_training = True
+
+    def handle(self, number: int, frame: object) -> None:
+        if self.stop.is_set():
+            # One request can arrive twice: from a closing terminal, or from a scheduler and then from torchrun.
+            is_echo = launch().world_size > 1 and time.monotonic() < self.asked_at + 2
+            if not is_echo and signal.Signals(number).name != "SIGHUP":
+                os._exit(128 + number)
+            return
+        self.status = 128 + number
+        self.asked_at = time.monotonic()
+        self.stop.set()
+        # Under torchrun only the first process hears events, and no process may leave the others waiting.
+        if launch().world_size == 1 and not self.is_training:
+            raise SystemExit(self.status)
+        with contextlib.suppress(OSError):  # the signal may have interrupted a print(), which cannot be entered twice
+            os.write(2, b"\nFinishing this step and saving. A second signal exits at once.\n")
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for number in signal.Signals:
+                is_under_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+                if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") and not is_under_nohup:
+                    undo.callback(signal.signal, number, signal.signal(number, self.handle))
+            yield
