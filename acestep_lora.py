@@ -95,30 +95,39 @@ from .decoder import (
     wrap_external_decoder,
 )
 from .injection import Adapter, attach, injected, targets_of
-from .run_folder import RunFolder, advised_save, find_adapter, learned_by, locked, run_around, run_of, saved_step
+from .run_folder import (
+    RunFolder,
+    find_adapter,
+    learned_record,
+    locked,
+    recommended_save,
+    run_dir_for_adapter,
+    run_dir_for_checkpoint,
+    saved_step,
+)
 from .runtime import (
     DTYPES,
     TRAINS_ALONE,
     InputError,
     RunError,
     Signals,
+    all_gather,
     choose_device,
     choose_precision,
-    gathered,
+    defer_interrupt,
+    format_command,
     join_processes,
-    launch,
     listing,
     on_rank_zero,
+    process_info,
     progress_bar,
     read_json,
-    return_freed_pages,
+    release_freed_memory,
     say,
     seeded,
     select_device,
-    shell_lines,
     user_path,
     warn,
-    whole_update,
     write_line,
 )
 from .settings import (
@@ -193,14 +202,14 @@ class Run:
                 self.is_asked_to_stop = True
 
     def log(self, line: dict[str, Any]) -> None:
-        if launch().rank == 0:
+        if process_info().rank == 0:
             self.folder.log({"step": self.state.progress.step, **line})
 
 
 # 1. The objective
 
 
-def noised(clean: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+def add_noise(clean: Tensor, noise: Tensor, t: Tensor) -> Tensor:
     """clean, noise: [B, T, 64]; t: [B], where 1 is pure noise."""
     return torch.lerp(clean, noise, t[:, None, None])
 
@@ -226,7 +235,7 @@ def autocast(model: BaseModel) -> torch.autocast:
 def predict(model: BaseModel, batch: Batch) -> Tensor:
     """The velocity from the clean latents towards the noise, as the model sees it: [B, T, 64] in fp32."""
     with autocast(model):
-        noisy = noised(batch.clean, batch.noise, batch.t)
+        noisy = add_noise(batch.clean, batch.noise, batch.t)
         return model.velocity(noisy, batch.t, batch.context, batch.conditions)
 
 
@@ -242,7 +251,7 @@ def training_pass(run: Run, batch: Batch) -> Tensor:
             raise RunError(f"the loss function returned the shape {list(losses.shape)}; return one value for each song")
         if run.config.loss_weighting == "min_snr":
             losses = losses * min_snr_weight(batch.t, run.config.snr_gamma)
-    run.state.scaler.scale((losses * batch.share).sum()).backward()
+    run.state.scaler.scale((losses * batch.loss_weight).sum()).backward()
     return losses.detach()
 
 
@@ -314,9 +323,9 @@ def accumulate(run: Run, examples: list[Example]) -> list[SongLoss]:
     """Leaves the gradient of the update's mean loss in the adapter."""
     run.adapter.gradient.zero_()
     losses = run.engine.run(training_pass, run, examples)
-    if launch().world_size > 1:  # each process has computed its share of the update
+    if process_info().world_size > 1:  # each process has computed its share of the update
         dist.all_reduce(run.adapter.gradient)
-    return sorted(gathered(losses))
+    return sorted(all_gather(losses))
 
 
 def apply_gradient(run: Run, losses_are_finite: bool) -> float | None:
@@ -351,11 +360,11 @@ def train_step(run: Run, upcoming: Iterator[list[Example]]) -> dict[str, Any] | 
     lr = float(group["lr"] * group.get("d", 1))  # Prodigy's rate multiplies its own step size, d
 
     line = None
-    with whole_update(), run.state.updating():
+    with defer_interrupt(), run.state.updating():
         grad_norm = apply_gradient(run, losses_are_finite=not bad_songs)
         if grad_norm is not None:
             line = step_line(progress.epoch + 1, losses, lr, grad_norm, seconds=time.perf_counter() - started)
-            run.adapter.update_average(progress.step + 1)
+            run.adapter.update_ema(progress.step + 1)
         epoch_end = progress.advance(songs, line["loss"] if line else None, len(run.data.epoch_items))
         if line:
             run.log(line)
@@ -410,7 +419,7 @@ def overflow_advice(run: Run) -> str:
 @contextmanager
 def evaluating(run: Run, adapted: bool) -> Iterator[BaseModel]:
     """Inside, the model is the base model, or has the adapter that would be saved now."""
-    weights = run.adapter.averaged() if adapted else run.adapter.disabled()
+    weights = run.adapter.using_ema() if adapted else run.adapter.disabled()
     run.model.decoder.eval()
     try:
         with weights, torch.no_grad(), autocast(run.model), seeded(run.model.device, 0):
@@ -429,10 +438,10 @@ def validation_losses(run: Run, hinted: bool, adapted: bool) -> list[SongLoss]:
     with evaluating(run, adapted):
         for examples in run.data.validation_examples(hinted):
             losses += run.engine.run(validation_pass, run, examples)
-    return sorted(gathered(losses))
+    return sorted(all_gather(losses))
 
 
-def compared(losses: list[SongLoss], base_losses: list[SongLoss]) -> dict[str, Any]:
+def validation_metrics(losses: list[SongLoss], base_losses: list[SongLoss]) -> dict[str, Any]:
     """Both lists hold the same songs, noise and timesteps, so their differences are paired."""
 
     def by(column: str) -> list[list]:
@@ -468,9 +477,9 @@ def validate_if_due(run: Run) -> None:
         progress.validated_step = progress.step
         warn(f"the validation at step {progress.step} is not finite. {overflow_advice(run)}")
         return
-    line = compared(ours[False], base[False]) | {"held_out": bool(run.data.held_out)}
+    line = validation_metrics(ours[False], base[False]) | {"held_out": bool(run.data.held_out)}
     if ours[True]:
-        with_hints = compared(ours[True], base[True])
+        with_hints = validation_metrics(ours[True], base[True])
         line |= {f"hinted_{name}": with_hints[name] for name in ("val_loss", "base_val_loss", "gain_error")}
     run.log(line)
     run.emit("validation", **line)
@@ -481,9 +490,9 @@ def validate_if_due(run: Run) -> None:
         except PermissionError as error:  # on Windows, while the user listens to it
             warn(f"best/ could not be replaced at step {progress.step}: {error}")
             is_best = False
-    is_saved_as_best = all(gathered([is_best]))
+    is_saved_as_best = all(all_gather([is_best]))
     # It counts only now, so that a run that ends before this line validates again when it is resumed.
-    with whole_update(), run.state.updating():
+    with defer_interrupt(), run.state.updating():
         progress.count_validation(line["val_loss"], is_saved_as_best)
 
 
@@ -519,7 +528,7 @@ def fit(run: Run) -> TrainResult:
             save_if_due(run, has_stepped=progress.step > steps_before, has_ended_epoch=bool(epoch_end))
             if epoch_end:
                 run.emit("epoch", **epoch_end)
-            if any(gathered([run.is_asked_to_stop or (run.stop is not None and run.stop.is_set())])):
+            if any(all_gather([run.is_asked_to_stop or (run.stop is not None and run.stop.is_set())])):
                 break
 
         if is_complete(run) and not progress.step:
@@ -546,17 +555,17 @@ def exported(run: Run, weights: dict[str, Tensor]) -> AdapterWeights:
 
 def save_adapter(run: Run, name: str) -> None:
     """best/ or final/, with the averaged weights if the run keeps an average."""
-    if launch().rank == 0:
-        path = run.folder.save_adapter(name, exported(run, run.adapter.average or run.adapter.weights))
+    if process_info().rank == 0:
+        path = run.folder.save_adapter(name, exported(run, run.adapter.ema or run.adapter.weights))
         run.emit("save", kind=name, path=str(path))
 
 
 def save_checkpoint(run: Run, is_lasting: bool = True, prunes: bool = True) -> None:
     """One that is not lasting is kept only until the next."""
-    if launch().rank != 0:
+    if process_info().rank != 0:
         return
-    return_freed_pages()  # or the copies come on top of what the passes left, and set a CPU's peak
-    by_subfolder = {".": run.adapter.weights, "ema": run.adapter.average}
+    release_freed_memory()  # or the copies come on top of what the passes left, and set a CPU's peak
+    by_subfolder = {".": run.adapter.weights, "ema": run.adapter.ema}
     adapters = ((subfolder, exported(run, weights)) for subfolder, weights in by_subfolder.items() if weights)
     is_new = run.folder.save_checkpoint(run.state, run.record, adapters, is_lasting)
     run.saved_at = time.monotonic()
@@ -574,7 +583,7 @@ def conclude(run: Run) -> Path | None:
     path = None
     problem = None
     try:
-        path = advised_save(run.folder.path, run.folder.validations)
+        path = recommended_save(run.folder.path, run.folder.validations)
     except InputError as error:
         problem = str(error)
     announce_end(run, "stopped_early" if has_stopped_improving(run) else "finished", path, problem)
@@ -593,7 +602,7 @@ def saved_on_error(run: Run) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if launch().rank != 0:
+        if process_info().rank != 0:
             raise
         is_failure = isinstance(error, Exception)  # and no interrupt
         try:
@@ -640,7 +649,7 @@ class Engine:
         is_wanted = isinstance(decoder, Decoder) and run.config.gradient_checkpointing is not False
         with ExitStack() as undo:
             for layer in decoder.layers if is_wanted else []:  # type: ignore[union-attr]
-                undo.enter_context(forward_replaced(layer, partial(recomputed, layer.forward, use_reentrant=False)))
+                undo.enter_context(replace_forward(layer, partial(recomputed, layer.forward, use_reentrant=False)))
             yield
 
     def prefetched(self, upcoming: Generator[list[Example], None, None]) -> Generator[list[Example], None, None]:
@@ -651,12 +660,12 @@ class Engine:
         for example in examples:
             with seeded(run.model.device, example.seed):  # so that dropout comes again on resuming
                 loss = one_pass(run, to_batch(example, run.model.null_condition, run.model.device))
-            losses.append(example.scored(float(loss)))
+            losses.append(example.with_loss(float(loss)))
         return losses
 
 
 @contextmanager
-def forward_replaced(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def replace_forward(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     hosts_own = vars(layer).get("forward")
     layer.forward = forward
     try:
@@ -706,14 +715,14 @@ class Origin:
 def origin_of(config: TrainConfig) -> Origin:
     """A resumed run no longer needs the adapter of --init-from, which may be gone."""
     if resumed := on_rank_zero(RunFolder(config).starting_point):
-        return Origin(resumed, None, resumed.record["identity"], run_of(resumed.path))
+        return Origin(resumed, None, resumed.record["identity"], run_dir_for_checkpoint(resumed.path))
     if not config.init_from:
         return Origin()
     file = find_adapter(Path(config.init_from))
     initial = extensions().read_initial_adapter(file)
     say(f"Starting from {file}, in its shape and with its targets")
-    run = run_around(file)
-    return Origin(None, initial, initial.about | {"learned": learned_by(initial, run)}, run)
+    run = run_dir_for_adapter(file)
+    return Origin(None, initial, initial.about | {"learned": learned_record(initial, run)}, run)
 
 
 def choose_model(config: TrainConfig, songs: list[Song], origin: Origin) -> Source:
@@ -754,7 +763,7 @@ def choose_data(
 def check_processes_agree(record: dict[str, Any]) -> None:
     """For one, `auto` may choose fp16 on one card and bf16 on another, whose gradients do not add up."""
     ours = record["identity"] | record["settings"] | {"base_model": record["identity"]["base_model"]["fingerprint"]}
-    everyones = gathered([ours])
+    everyones = all_gather([ours])
     if different := [name for name in ours if any(theirs.get(name) != ours[name] for theirs in everyones)]:
         raise InputError(
             f"the processes differ in {listing(different)}; give every machine the same, by flag if need be"
@@ -840,8 +849,8 @@ def set_up(
     say(f"Device: {device}, in {precision} ({reason})")
     run: Run
     # Previews encode their prompts now, while the device is still empty. Only the first process has listeners.
-    of_tools = hooks.listeners_for(config, lambda adapted: evaluating(run, adapted)) if launch().rank == 0 else []
-    listeners = [Console(config), *of_tools, *listeners] if launch().rank == 0 else []
+    of_tools = hooks.listeners_for(config, lambda adapted: evaluating(run, adapted)) if process_info().rank == 0 else []
+    listeners = [Console(config), *of_tools, *listeners] if process_info().rank == 0 else []
 
     # The frozen model, the adapter on it, and the optimizer.
     engine.plan(config, decoder, targets, data, loss)
@@ -862,7 +871,7 @@ def set_up(
     progress = Progress(**resumed.record["progress"]) if resumed else Progress()
     optimizer = make_optimizer(list(adapter.weights.values()), config)
     scheduler = make_schedule(optimizer, config, record["total_steps"], progress.step)
-    state = State(adapter.weights, adapter.average, optimizer, make_scaler(device, config), progress)
+    state = State(adapter.weights, adapter.ema, optimizer, make_scaler(device, config), progress)
     if resumed:
         state.load(resumed)
     about = about_adapters(data, record)
@@ -878,8 +887,8 @@ def begin(run: Run, resumed: Checkpoint | None, left_open: list[str]) -> None:
     derived = settings_of(run.config, [name for name in left_open if not name.startswith(("target_", "attention_"))])
     info = start_event(run) | {"derived": derived, "changed_songs": run.record["changed_songs"]}
     info["learned"] = run.record["identity"]["learned"]
-    best_still_counts = on_rank_zero(lambda: run.folder.begin(resumed, run.record, info))
-    if run.state.progress.best_step and not best_still_counts:
+    is_best_comparable = on_rank_zero(lambda: run.folder.begin(resumed, run.record, info))
+    if run.state.progress.best_step and not is_best_comparable:
         run.state.progress.forget_best()
         say("best/ starts again from the next validation")
 
@@ -993,7 +1002,7 @@ def load_adapter(decoder: AnyModule, path: str | os.PathLike[str] | None, streng
 
 
 def resume_advice(output_dir: str) -> str:
-    here = launch()
+    here = process_info()
     if here.world_size > here.local_world_size:
         return "To resume, run the same command on each machine, with --resume-from latest"
     words = [sys.executable]
@@ -1001,7 +1010,7 @@ def resume_advice(output_dir: str) -> str:
         words += ["-m", "torch.distributed.run", "--nproc-per-node", str(here.world_size)]
     config_file = user_path(output_dir) / CONFIG_FILE
     words += [os.path.abspath(__file__), "--config", str(config_file), "--resume-from", "latest"]
-    return f"To resume, run:\n{shell_lines(words)}"
+    return f"To resume, run:\n{format_command(words)}"
 
 
 def run_training(arguments: list[str], signals: Signals) -> int:

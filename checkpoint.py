@@ -21,8 +21,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from .runtime import InputError, RunError, is_lfs_pointer, listing, patiently, read_json, say
-from .settings import ADAPTER_SHAPE, DERIVED, OPTIONS, Settings, TrainConfig, filled_in, flag
+from .runtime import InputError, RunError, is_lfs_pointer, listing, read_json, retry_if_locked, say
+from .settings import ADAPTER_SHAPE, DERIVED, OPTIONS, Settings, TrainConfig, flag, with_defaults
 
 FORMAT_VERSION = 1
 UNFINISHED = ".__writing__"
@@ -145,7 +145,7 @@ def adapter_metadata(adapter: AdapterWeights) -> dict[str, str]:
     return metadata | {"format": "lycoris", "algo": "lokr", "lokr_config": json.dumps(config)}
 
 
-def about_of(file: Any, key: str = ABOUT_KEY) -> dict[str, Any]:
+def read_metadata(file: Any, key: str = ABOUT_KEY) -> dict[str, Any]:
     about = dict(json.loads(file.metadata.get(key, "{}")))
     if about.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise InputError(f"{file.path} was written by a newer acestep-lora; update this one")
@@ -156,7 +156,7 @@ def read_adapter(path: Path) -> AdapterWeights:
     """Ours, and others' in the same two forms. tools/ has the reader of all other forms."""
     file = SafetensorsFile(path)
     try:
-        about = about_of(file)
+        about = read_metadata(file)
         adapter = read_lokr(file, about) if "lokr_config" in file.metadata else read_lora(file, about)
     except InputError:
         raise
@@ -277,7 +277,7 @@ class State:
     """All that changes in a run."""
 
     weights: dict[str, Tensor]
-    average: dict[str, Tensor]  # empty without --ema-decay
+    ema: dict[str, Tensor]  # the weights' moving average, which is empty without --ema-decay
     optimizer: torch.optim.Optimizer
     scaler: torch.amp.GradScaler
     progress: Progress
@@ -303,7 +303,7 @@ class State:
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = {f"weights/{name}": weight for name, weight in self.weights.items()}
-        tensors |= {f"average/{name}": weight for name, weight in self.average.items()}
+        tensors |= {f"average/{name}": weight for name, weight in self.ema.items()}
         seen = set()
         for key, value in self.optimizer_entries().items():
             if isinstance(value, Tensor):
@@ -336,7 +336,7 @@ class State:
                 self.optimizer.state[self.weights[name]][part[0]] = value
             elif group == "optimizer_groups":
                 self.optimizer.param_groups[int(name)][part[0]] = value
-        for name, average in self.average.items():  # a run may begin to average when it is resumed
+        for name, average in self.ema.items():  # a run may begin to average when it is resumed
             average.copy_(checkpoint.tensors.get(f"average/{name}", self.weights[name]))
         checkpoint.tensors.clear()
         if checkpoint.record["scaler"]:
@@ -363,7 +363,7 @@ def record_digest(record: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
 
 
-def sealed(record: dict[str, Any], folder: Path) -> bytes:
+def encode_with_digests(record: dict[str, Any], folder: Path) -> bytes:
     """The content of state.json, with the digests by which damage to it or to the files beside it shows."""
     files = {name: file_digest(folder / name) for name in CHECKPOINT_FILES[1:] if (folder / name).exists()}
     record = {"format_version": FORMAT_VERSION, **record, "files": files}
@@ -443,7 +443,7 @@ def inherited(config: TrainConfig, initial: AdapterWeights | None, resumed: Chec
     if not resumed:
         return dataclasses.replace(config, **initial.shape) if initial else config
     names = DERIVED if config.epochs else [*DERIVED, "max_steps"]
-    config = filled_in(config, **{name: resumed.record["settings"].get(name) for name in names})
+    config = with_defaults(config, **{name: resumed.record["settings"].get(name) for name in names})
     return dataclasses.replace(config, **resumed.record["identity"]["shape"]) if config.init_from else config
 
 
@@ -528,7 +528,7 @@ class SafetensorsFile:
 
     def opened(self) -> Any:
         try:
-            with patiently(self.path.open, "rb"):
+            with retry_if_locked(self.path.open, "rb"):
                 return safe_open(self.path, "pt")
         except (SafetensorError, OSError) as error:
             raise self.damaged(error) from error
@@ -555,7 +555,7 @@ def checksum(name: str, tensor: Tensor, dtype: torch.dtype) -> int:
 
 
 def file_digest(path: Path) -> str:
-    with patiently(lambda: path.open("rb")) as file:
+    with retry_if_locked(lambda: path.open("rb")) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -572,9 +572,9 @@ def atomic_write(path: Path) -> Iterator[Path]:
         yield temporary
         written = sorted(filter(Path.is_file, [temporary, *temporary.rglob("*")]))
         for file in written:
-            patiently(flush_to_disk, file)
+            retry_if_locked(flush_to_disk, file)
         if not path.is_dir():
-            patiently(os.replace, temporary, path)
+            retry_if_locked(os.replace, temporary, path)
     except BaseException:
         with contextlib.suppress(OSError):
             remove(temporary)
@@ -584,7 +584,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
         for file in written:
             target = path / file.relative_to(temporary)
             target.parent.mkdir(parents=True, exist_ok=True)
-            patiently(os.replace, file, target)
+            retry_if_locked(os.replace, file, target)
         remove(temporary)
     # The name is on the disk once its folder is. Windows and some network drives cannot flush one.
     with contextlib.suppress(OSError):
@@ -606,9 +606,9 @@ def flush_to_disk(path: Path) -> None:
 
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
-        patiently(shutil.rmtree, path)
+        retry_if_locked(shutil.rmtree, path)
     else:
-        patiently(path.unlink, True)
+        retry_if_locked(path.unlink, True)
 
 
 def write_text(path: Path, text: str) -> None:

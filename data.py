@@ -29,18 +29,18 @@ from .decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, SILENCE_FILE, Condition
 from .runtime import (
     InputError,
     RunError,
+    format_command,
     inline,
     is_lfs_pointer,
-    launch,
     listing,
-    own_share,
-    patiently,
+    process_info,
     progress_bar,
     read_json,
-    shell_lines,
+    retry_if_locked,
+    shard_for_rank,
     warn,
 )
-from .settings import MAX_REPEATS, TrainConfig, checked_number, filled_in, settings_of, shape_of
+from .settings import MAX_REPEATS, TrainConfig, parse_number, settings_of, shape_of, with_defaults
 
 MANIFEST_FILE = "manifest.json"
 UNFINISHED_PREPARE = ".unfinished"  # `prepare` keeps this folder among the tensors until it has finished
@@ -93,14 +93,14 @@ class Song:
 # Listing the songs
 
 
-def plain_name(name: str) -> str:
+def normalize_name(name: str) -> str:
     """macOS stores accents apart from their letters, and a name need not be valid Unicode on Linux."""
     return unicodedata.normalize("NFC", name).encode("utf-8", "replace").decode()
 
 
-def listed_name(entry: str) -> str:
+def manifest_entry_name(entry: str) -> str:
     """A manifest's entries are often paths from another machine, so only the last part counts."""
-    return plain_name(re.split(r"[\\/]", entry.strip())[-1])
+    return normalize_name(re.split(r"[\\/]", entry.strip())[-1])
 
 
 def is_tensor_file(path: Path) -> bool:
@@ -113,7 +113,7 @@ def tensor_files_in(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if is_tensor_file(path)]
 
 
-def why_no_songs(folder: Path) -> str:
+def explain_missing_songs(folder: Path) -> str:
     files = [Path(parent, name) for parent, _, names in os.walk(folder) for name in names]
     inner_folders = sorted({str(file.parent) for file in files if is_tensor_file(file)})
     if inner_folders:
@@ -132,18 +132,18 @@ def manifest_names(manifest: Path) -> list[str]:
         # ComfyUI-FL lists objects in place of the names.
         names: list[Any] = [entry.get("filename") if isinstance(entry, dict) else entry for entry in entries]
         if all(isinstance(name, str) for name in names):
-            return [listed_name(name) for name in names]
+            return [manifest_entry_name(name) for name in names]
     raise InputError(f'{manifest} needs a list of file names under "samples"; {remedy}')
 
 
 def listed_songs(folder: Path) -> tuple[list[Path], list[str]]:
     """The files that count, and a line for each thing in the folder that may not be as its owner thinks."""
     try:
-        present = {plain_name(path.name): path for path in tensor_files_in(folder)}
+        present = {normalize_name(path.name): path for path in tensor_files_in(folder)}
     except OSError as error:
         raise InputError(f"{folder} cannot be read as a folder ({error.strerror}); check the path") from error
     if not present:
-        raise InputError(why_no_songs(folder))
+        raise InputError(explain_missing_songs(folder))
     doubts = []
     if (folder / "fisher_map.json").exists():
         doubts.append(f"{folder / 'fisher_map.json'} is not used: every layer gets the same rank, from --rank")
@@ -184,7 +184,7 @@ def load_pickle(path: Path) -> Any:
     """Mapped rather than read, so that shapes can be judged before any value is in memory."""
     try:
         # While it is open here, no other program can shut readers out.
-        with patiently(path.open, "rb"), warnings.catch_warnings(action="ignore"):
+        with retry_if_locked(path.open, "rb"), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except PermissionError:  # says nothing of the song, which must be neither skipped nor made again
         raise
@@ -213,7 +213,7 @@ def stored_tensor(stored: dict[str, Any], key: str, axes: int) -> Tensor:
     return tensor.detach()
 
 
-def live_values(stored: dict[str, Any], key: str, mask_key: str, width: int | None) -> Tensor:
+def unpadded_values(stored: dict[str, Any], key: str, mask_key: str, width: int | None) -> Tensor:
     values = stored_tensor(stored, key, axes=2)
     mask = stored_tensor(stored, mask_key, axes=1).float()
     if width and values.shape[1] != width:
@@ -228,14 +228,16 @@ def live_values(stored: dict[str, Any], key: str, mask_key: str, width: int | No
     return live
 
 
-def live_tensors(stored: Any, condition_width: int | None = None, hinted: bool = False) -> SongTensors:
+def unpadded_tensors(stored: Any, condition_width: int | None = None, hinted: bool = False) -> SongTensors:
     if not isinstance(stored, dict):
         raise InputError(f"it holds a {type(stored).__name__}, not a song's tensors; move it out of the folder")
     mode = "hinted_" if hinted else ""
     return SongTensors(
-        latents=live_values(stored, "target_latents", "attention_mask", LATENT_CHANNELS),
-        context=live_values(stored, f"{mode}context_latents", "attention_mask", 2 * LATENT_CHANNELS),
-        condition=live_values(stored, f"{mode}encoder_hidden_states", f"{mode}encoder_attention_mask", condition_width),
+        latents=unpadded_values(stored, "target_latents", "attention_mask", LATENT_CHANNELS),
+        context=unpadded_values(stored, f"{mode}context_latents", "attention_mask", 2 * LATENT_CHANNELS),
+        condition=unpadded_values(
+            stored, f"{mode}encoder_hidden_states", f"{mode}encoder_attention_mask", condition_width
+        ),
     )
 
 
@@ -245,7 +247,7 @@ def metadata_of(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def one_line(value: object) -> str:
-    return plain_name(" ".join(str(value or "").split())[:300])
+    return normalize_name(" ".join(str(value or "").split())[:300])
 
 
 def has_trigger(caption: str, trigger: str) -> bool:
@@ -263,14 +265,14 @@ def caption_of(metadata: dict[str, Any]) -> str:
 
 def check_song(path: Path, condition_width: int | None) -> Song:
     stored = load_pickle(path)
-    live = live_tensors(stored, condition_width)
+    live = unpadded_tensors(stored, condition_width)
     has_hints = any(str(key).startswith("hinted_") for key in stored)
-    hinted = live_tensors(stored, live.condition.shape[1], hinted=True) if has_hints else None
+    hinted = unpadded_tensors(stored, live.condition.shape[1], hinted=True) if has_hints else None
     metadata = metadata_of(stored)
     context_is_target = bool(live.latents.any()) and torch.equal(live.context[:, :LATENT_CHANNELS], live.latents)
     return Song(
         path=path,
-        name=plain_name(path.name),
+        name=normalize_name(path.name),
         title=one_line(metadata.get("filename") or path.name),
         frames=len(live.latents),
         rows=len(live.condition),
@@ -303,7 +305,7 @@ def check_songs(paths: list[Path], condition_width: int | None) -> tuple[list[So
     return songs, problems
 
 
-def doubts_about(songs: list[Song]) -> list[str]:
+def song_warnings(songs: list[Song]) -> list[str]:
     doubts = []
     if leaking := [song.name for song in songs if song.leaks_target]:
         doubts.append(
@@ -340,7 +342,7 @@ def usable_songs(tensor_dir: str, songs: list[Song], problems: list[str], model:
         if not skip:
             raise InputError(f"{report}\nMend them, or add --skip-invalid to train on the rest.")
         warn(f"{report}\nThey are skipped.")
-    for doubt in doubts_about(fitting):
+    for doubt in song_warnings(fitting):
         warn(doubt)
     copies = Counter(song.audio_checksum for song in fitting)
     if twins := [song for song in fitting if copies[song.audio_checksum] > 1]:
@@ -368,7 +370,7 @@ def silence_for(songs: list[Song], source: Source | None) -> Tensor | None:
 
 def reread(song: Song, hinted: bool) -> SongTensors:
     try:
-        tensors = live_tensors(load_pickle(song.path), hinted=hinted)
+        tensors = unpadded_tensors(load_pickle(song.path), hinted=hinted)
     except InputError as error:
         raise RunError(f"{song.path} was good at the start, but now {error}") from error
     if tensors.checksum() != (song.hinted_checksum if hinted else song.checksum):
@@ -432,18 +434,18 @@ def fingerprints(*facts: object) -> set[str]:
     return {hashlib.sha256(str(fact).encode()).hexdigest()[:16] for fact in facts if fact}
 
 
-def exact_marks(songs: list[Song]) -> set[str]:
+def song_fingerprints(songs: list[Song]) -> set[str]:
     """By these a song is known again under any name."""
     return {mark for song in songs for mark in fingerprints(song.audio_checksum, song.song_id)}
 
 
-def audio_marks(songs: list[Song]) -> set[str]:
+def audio_fingerprints(songs: list[Song]) -> set[str]:
     """Songs that have one of these in common share audio. Without a song_group, a.mp3 counts as a copy of a.flac."""
     groups = [song.song_group or re.sub(r"\.\w+$", "", song.title.casefold()) for song in songs]
-    return exact_marks(songs) | fingerprints(*groups)
+    return song_fingerprints(songs) | fingerprints(*groups)
 
 
-def recording_marks(songs: list[Song]) -> set[str]:
+def recording_fingerprints(songs: list[Song]) -> set[str]:
     return fingerprints(*(song.recording_id for song in songs))
 
 
@@ -456,14 +458,14 @@ def audio_groups(songs: list[Song], seed: int) -> list[list[Song]]:
             mark = leaders[mark]
         return mark
 
-    uncut = exact_marks(songs)
+    uncut = song_fingerprints(songs)
     for song in songs:
-        first, *others = sorted(audio_marks([song]) | (recording_marks([song]) & uncut))
+        first, *others = sorted(audio_fingerprints([song]) | (recording_fingerprints([song]) & uncut))
         for mark in others:
             leaders[leader_of(mark)] = leader_of(first)
     groups = defaultdict(list)
     for number in random_stream(seed, Stream.SPLIT).permutation(len(songs)):
-        groups[leader_of(min(audio_marks([songs[number]])))].append(songs[number])
+        groups[leader_of(min(audio_fingerprints([songs[number]])))].append(songs[number])
     return list(groups.values())
 
 
@@ -473,11 +475,13 @@ def choose_held_out(songs: list[Song], share: float, seed: int, before: Learned)
     held_out: list[Song] = []
     new_groups = []
     for group in audio_groups(songs, seed):
-        if (audio_marks(group) | recording_marks(group)) & learned or exact_marks(group) & recordings:
+        if (audio_fingerprints(group) | recording_fingerprints(group)) & learned or song_fingerprints(
+            group
+        ) & recordings:
             continue
-        if exact_marks(group) & once_held_out:
+        if song_fingerprints(group) & once_held_out:
             held_out += group
-        elif not recording_marks(group) & recordings:  # else it may be a learned track that is now cut elsewhere
+        elif not recording_fingerprints(group) & recordings:  # else it may be a learned track that is now cut elsewhere
             new_groups.append(group)
     wanted = max(1, len(held_out) + round(sum(map(len, new_groups)) * share))
     new_groups.sort(key=lambda group: len(group) > 1)  # single songs first, which come nearest to the share
@@ -492,16 +496,16 @@ def choose_held_out(songs: list[Song], share: float, seed: int, before: Learned)
 
 
 def learned_after(training: list[Song], held_out: list[Song], before: Learned) -> Learned:
-    songs = audio_marks(training).union(before["songs"])
+    songs = audio_fingerprints(training).union(before["songs"])
     # Songs from other tools have no song_id, so we cannot recognise one that is prepared again under another name.
-    without_id = exact_marks([song for song in training if not song.song_id]).union(before["without_id"])
-    is_any_gone = bool(without_id - exact_marks(training + held_out))
-    is_any_new = bool(exact_marks([song for song in held_out if song.song_id]) - set(before["held_out"]))
-    is_leaking = bool(exact_marks(held_out) & songs)
+    without_id = song_fingerprints([song for song in training if not song.song_id]).union(before["without_id"])
+    is_any_gone = bool(without_id - song_fingerprints(training + held_out))
+    is_any_new = bool(song_fingerprints([song for song in held_out if song.song_id]) - set(before["held_out"]))
+    is_leaking = bool(song_fingerprints(held_out) & songs)
     return {
         "songs": sorted(songs),
-        "recordings": sorted(recording_marks(training).union(before["recordings"])),
-        "held_out": sorted(exact_marks(held_out).union(before["held_out"]) - songs),
+        "recordings": sorted(recording_fingerprints(training).union(before["recordings"])),
+        "held_out": sorted(song_fingerprints(held_out).union(before["held_out"]) - songs),
         "without_id": sorted(without_id),
         "complete": before["complete"] and not (is_any_gone and is_any_new) and not is_leaking,
     }
@@ -523,9 +527,9 @@ class Example:
     t: float
     seed: int  # of dropout, and of whatever else its pass draws
     place: int = 0  # among the examples of its update, on all processes
-    share: float = 1.0  # of its loss in the loss of its update
+    loss_weight: float = 1.0  # the weight of its loss in the loss of its update
 
-    def scored(self, loss: float) -> "SongLoss":
+    def with_loss(self, loss: float) -> "SongLoss":
         return SongLoss(self.place, self.song.name, self.t, self.stream is Stream.PRESERVE, loss)
 
 
@@ -546,23 +550,23 @@ class Batch(NamedTuple):
     context: Tensor  # [B, T, 128]
     noise: Tensor  # [B, T, 64]
     t: Tensor  # [B]
-    share: Tensor  # [B]
+    loss_weight: Tensor  # [B]
     conditions: Conditions
     is_preserved: bool  # whether its songs are from --preserve-dir
 
 
 def to_batch(example: Example, null_condition: Tensor | None, device: torch.device) -> Batch:
     condition = null_condition if example.condition is None else example.condition
-    values = (example.clean, example.context, example.noise, example.t, example.share, condition)
-    clean, context, noise, t, share, conditions = (torch.as_tensor(value)[None].to(device) for value in values)
-    return Batch(clean, context, noise, t, share, conditions, example.stream is Stream.PRESERVE)
+    values = (example.clean, example.context, example.noise, example.t, example.loss_weight, condition)
+    clean, context, noise, t, loss_weight, conditions = (torch.as_tensor(value)[None].to(device) for value in values)
+    return Batch(clean, context, noise, t, loss_weight, conditions, example.stream is Stream.PRESERVE)
 
 
 def repeats_of(song: Song, config: TrainConfig) -> int:
     if not (config.song_repeats and song.repeat):
         return config.dataset_repeats
     wrong = f"the repeat stored in {song.path} cannot be {song.repeat!r}"
-    return config.dataset_repeats * int(checked_number(song.repeat, int, wrong, least=1, most=MAX_REPEATS))
+    return config.dataset_repeats * int(parse_number(song.repeat, int, wrong, least=1, most=MAX_REPEATS))
 
 
 class Dataset:
@@ -593,7 +597,7 @@ class Dataset:
             for number, song in enumerate(songs)
             for repeat in range(self.repeats.get(song, 0))
         ]
-        self.songs_per_update = config.batch_size * config.gradient_accumulation * launch().world_size
+        self.songs_per_update = config.batch_size * config.gradient_accumulation * process_info().world_size
         self.updates_per_epoch = math.ceil(len(self.epoch_items) / self.songs_per_update)
         # With no song held out, two learned ones show whether the adapter learns or is damaged.
         self.validated = self.held_out or [group[0] for group in audio_groups(songs, config.seed)[:2]]
@@ -647,14 +651,14 @@ class Dataset:
         hint_ratio = self.config.hint_ratio
         examples = []
         preserved = []
-        for slot, item in own_share(items):
+        for slot, item in shard_for_rank(items):
             song = self.songs[item % len(self.songs)]
             for draw, example in enumerate(self.examples(song, draws, Stream.TRAIN, epoch, item, hint_ratio)):
-                examples.append(replace(example, place=slot * draws + draw, share=1 / (len(items) * draws)))
+                examples.append(replace(example, place=slot * draws + draw, loss_weight=1 / (len(items) * draws)))
             if self.preserved:
                 partner = self.preserved_partner(epoch * len(self.epoch_items) + position + slot)
                 (example,) = self.examples(partner, 1, Stream.PRESERVE, epoch, item, hint_ratio)
-                preserved.append(replace(example, place=slot, share=self.config.preserve_weight / len(items)))
+                preserved.append(replace(example, place=slot, loss_weight=self.config.preserve_weight / len(items)))
         return examples + preserved
 
     def preserved_partner(self, items_before: int) -> Song:
@@ -665,7 +669,7 @@ class Dataset:
     def validation_examples(self, hinted: bool) -> Iterator[list[Example]]:
         """Song by song, with the same noise and timesteps at every validation, and with hints or without."""
         timesteps = validation_timesteps(self.config, self.model)
-        for slot, song in own_share([song for song in self.validated if song.has_hints or not hinted]):
+        for slot, song in shard_for_rank([song for song in self.validated if song.has_hints or not hinted]):
             examples = self.examples(song, len(timesteps), Stream.VALIDATE, 0, self.songs.index(song), float(hinted))
             yield [replace(one, t=timesteps[draw], place=slot * 8 + draw) for draw, one in enumerate(examples)]
 
@@ -678,7 +682,7 @@ def check_hints(songs: list[Song], config: TrainConfig) -> None:
         words = ["acestep-lora", "prepare", config.tensor_dir, "--tensor-dir", config.tensor_dir, "--hints"]
         words += ["--model", config.model or "turbo"]
         words += ["--checkpoint-dir", config.checkpoint_dir] if config.checkpoint_dir else []
-        remedy = f"To make them, run:\n{shell_lines(words)}"
+        remedy = f"To make them, run:\n{format_command(words)}"
         if len(lacking) == len(songs):
             raise InputError(f"--hint-ratio is {config.hint_ratio:g}, but no song has hints. {remedy}")
         warn(f"{listing(lacking, 50)} lack hints, and are always used without. {remedy}")
@@ -721,10 +725,10 @@ def split_songs(
 
 def with_length(config: TrainConfig, data: Dataset) -> TrainConfig:
     epochs = math.ceil(total_steps_of(config, data) / data.updates_per_epoch)
-    config = filled_in(config, val_every=validation_interval(config, data))
-    config = filled_in(config, epochs=epochs, save_every=max(10, math.ceil(epochs / 10)))
-    config = filled_in(config, val_split=0.1 if data.held_out else 0.0)
-    return filled_in(config, sample_every=config.save_every if config.sample_prompts else None)
+    config = with_defaults(config, val_every=validation_interval(config, data))
+    config = with_defaults(config, epochs=epochs, save_every=max(10, math.ceil(epochs / 10)))
+    config = with_defaults(config, val_split=0.1 if data.held_out else 0.0)
+    return with_defaults(config, sample_every=config.save_every if config.sample_prompts else None)
 
 
 def identity_of(config: TrainConfig, data: Dataset, targets: list[str], before: Learned) -> dict[str, Any]:

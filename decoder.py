@@ -23,7 +23,7 @@ from .runtime import (
     listing,
     progress_bar,
     read_json,
-    return_freed_pages,
+    release_freed_memory,
     say,
     suggestion,
     user_path,
@@ -66,13 +66,13 @@ class ModelConfig:
     def family(self) -> str:
         return "XL" if self.encoder_hidden_size else "2B"
 
-    def reach(self, layer: int) -> int | None:
+    def attention_window(self, layer: int) -> int | None:
         """How many tokens to each side a layer's self-attention sees. None is all of them."""
         slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else layer % 2 == 0
         return self.sliding_window if slides else None
 
 
-class Rotation(NamedTuple):
+class RotaryEmbedding(NamedTuple):
     """The rotary positions of one length. They are made once a pass and shared by the layers."""
 
     cos: Tensor  # [T, 1, head_dim]
@@ -82,16 +82,16 @@ class Rotation(NamedTuple):
 Conditions = Tensor | Sequence[Tensor]  # one [rows, width] for each song of a batch
 
 
-def rotation_for(x: Tensor, config: ModelConfig) -> Rotation:
+def rotary_embedding(x: Tensor, config: ModelConfig) -> RotaryEmbedding:
     """x: [B, T, width]."""
     rates = config.rope_theta ** (-torch.arange(0, config.head_dim, 2, device=x.device) / config.head_dim)
     angles = torch.arange(x.shape[1], device=x.device)[:, None, None] * rates
     cos = angles.cos().to(x.dtype)
     sin = angles.sin().to(x.dtype)
-    return Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+    return RotaryEmbedding(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
 
-def rotated(x: Tensor, rotation: Rotation) -> Tensor:
+def apply_rotary(x: Tensor, rotation: RotaryEmbedding) -> Tensor:
     """x: [B, T, heads, d]. Channel i turns together with channel i + d/2."""
     partners = x.roll(x.shape[-1] // 2, -1)
     return torch.addcmul(x * rotation.cos, partners, rotation.sin)
@@ -133,15 +133,15 @@ class Mlp(nn.Module):
 class Attend(nn.Module):
     """Softmax attention. It has no weights, and is a module so that another kernel can take its place."""
 
-    def __init__(self, reach: int | None) -> None:
+    def __init__(self, attention_window: int | None) -> None:
         super().__init__()
-        self.reach = reach
+        self.attention_window = attention_window
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         """q and the result: [B, T, heads, d]; k, v: [B, S, shared heads, d]. Only cross-attention gives a mask."""
-        if self.reach is not None:
+        if self.attention_window is not None:
             places = torch.arange(q.shape[1], device=q.device)
-            mask = (places[:, None] - places).abs() <= self.reach
+            mask = (places[:, None] - places).abs() <= self.attention_window
         group = q.shape[2] // k.shape[2]
         k = k.repeat_interleave(group, 2)
         v = v.repeat_interleave(group, 2)
@@ -151,7 +151,7 @@ class Attend(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, config: ModelConfig, reach: int | None = None) -> None:
+    def __init__(self, config: ModelConfig, attention_window: int | None = None) -> None:
         super().__init__()
         self.head_dim = config.head_dim
         query_width = config.num_attention_heads * config.head_dim
@@ -162,7 +162,7 @@ class Attention(nn.Module):
         self.o_proj = nn.Linear(query_width, config.hidden_size, bias=False)
         self.q_norm = Norm(config.head_dim, config.rms_norm_eps)
         self.k_norm = Norm(config.head_dim, config.rms_norm_eps)
-        self.attend = Attend(reach)
+        self.attend = Attend(attention_window)
 
     def heads(self, x: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         q = self.q_proj(x).unflatten(-1, (-1, self.head_dim))
@@ -172,9 +172,9 @@ class Attention(nn.Module):
 
 
 class SelfAttention(Attention):
-    def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
+    def forward(self, x: Tensor, rotation: RotaryEmbedding) -> Tensor:
         q, k, v = self.heads(x, x)
-        out = self.attend(rotated(q, rotation), rotated(k, rotation), v)
+        out = self.attend(apply_rotary(q, rotation), apply_rotary(k, rotation), v)
         return self.o_proj(out.flatten(2))
 
 
@@ -192,17 +192,17 @@ class CrossAttention(Attention):
 
 
 class Layer(nn.Module):
-    def __init__(self, config: ModelConfig, reach: int | None) -> None:
+    def __init__(self, config: ModelConfig, attention_window: int | None) -> None:
         super().__init__()
         self.self_attn_norm = Norm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = SelfAttention(config, reach)
+        self.self_attn = SelfAttention(config, attention_window)
         self.cross_attn_norm = Norm(config.hidden_size, config.rms_norm_eps)
         self.cross_attn = CrossAttention(config)
         self.mlp_norm = Norm(config.hidden_size, config.rms_norm_eps)
         self.mlp = Mlp(config)
         self.scale_shift_table = nn.Parameter(torch.zeros(1, 6, config.hidden_size))
 
-    def forward(self, x: Tensor, time: Tensor, rotation: Rotation, condition: Tensor, rows: list[int]) -> Tensor:
+    def forward(self, x: Tensor, time: Tensor, rotation: RotaryEmbedding, condition: Tensor, rows: list[int]) -> Tensor:
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = (self.scale_shift_table + time).split(1, 1)
         x = self.add_gated(x, gate, self.self_attn(self.self_attn_norm(x, shift, scale), rotation))
         x = x + self.cross_attn(self.cross_attn_norm(x), condition, rows)
@@ -244,7 +244,9 @@ class Decoder(nn.Module):
         self.time_embed = TimeEmbedder(width)
         self.time_embed_r = TimeEmbedder(width)
         self.condition_embedder = nn.Linear(config.condition_width, width)
-        self.layers = nn.ModuleList(Layer(config, config.reach(number)) for number in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(
+            Layer(config, config.attention_window(number)) for number in range(config.num_hidden_layers)
+        )
         self.norm_out = Norm(width, config.rms_norm_eps)
         self.scale_shift_table = nn.Parameter(torch.zeros(1, 2, width))
         self.proj_out = nn.Sequential(nn.Identity(), nn.ConvTranspose1d(width, LATENT_CHANNELS, patch, patch))
@@ -291,7 +293,7 @@ class Decoder(nn.Module):
         length = frames.shape[1]
         whole_patches = F.pad(frames.mT, (0, -length % self.config.patch_size))
         x = self.proj_in(whole_patches).mT.contiguous()
-        rotation = rotation_for(x, self.config)
+        rotation = rotary_embedding(x, self.config)
         if x.dtype == torch.float16:
             x = x.float()  # the published model's residual stream is reported to overflow fp16 at high noise
         for layer in self.layers:
@@ -498,9 +500,9 @@ def stored_weights(module: nn.Module, source: Source, prefix: str) -> Iterator[t
     shapes = {prefix + name: tuple(weight.shape) for name, weight in module.named_parameters()}
     for count, (key, stored) in enumerate(source.tensors(shapes)):
         if count % 20 == 0:
-            return_freed_pages()
+            release_freed_memory()
         yield key.removeprefix(prefix), stored
-    return_freed_pages()
+    release_freed_memory()
 
 
 def set_frozen(module: nn.Module, name: str, weight: Tensor) -> None:

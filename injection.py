@@ -275,20 +275,20 @@ class Adapter:
             weight.data = weight.data.to(config.device)
             weight.grad = view.view_as(weight)
         self.ema_decay = config.ema_decay
-        self.average = {name: weight.detach().clone() for name, weight in self.weights.items() if config.ema_decay}
+        self.ema = {name: weight.detach().clone() for name, weight in self.weights.items() if config.ema_decay}
 
-    def update_average(self, step: int) -> None:
+    def update_ema(self, step: int) -> None:
         # The warm-up keeps the untrained start from lingering in a short run.
         decay = min(self.ema_decay, (1 + step) / (10 + step))
-        for name, average in self.average.items():
+        for name, average in self.ema.items():
             average.lerp_(self.weights[name].detach(), 1 - decay)
 
     @contextlib.contextmanager
-    def averaged(self) -> Iterator[None]:
+    def using_ema(self) -> Iterator[None]:
         """Inside, the layers use the averaged weights, if the run keeps an average."""
-        trained = {name: self.weights[name].data for name in self.average}
+        trained = {name: self.weights[name].data for name in self.ema}
         try:
-            for name, average in self.average.items():
+            for name, average in self.ema.items():
                 self.weights[name].data = average
             yield
         finally:
@@ -327,7 +327,7 @@ class Adapter:
             if part not in modules[name] or modules[name][part].numel() != weight.numel():
                 raise InputError(f"{key} of --init-from's adapter does not fit its own config; run `convert` on it")
             weight.detach().copy_(modules[name][part].reshape(weight.shape) / self.file_scale(part))
-        for key, average in self.average.items():
+        for key, average in self.ema.items():
             average.copy_(self.weights[key].detach())
 
 

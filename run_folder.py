@@ -30,19 +30,19 @@ from .checkpoint import (
     DamagedCheckpoint,
     SafetensorsFile,
     State,
-    about_of,
     atomic_write,
     changed_songs,
+    encode_with_digests,
     flush_to_disk,
     read_checkpoint,
+    read_metadata,
     remove,
-    sealed,
     write_adapter,
     write_json,
     write_tensors,
     write_text,
 )
-from .runtime import InputError, RunError, listing, patiently, read_json, say, size_text, warn
+from .runtime import InputError, RunError, format_size, listing, read_json, retry_if_locked, say, warn
 from .settings import CONFIG_FILE, INFO_FILE, OPTIMIZER_BYTES, OPTIONS, TrainConfig, settings_of
 
 LOCK_FILE = ".lock"
@@ -69,7 +69,7 @@ class RunFolder:
 
     def own_files(self) -> list[Path]:
         files = [file for pattern in RUN_FILES for file in self.path.glob(pattern)]
-        return files + [file for checkpoint in checkpoints_in(self.path) for file in whole_of(checkpoint)]
+        return files + [file for checkpoint in checkpoints_in(self.path) for file in checkpoint_files(checkpoint)]
 
     def own_path_of(self, checkpoint: Checkpoint | None) -> Path | None:
         """Its path in this folder, however it was named. None if it is another run's."""
@@ -80,12 +80,14 @@ class RunFolder:
         """The checkpoint to resume, if any. Refuses to start where that would replace a run unasked."""
         wanted = self.config.resume_from
         if wanted == "latest" and checkpoints_in(self.path):
-            return newest_whole(self.path)
+            return latest_valid_checkpoint(self.path)
         resumed = None
         if wanted and wanted != "latest":
             if not Path(wanted).is_dir():
                 raise InputError(f"--resume-from {wanted} is not a folder; name a checkpoint, or `latest`")
-            resumed = newest_whole(Path(wanted)) if checkpoints_in(Path(wanted)) else read_checkpoint(Path(wanted))
+            resumed = (
+                latest_valid_checkpoint(Path(wanted)) if checkpoints_in(Path(wanted)) else read_checkpoint(Path(wanted))
+            )
             if self.own_path_of(resumed):
                 return resumed
         if wanted == "latest" and not saved_step(self.path / "final"):
@@ -96,7 +98,7 @@ class RunFolder:
                 f"{self.path} already holds a run; {resume}add --overwrite, or choose another --output-dir"
             )
         first = self.config.init_from
-        if first and not resumed and run_around(find_adapter(Path(first))) == self.path.resolve():
+        if first and not resumed and run_dir_for_adapter(find_adapter(Path(first))) == self.path.resolve():
             raise InputError(f"a new run here would replace {first}, which --init-from names; choose another folder")
         return resumed
 
@@ -109,16 +111,16 @@ class RunFolder:
         resumes_here = self.last_checkpoint is not None
         self.check_space(resumed.step if resumed else 0, info)
         rewritten = [self.path / name for name in (METRICS_FILE, CONFIG_FILE, INFO_FILE)]
-        check_not_held(rewritten if resumes_here else self.own_files())
+        check_not_locked(rewritten if resumes_here else self.own_files())
         for leftover in [*self.path.glob(f"*{UNFINISHED}"), *self.path.glob(f"*/*{UNFINISHED}")]:
             with contextlib.suppress(PermissionError):
                 remove(leftover)
 
-        origin = run_of(resumed.path) if resumed and not resumes_here else self.path
+        origin = run_dir_for_checkpoint(resumed.path) if resumed and not resumes_here else self.path
         history = history_up_to(origin, resumed) if resumed else []
-        best_counts = resumed is not None and best_still_counts(origin, resumed, record)
+        best_counts = resumed is not None and is_best_comparable(origin, resumed, record)
         if resumed and resumes_here:
-            self.set_aside(later_than(self.path, resumed.step) + ([] if best_counts else [self.path / "best"]))
+            self.set_aside(saves_after(self.path, resumed.step) + ([] if best_counts else [self.path / "best"]))
         else:
             self.set_aside([] if self.config.overwrite else [self.path / "best"])
             remove_files(self.path, self.own_files())
@@ -147,17 +149,17 @@ class RunFolder:
         free = shutil.disk_usage(self.path).free
         if needed > free:
             raise InputError(
-                f"{self.path} has room for {size_text(free)}, but up to {to_come} checkpoints need "
-                f"{size_text(needed)}; free some disk space, lower --keep-last or --keep-states, or raise --save-every"
+                f"{self.path} has room for {format_size(free)}, but up to {to_come} checkpoints need "
+                f"{format_size(needed)}; free some disk space, lower --keep-last or --keep-states, or raise --save-every"
             )
-        say(f"Disk: up to {size_text(needed)} for {to_come} checkpoints")
+        say(f"Disk: up to {format_size(needed)} for {to_come} checkpoints")
 
     def set_aside(self, paths: list[Path]) -> None:
         """Keeps in superseded/ what the run would wrongly replace, with the history that it belongs to."""
         paths = [path for path in paths if path.exists()]
         if not paths:
             return
-        check_not_held(paths)
+        check_not_locked(paths)
         aside = self.path / "superseded" / "1"
         while aside.exists():
             aside = aside.with_name(str(int(aside.name) + 1))
@@ -197,8 +199,8 @@ class RunFolder:
         """adapters: each with its folder inside the checkpoint. Returns whether this made a new lasting checkpoint."""
         self.check_place()
         try:
-            patiently(self.append_to_log)
-            patiently(flush_to_disk, self.path / METRICS_FILE)
+            retry_if_locked(self.append_to_log)
+            retry_if_locked(flush_to_disk, self.path / METRICS_FILE)
         except OSError as error:
             warn(f"{METRICS_FILE} is behind ({error}); the next save tries again")
         path = self.path / "checkpoints" / f"step_{state.progress.step:06d}"
@@ -212,12 +214,12 @@ class RunFolder:
                 for subfolder, adapter in adapters:
                     write_adapter(temporary / subfolder, adapter)
                 write_tensors(temporary / STATE_FILE, tensors, {"format": "pt"})
-                (temporary / RECORD_FILE).write_bytes(sealed(record, temporary))
+                (temporary / RECORD_FILE).write_bytes(encode_with_digests(record, temporary))
                 if not is_lasting:
                     (temporary / TEMPORARY_MARK).touch()
         elif read_json(path / RECORD_FILE)["progress"] != record["progress"]:  # its validation has come since
             with atomic_write(path / RECORD_FILE) as temporary:
-                temporary.write_bytes(sealed(record, path))
+                temporary.write_bytes(encode_with_digests(record, path))
         if is_lasting:
             remove(path / TEMPORARY_MARK)
         self.last_checkpoint = path
@@ -226,7 +228,7 @@ class RunFolder:
     def prune(self) -> None:
         lasting = 0
         for path in reversed(checkpoints_in(self.path)):
-            if not whole_of(path):  # it was pruned while another program held its folder
+            if not checkpoint_files(path):  # it was pruned while another program held its folder
                 with contextlib.suppress(OSError):
                     path.rmdir()
                 continue
@@ -234,9 +236,9 @@ class RunFolder:
             try:
                 is_replaced = is_temporary(path) and path != self.last_checkpoint
                 if is_replaced or lasting > (self.config.keep_last or lasting):
-                    remove_files(self.path, whole_of(path))
+                    remove_files(self.path, checkpoint_files(path))
                 elif lasting > self.config.keep_states:
-                    remove_files(self.path, files_of(path, [RECORD_FILE, STATE_FILE]))
+                    remove_files(self.path, existing_files(path, [RECORD_FILE, STATE_FILE]))
             except OSError as error:
                 warn(f"could not prune {path} ({error}); the next save tries again")
 
@@ -251,7 +253,7 @@ def find_adapter(path: Path) -> Path:
     if path.is_file():
         return path
     if (path / INFO_FILE).is_file():
-        run, path = path, advised_save(path, read_history(path))
+        run, path = path, recommended_save(path, read_history(path))
         if read_json(run / INFO_FILE).get("outcome") == "failed":
             remedy = f"resume it, or name a save's own folder, such as {path}"
             raise InputError(f"the run in {run} failed, so no save is advised; {remedy}")
@@ -265,7 +267,7 @@ def find_adapter(path: Path) -> Path:
     raise InputError(f"{path} is not an adapter; name a .safetensors file, or the folder that holds one")
 
 
-def advised_save(run: Path, history: list[dict[str, Any]]) -> Path:
+def recommended_save(run: Path, history: list[dict[str, Any]]) -> Path:
     """best/, or final/ where that is the best or nothing was measured. Raises if no save can be advised."""
     steps = {name: step for name in ("final", "best") if (step := saved_step(run / name))}
     if not steps:
@@ -299,12 +301,12 @@ def is_harmful(validation: dict[str, Any]) -> bool:
 def saved_step(folder: Path) -> int:
     """The step of the adapter in best/ or final/, or 0 if there is none."""
     try:
-        return about_of(SafetensorsFile(find_adapter(folder))).get("step", 0)
+        return read_metadata(SafetensorsFile(find_adapter(folder))).get("step", 0)
     except ValueError:
         return 0
 
 
-def run_around(adapter_file: Path) -> Path | None:
+def run_dir_for_adapter(adapter_file: Path) -> Path | None:
     """The run that saved this adapter, if it still lies where the run put it."""
     file = adapter_file.resolve()
     for folder in (parent for parent in file.parents[1:4] if (parent / INFO_FILE).is_file()):
@@ -315,13 +317,13 @@ def run_around(adapter_file: Path) -> Path | None:
     return None
 
 
-def run_of(checkpoint: Path) -> Path:
+def run_dir_for_checkpoint(checkpoint: Path) -> Path:
     """The checkpoint may be named through `..` or a link, and checkpoints/ may itself be a link."""
     as_named = Path(os.path.abspath(checkpoint)).parent.parent
     return as_named if (as_named / INFO_FILE).exists() else checkpoint.resolve().parent.parent
 
 
-def learned_by(adapter: AdapterWeights, run: Path | None) -> dict[str, Any] | None:
+def learned_record(adapter: AdapterWeights, run: Path | None) -> dict[str, Any] | None:
     """The record of its songs, which is in its run's folder. The adapters of earlier releases hold it themselves."""
     return adapter.about.get("learned") or (read_json(run / INFO_FILE).get("learned") if run else None)
 
@@ -334,7 +336,7 @@ def read_history(run: Path) -> list[dict[str, Any]]:
     if not (run / METRICS_FILE).exists():
         return []
     history = []
-    for line in patiently((run / METRICS_FILE).read_bytes).splitlines():
+    for line in retry_if_locked((run / METRICS_FILE).read_bytes).splitlines():
         with contextlib.suppress(ValueError):
             entry = json.loads(line)
             if isinstance(entry, dict) and isinstance(entry.get("step"), int):
@@ -349,14 +351,14 @@ def history_up_to(run: Path, resumed: Checkpoint) -> list[dict[str, Any]]:
     ]
 
 
-def later_than(run: Path, step: int) -> list[Path]:
+def saves_after(run: Path, step: int) -> list[Path]:
     """The saves and previews that a run made after this step."""
     final = [run / "final"] if saved_step(run / "final") > step else []
     numbered = [*run.glob("samples/step_[0-9]*_*.wav"), *checkpoints_in(run)]
     return final + [path for path in numbered if step_of(path) > step]
 
 
-def best_still_counts(run: Path, resumed: Checkpoint, record: dict[str, Any]) -> bool:
+def is_best_comparable(run: Path, resumed: Checkpoint, record: dict[str, Any]) -> bool:
     """It does while best/ holds the checkpoint's best, and validation has the same songs and draws."""
     best_step = saved_step(run / "best")
     songs = changed_songs(resumed.record["identity"], record["identity"])
@@ -420,7 +422,7 @@ def is_temporary(checkpoint: Path) -> bool:
     return (checkpoint / TEMPORARY_MARK).exists()
 
 
-def newest_whole(run: Path) -> Checkpoint:
+def latest_valid_checkpoint(run: Path) -> Checkpoint:
     for path in reversed(checkpoints_in(run)):
         try:
             return read_checkpoint(path)
@@ -429,14 +431,14 @@ def newest_whole(run: Path) -> Checkpoint:
     raise InputError(f"no checkpoint in {run} can be resumed; start a new run from one of them with --init-from")
 
 
-def files_of(checkpoint: Path, names: list[str]) -> list[Path]:
+def existing_files(checkpoint: Path, names: list[str]) -> list[Path]:
     """Those that exist. A linked checkpoint's files are another run's."""
     return [] if checkpoint.is_symlink() else [checkpoint / name for name in names if (checkpoint / name).exists()]
 
 
-def whole_of(checkpoint: Path) -> list[Path]:
+def checkpoint_files(checkpoint: Path) -> list[Path]:
     """The record is first and the mark last, so that what a kill leaves is neither resumed nor kept for good."""
-    return [checkpoint] if checkpoint.is_symlink() else files_of(checkpoint, [*CHECKPOINT_FILES, TEMPORARY_MARK])
+    return [checkpoint] if checkpoint.is_symlink() else existing_files(checkpoint, [*CHECKPOINT_FILES, TEMPORARY_MARK])
 
 
 def remove_files(folder: Path, files: list[Path]) -> None:
@@ -444,16 +446,16 @@ def remove_files(folder: Path, files: list[Path]) -> None:
     for file in files:
         # Google Drive counts deleted files against the quota, so the largest is emptied, unless it has another name.
         if file.name == STATE_FILE and file.is_file() and not file.is_symlink() and file.stat().st_nlink == 1:
-            patiently(file.write_bytes, b"")
+            retry_if_locked(file.write_bytes, b"")
         remove(file)
         for parent in file.relative_to(folder).parents[:-1]:
             with contextlib.suppress(OSError):
                 (folder / parent).rmdir()
 
 
-def check_not_held(paths: list[Path]) -> None:
+def check_not_locked(paths: list[Path]) -> None:
     """So that a file which another program keeps open stops a change before it begins, and never halfway."""
     for path in paths if os.name == "nt" else []:
         for file in filter(Path.is_file, [path, *path.rglob("*")]):
-            patiently(file.open, "r+b").close()
-            patiently(os.replace, file, file)
+            retry_if_locked(file.open, "r+b").close()
+            retry_if_locked(os.replace, file, file)

@@ -76,17 +76,17 @@ def write_line(text: str, stream: TextIO) -> None:
 
 
 def say(text: str) -> None:
-    if launch().rank == 0:
+    if process_info().rank == 0:
         write_line(text, sys.stdout)
 
 
 def warn(text: str) -> None:
-    if launch().rank == 0:
+    if process_info().rank == 0:
         write_line(f"warning: {text}", sys.stderr)
 
 
 def progress_bar(items: Iterable | None, description: str, **options: object) -> tqdm:
-    shown = launch().rank == 0 and sys.stderr.isatty()
+    shown = process_info().rank == 0 and sys.stderr.isatty()
     return tqdm(items, desc=description, disable=not shown, leave=False, dynamic_ncols=True, **options)  # type: ignore
 
 
@@ -99,11 +99,11 @@ def listing(names: Iterable[str], limit: int = 6) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
 
-def size_text(size_bytes: float) -> str:
+def format_size(size_bytes: float) -> str:
     return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.1f} MiB"
 
 
-def shell_lines(words: list[str]) -> str:
+def format_command(words: list[str]) -> str:
     """The command as it must be typed. On Windows, one that needs quotes is given for PowerShell."""
     if sys.platform != "win32":
         return shlex.join(words)
@@ -122,7 +122,7 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path)).absolute()
 
 
-def patiently(action: Callable[..., Result], *arguments: Any) -> Result:
+def retry_if_locked(action: Callable[..., Result], *arguments: Any) -> Result:
     """On Windows a virus scanner, a sync client or a viewer may hold any file for a moment, so it is waited for."""
     for pause_seconds in (0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 2):
         with contextlib.suppress(PermissionError):
@@ -148,7 +148,7 @@ def text_bytes(path: Path) -> bytes:
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise InputError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text; shorten or remove it")
-        return patiently(path.read_bytes)
+        return retry_if_locked(path.read_bytes)
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}); check the path and its permissions") from error
 
@@ -188,7 +188,7 @@ def choose_device(name: str) -> torch.device:
     kind = match["kind"]
     if kind in ("cpu", "mps"):
         return torch.device(kind)
-    index = int(match["index"] or launch().local_rank)
+    index = int(match["index"] or process_info().local_rank)
     count = torch.get_device_module(kind).device_count()
     if index >= count:
         raise InputError(f"there is no {kind}:{index}; this machine has {count}, numbered from 0")
@@ -288,7 +288,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError | OSError) and re.search(phrases, str(error), re.IGNORECASE) is not None
 
 
-def return_freed_pages() -> None:
+def release_freed_memory() -> None:
     """Holes in glibc's heap stay resident otherwise: a gigabyte after loading, and another after a long song."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
@@ -310,7 +310,7 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 # The processes that torchrun starts
 
 
-class Launch(NamedTuple):
+class ProcessInfo(NamedTuple):
     """This process among those that torchrun started. Only the first one speaks and writes."""
 
     rank: int = 0
@@ -322,16 +322,16 @@ class Launch(NamedTuple):
 TRAINS_ALONE = ContextVar("trains_alone", default=False)
 
 
-def launch() -> Launch:
+def process_info() -> ProcessInfo:
     world_size = int(os.environ.get("WORLD_SIZE", 1))
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     if world_size == 1 or "RANK" not in os.environ or TRAINS_ALONE.get():
-        return Launch(local_rank=local_rank)
-    return Launch(int(os.environ["RANK"]), world_size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        return ProcessInfo(local_rank=local_rank)
+    return ProcessInfo(int(os.environ["RANK"]), world_size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def join_processes(device: torch.device) -> None:
-    if launch().world_size == 1 or dist.is_initialized():
+    if process_info().world_size == 1 or dist.is_initialized():
         return
     backend = "xccl" if device.type == "xpu" else "gloo"
     if device.type == "cuda" and dist.is_nccl_available():
@@ -341,21 +341,21 @@ def join_processes(device: torch.device) -> None:
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
-def gathered(items: list[Result]) -> list[Result]:
+def all_gather(items: list[Result]) -> list[Result]:
     """The items of all processes."""
-    if launch().world_size == 1:
+    if process_info().world_size == 1:
         return items
-    lists: list[Any] = [None] * launch().world_size
+    lists: list[Any] = [None] * process_info().world_size
     dist.all_gather_object(lists, items)
     return [item for one_list in lists for item in one_list]
 
 
 def on_rank_zero(action: Callable[[], Result]) -> Result:
     """Runs on the first process and gives all its result or its InputError, so they need no shared disk."""
-    if launch().world_size == 1:
+    if process_info().world_size == 1:
         return action()
     outcome: list[Any] = [None]
-    if launch().rank == 0:
+    if process_info().rank == 0:
         try:
             outcome[0] = action()
         except InputError as error:
@@ -366,16 +366,16 @@ def on_rank_zero(action: Callable[[], Result]) -> Result:
     return outcome[0]
 
 
-def own_share(items: list[Any]) -> list[tuple[int, Any]]:
+def shard_for_rank(items: list[Any]) -> list[tuple[int, Any]]:
     """Those that fall to this process under torchrun, each with its place among all."""
-    return list(enumerate(items))[launch().rank :: launch().world_size]
+    return list(enumerate(items))[process_info().rank :: process_info().world_size]
 
 
 # Signals
 
 
 @contextlib.contextmanager
-def whole_update() -> Iterator[None]:
+def defer_interrupt() -> Iterator[None]:
     """Holds Python's Ctrl-C back until the block ends, so that an interrupt saves a whole step with its history."""
     presses = []
     with contextlib.ExitStack() as undo:
@@ -403,7 +403,7 @@ class Signals:
     def handle(self, number: int, frame: object) -> None:
         if self.stop.is_set():
             # One request can arrive twice: from a closing terminal, or from a scheduler and then from torchrun.
-            is_echo = launch().world_size > 1 and time.monotonic() < self.asked_at + 2
+            is_echo = process_info().world_size > 1 and time.monotonic() < self.asked_at + 2
             if not is_echo and signal.Signals(number).name != "SIGHUP":
                 os._exit(128 + number)
             return
@@ -411,7 +411,7 @@ class Signals:
         self.asked_at = time.monotonic()
         self.stop.set()
         # Under torchrun only the first process hears events, and no process may leave the others waiting.
-        if launch().world_size == 1 and not self.is_training:
+        if process_info().world_size == 1 and not self.is_training:
             raise SystemExit(self.status)
         with contextlib.suppress(OSError):  # the signal may have interrupted a print(), which cannot be entered twice
             os.write(2, b"\nFinishing this step and saving. A second signal exits at once.\n")

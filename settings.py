@@ -118,7 +118,7 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         for name in OPTIONS:
-            setattr(self, name, checked(name, getattr(self, name)))
+            setattr(self, name, parse_setting(name, getattr(self, name)))
         if self.lokr_factor == 0:
             raise InputError("--lokr-factor cannot be 0; the nearest valid values are -1 (automatic) and 1")
         if self.early_stop_patience and self.val_split == 0:
@@ -160,26 +160,26 @@ def shape_of(config: TrainConfig) -> Settings:
     return settings_of(config, ["adapter_type", *ADAPTER_SHAPE[config.adapter_type]])
 
 
-def filled_in(config: TrainConfig, **defaults: Any) -> TrainConfig:
+def with_defaults(config: TrainConfig, **defaults: Any) -> TrainConfig:
     """A copy in which the settings that were left open have these values."""
     return dataclasses.replace(config, **{name: one for name, one in defaults.items() if getattr(config, name) is None})
 
 
-def usual_shift(model_name: str | None) -> float:
+def default_shift(model_name: str | None) -> float:
     """The shift of the times at which a turbo model was distilled."""
     return 1.0 if re.search(r"shift1(?!\d)", model_name or "") else 3.0
 
 
 def with_recipe(config: TrainConfig, is_turbo: bool, model_name: str, has_hints: bool) -> TrainConfig:
     """The defaults that depend on other settings or on the model. data.py has those that depend on the songs."""
-    return filled_in(
+    return with_defaults(
         config,
         lr=1.0 if config.optimizer_type == "prodigy" else DEFAULT_LR[config.adapter_type],
         target_mlp=not (config.target_modules or config.attention_type),
         target_modules=ATTENTION_TARGETS,
         attention_type="both",
         timestep_mode="discrete" if is_turbo else "continuous",
-        shift=usual_shift(model_name),
+        shift=default_shift(model_name),
         cfg_ratio=0.0 if is_turbo else 0.15,
         hint_ratio=0.5 if has_hints else 0.0,
     )
@@ -201,7 +201,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def kind_of(name: str) -> tuple[Any, bool]:
+def option_type(name: str) -> tuple[Any, bool]:
     """An option's type, and whether it may be None."""
     hint = OPTIONS[name].type
     if type(None) in typing.get_args(hint):
@@ -209,26 +209,26 @@ def kind_of(name: str) -> tuple[Any, bool]:
     return hint, False
 
 
-def checked(name: str, value: Any) -> Any:
+def parse_setting(name: str, value: Any) -> Any:
     """The value in its option's type. Text is converted, because flags and some config files hold only text."""
-    kind, optional = kind_of(name)
+    kind, optional = option_type(name)
     if value is None and optional:
         return None
     wrong = f"{flag(name)} cannot be {value!r}"
     if name == "layers":
-        return checked_layers(value, wrong)
+        return parse_layers(value, wrong)
     if typing.get_origin(kind) is Literal:
-        return checked_choice(value, typing.get_args(kind), wrong)
+        return parse_choice(value, typing.get_args(kind), wrong)
     if typing.get_origin(kind) is tuple:
-        return checked_names(value, wrong)
+        return parse_names(value, wrong)
     if kind is bool:
-        return checked_choice(value, ("true", "false"), wrong) == "true"
+        return parse_choice(value, ("true", "false"), wrong) == "true"
     if kind is str:
-        return checked_text(value, wrong)
-    return checked_number(value, kind, wrong, **OPTIONS[name].metadata)
+        return parse_text(value, wrong)
+    return parse_number(value, kind, wrong, **OPTIONS[name].metadata)
 
 
-def checked_layers(value: Any, wrong: str) -> str:
+def parse_layers(value: Any, wrong: str) -> str:
     text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
     span = r"\d{1,4}(-\d{1,4})?"
     if not re.fullmatch(f"{span}(,{span})*", text.replace(" ", "")):
@@ -236,14 +236,14 @@ def checked_layers(value: Any, wrong: str) -> str:
     return text
 
 
-def checked_choice(value: Any, choices: tuple[str, ...], wrong: str) -> str:
+def parse_choice(value: Any, choices: tuple[str, ...], wrong: str) -> str:
     choice = str(value).strip().lower()
     if choice not in choices:
         raise InputError(f"{wrong}: the choices are {', '.join(choices)}; {suggestion(choice, choices)}")
     return choice
 
 
-def checked_names(value: Any, wrong: str) -> tuple[str, ...]:
+def parse_names(value: Any, wrong: str) -> tuple[str, ...]:
     words = value if isinstance(value, list | tuple) else [value]
     if all(isinstance(word, str) for word in words):
         names = " ".join(words).replace(",", " ").split()
@@ -252,14 +252,14 @@ def checked_names(value: Any, wrong: str) -> tuple[str, ...]:
     raise InputError(f"{wrong}; give one or more names")
 
 
-def checked_text(value: Any, wrong: str) -> str:
+def parse_text(value: Any, wrong: str) -> str:
     text = str(value)
     if not isinstance(value, str | os.PathLike | torch.device) or not text.strip() or "\0" in text:
         raise InputError(f"{wrong}; give it some text")
     return text
 
 
-def checked_number(value: Any, kind: type, wrong: str, **limits: Any) -> float:
+def parse_number(value: Any, kind: type, wrong: str, **limits: Any) -> float:
     text = str(value)
     try:
         # A large seed would lose digits as a float.
@@ -319,7 +319,7 @@ def training_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"acestep-lora {__version__}")
     parser.add_argument("--config", metavar="FILE", help="TOML or JSON of these names with underscores; flags win")
     for name, field in OPTIONS.items():
-        kind, _ = kind_of(name)
+        kind, _ = option_type(name)
         meaning = field.metadata["help"]
         if kind is bool:
             parser.add_argument(flag(name), help=meaning, action=argparse.BooleanOptionalAction)
@@ -332,7 +332,7 @@ def training_parser() -> Parser:
     return parser
 
 
-def our_settings(given: Settings) -> Settings:
+def parse_settings(given: Settings) -> Settings:
     """The checked values under the names of TrainConfig."""
     settings: Settings = {}
     problems = []
@@ -341,7 +341,7 @@ def our_settings(given: Settings) -> Settings:
         if name in settings:
             problems.append(f"{name} is set twice, once as {inline(key)}; keep one")
         elif name in OPTIONS:
-            settings[name] = checked(name, value)
+            settings[name] = parse_setting(name, value)
         else:
             problems.append(f"{inline(key)} is not a setting; {suggestion(name, OPTIONS)}")
     if problems:
@@ -363,7 +363,7 @@ def read_config_file(path: Path) -> Settings:
 
 def file_settings(path: Path, given: Settings) -> Settings:
     try:
-        settings = our_settings(given)
+        settings = parse_settings(given)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     for name, value in settings.items():
@@ -378,7 +378,7 @@ def without(settings: Settings, names: Iterable[str]) -> Settings:
     return {name: value for name, value in settings.items() if name not in unwanted}
 
 
-def overridden(stored: Settings, flags: Settings) -> Settings:
+def override_with_flags(stored: Settings, flags: Settings) -> Settings:
     """A file's settings under the flags. A flag also drops what would defeat or contradict it."""
     if "epochs" in flags:
         stored = without(stored, ["max_steps"])
@@ -389,7 +389,7 @@ def overridden(stored: Settings, flags: Settings) -> Settings:
 
 def parse_flags(arguments: list[str]) -> TrainConfig:
     namespace = training_parser().parse_args(arguments)
-    flags = our_settings(without(vars(namespace), ["config"]))
+    flags = parse_settings(without(vars(namespace), ["config"]))
     stored = {}
     if "config" in namespace:
         path = Path(os.path.expanduser(namespace.config))
@@ -398,7 +398,7 @@ def parse_flags(arguments: list[str]) -> TrainConfig:
             stored = settings_of_run(path.absolute().parent, stored, flags)
     elif flags.get("resume_from"):
         stored = recipe_of_resumed(flags)
-    settings = overridden(stored, flags)
+    settings = override_with_flags(stored, flags)
     if "tensor_dir" not in settings:
         raise InputError("--tensor-dir is required; see --help")
     return TrainConfig(**settings)
@@ -424,7 +424,9 @@ def settings_of_run(folder: Path, stored: Settings, flags: Settings) -> Settings
     if derived.get("lr") == 1e-4 and wanted.get("adapter_type") != "lokr" and wanted.get("optimizer_type") != "prodigy":
         del derived["lr"]  # the default of an earlier release, which its runs keep
     # What the run worked out is worked out again. A value that differs was typed into the file afterwards, and stays.
-    stored = without(stored, [name for name, value in derived.items() if stored.get(name) == checked(name, value)])
+    stored = without(
+        stored, [name for name, value in derived.items() if stored.get(name) == parse_setting(name, value)]
+    )
 
     old_folder = stored.get("output_dir", str(folder))
     if "output_dir" not in flags and os.path.realpath(old_folder) != os.path.realpath(folder):

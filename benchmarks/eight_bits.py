@@ -4,7 +4,7 @@ import torch
 
 from acestep_lora import TrainConfig
 from acestep_lora.acestep_lora import make_optimizer
-from acestep_lora.data import live_tensors
+from acestep_lora.data import unpadded_tensors
 from acestep_lora.injection import choose_targets, injected
 from acestep_lora.runtime import CPU
 from acestep_lora.speed.kernels import relative_distance
@@ -20,7 +20,7 @@ def main() -> None:
     options = parser.parse_args()
     work = options.work_dir
     source = find_model(str(random_model(work, "2b", options.layers)))
-    latents, context, condition = live_tensors(torch.load(next(one_song(work, 30).glob("*.pt"))))
+    latents, context, condition = unpadded_tensors(torch.load(next(one_song(work, 30).glob("*.pt"))))
     noisy = (latents + torch.randn(latents.shape, generator=torch.manual_seed(0))) / 2
     outputs = {}
     for name, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16), ("int8", torch.bfloat16)):

@@ -21,7 +21,7 @@ from pathlib import Path
 from acestep_lora import train
 from acestep_lora.checkpoint import UNFINISHED
 from acestep_lora.run_folder import checkpoints_in, read_history
-from acestep_lora.runtime import patiently
+from acestep_lora.runtime import retry_if_locked
 from acestep_lora.settings import CONFIG_FILE, parse_flags
 from acestep_lora.tools.synthetic import SMALL, write_model, write_songs
 
@@ -121,7 +121,7 @@ def soak(first_words: list[str], folder: Path, options: argparse.Namespace, step
         wait_a_while = partial(time.sleep, rng.uniform(0, 3 * step_seconds))
         kill(words, rng.randint(1, STEPS_A_SITTING), wait_a_while if number % 2 else partial(wait_for_a_save, run))
         kills_in_a_save += any(run.rglob(f"*{UNFINISHED}"))
-        run = patiently(run.rename, folder / f"moved_{number}")
+        run = retry_if_locked(run.rename, folder / f"moved_{number}")
         words = ["--config", str(run / CONFIG_FILE), "--resume-from", "latest"]
         for _ in range(options.interrupts):
             interrupt(words, rng.randint(1, STEPS_A_SITTING), rng.uniform(0, 3 * step_seconds))

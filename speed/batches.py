@@ -59,7 +59,7 @@ def stacked(examples: list[Example], null_condition: Tensor | None, device: torc
         context=sent(torch.stack([one.context for one in examples])),
         noise=sent(torch.stack([one.noise for one in examples])),
         t=sent(torch.tensor([one.t for one in examples])),
-        share=sent(torch.tensor([one.share for one in examples])),
+        loss_weight=sent(torch.tensor([one.loss_weight for one in examples])),
         conditions=conditions,
         is_preserved=examples[0].stream is Stream.PRESERVE,
     )
@@ -67,7 +67,7 @@ def stacked(examples: list[Example], null_condition: Tensor | None, device: torc
 
 def tensors_of(batch: Batch) -> list[Tensor]:
     conditions = [batch.conditions] if isinstance(batch.conditions, Tensor) else batch.conditions
-    return [batch.clean, batch.context, batch.noise, batch.t, batch.share, *conditions]
+    return [batch.clean, batch.context, batch.noise, batch.t, batch.loss_weight, *conditions]
 
 
 # The shapes that a run's passes can have

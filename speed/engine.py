@@ -90,7 +90,7 @@ class FastEngine(Engine):
                 losses.append(self.runner.graphs.run(one_pass, run, batch) if is_replayed else one_pass(run, batch))
         # Reading a loss waits for the device, so it is done once all passes are on their way.
         values = [value for batch_losses in losses for value in batch_losses.tolist()]
-        return [example.scored(value) for example, value in zip(itertools.chain(*in_batches), values, strict=True)]
+        return [example.with_loss(value) for example, value in zip(itertools.chain(*in_batches), values, strict=True)]
 
     def trial_step(self, run: Run) -> None:
         """Tries the heaviest batch, so that a song that cannot fit fails now and not an hour in. Then starts graphs."""
@@ -103,7 +103,7 @@ class FastEngine(Engine):
         def results_of_each_kind_of_pass() -> list[Tensor]:
             # The second batch differs in all its values, which shows whether a replay reads them.
             is_dropped = config.cfg_ratio and stream is Stream.TRAIN
-            other = dataclasses.replace(second, share=0.5, condition=None if is_dropped else second.condition)
+            other = dataclasses.replace(second, loss_weight=0.5, condition=None if is_dropped else second.condition)
             trained = [[first] * heaviest.songs, [other] * heaviest.songs]
             if data.preserved:
                 trained.append(data.examples(max(data.preserved, key=data.frames_used), 1, Stream.PRESERVE, 0, 0, 0))

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from ..runtime import cpu_has_native_bf16, launch, select_device
+from ..runtime import cpu_has_native_bf16, process_info, select_device
 
 LAST_UNSAFE_CUDNN = 91500  # up to 9.15.0, its attention reads illegal memory inside a CUDA graph
 CUDA_RESERVE_BYTES = 256 * 2**20  # cuBLAS and cuDNN take memory outside torch's allocator
@@ -37,7 +37,7 @@ def free_memory(device: torch.device) -> int:
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
     if not has_own_memory(device):
-        return free_host_memory() // launch().local_world_size
+        return free_host_memory() // process_info().local_world_size
     module = torch.get_device_module(device)
     free, total = module.mem_get_info(device)
     ceiling = free + module.memory_reserved(device)

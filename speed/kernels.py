@@ -122,29 +122,29 @@ class BlockedAttend(Attend):
     """Runs on every device, and takes memory in proportion to the length."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        if self.reach is None:
+        if self.attention_window is None:
             return attend_grouped(q, k, v, mask)
-        return attend_in_blocks(q, k, v, self.reach)
+        return attend_in_blocks(q, k, v, self.attention_window)
 
 
-def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, reach: int) -> Tensor:
+def attend_in_blocks(q: Tensor, k: Tensor, v: Tensor, attention_window: int) -> Tensor:
     """Each block of `reach` queries meets its own keys and those of both neighbours."""
     songs, length = q.shape[:2]
-    blocks = math.ceil(length / reach)
-    spare = blocks * reach - length
+    blocks = math.ceil(length / attention_window)
+    spare = blocks * attention_window - length
 
-    query_places = torch.arange(blocks * reach, device=q.device).view(-1, reach, 1)
-    key_places = query_places[:, :1] + torch.arange(-reach, 2 * reach, device=q.device)
-    too_far = (key_places < query_places - reach) | (key_places > query_places + reach)
+    query_places = torch.arange(blocks * attention_window, device=q.device).view(-1, attention_window, 1)
+    key_places = query_places[:, :1] + torch.arange(-attention_window, 2 * attention_window, device=q.device)
+    too_far = (key_places < query_places - attention_window) | (key_places > query_places + attention_window)
     unseen = too_far | (key_places < 0) | (key_places >= length)
     bias = v.new_zeros(unseen.shape).masked_fill_(unseen, -math.inf)
-    bias = bias.repeat(songs, 1, q.shape[2] // k.shape[2]).view(songs * blocks, 1, -1, 3 * reach)
+    bias = bias.repeat(songs, 1, q.shape[2] // k.shape[2]).view(songs * blocks, 1, -1, 3 * attention_window)
 
     def with_neighbours(x: Tensor) -> Tensor:
-        padded = F.pad(x, (0, 0, 0, 0, reach, reach + spare))
-        return padded.unfold(1, 3 * reach, reach).movedim(-1, 2).flatten(0, 1)
+        padded = F.pad(x, (0, 0, 0, 0, attention_window, attention_window + spare))
+        return padded.unfold(1, 3 * attention_window, attention_window).movedim(-1, 2).flatten(0, 1)
 
-    query_blocks = F.pad(q, (0, 0, 0, 0, 0, spare)).reshape(-1, reach, *q.shape[2:])
+    query_blocks = F.pad(q, (0, 0, 0, 0, 0, spare)).reshape(-1, attention_window, *q.shape[2:])
     out = attend_grouped(query_blocks, with_neighbours(k), with_neighbours(v), bias)
     # Negative padding cuts the spare queries off. A slice would make the compiler ask whether there are any.
     return F.pad(out.reshape(songs, -1, *q.shape[2:]), (0, 0, 0, 0, 0, -spare))
@@ -170,8 +170,8 @@ class FlashAttend(Attend):
         # With fp32 weights under autocast, the norms have left q and k in fp32.
         q = q.to(v.dtype)
         k = k.to(v.dtype)
-        if self.reach is not None:
-            return sliding_flash(q, k, v, self.reach)
+        if self.attention_window is not None:
+            return sliding_flash(q, k, v, self.attention_window)
         if mask is not None:  # flash takes none
             return attend_grouped(q, k, v, mask)
         out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), enable_gqa=True)
@@ -191,10 +191,10 @@ def passes_trial(name: str, kind: type[Attend], device: torch.device, dtype: tor
         return torch.cat([one.detach().flatten() for one in (out, *torch.autograd.grad(out.square().sum(), inputs))])
 
     try:
-        for reach, arguments in ((8, inputs), (None, inputs), (None, [*inputs, bias])):
-            actual = output_and_gradients(kind(reach), [tensor.to(device, dtype) for tensor in arguments])
+        for attention_window, arguments in ((8, inputs), (None, inputs), (None, [*inputs, bias])):
+            actual = output_and_gradients(kind(attention_window), [tensor.to(device, dtype) for tensor in arguments])
             with sdpa_kernel(SDPBackend.MATH):
-                distance = relative_distance(actual, output_and_gradients(Attend(reach), arguments))
+                distance = relative_distance(actual, output_and_gradients(Attend(attention_window), arguments))
             if not distance < ROUNDING:
                 raise RuntimeError(f"its result is {distance:.0%} off")
     except (RuntimeError, AttributeError) as error:  # the second, if torch has moved a private name

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ..runtime import return_freed_pages, warn
+from ..runtime import release_freed_memory, warn
 from .kernels import first_line
 
 
@@ -38,7 +38,7 @@ class Offload:
         for weight, view in zip(matrices, views, strict=True):
             weight.data = view.view(weight.shape)  # through .data, a refill does not trip autograd's version check
         layer.to(self.device)
-        return_freed_pages()
+        release_freed_memory()
 
     def pinned(self, flat: Tensor) -> Tensor:
         if self.pins:

@@ -10,7 +10,7 @@ from torch import nn
 from ..data import Dataset
 from ..decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, Decoder, ModelConfig
 from ..injection import layer_number, linear_shapes, lokr_structure
-from ..runtime import CPU, DTYPES, InputError, say, size_text
+from ..runtime import CPU, DTYPES, InputError, format_size, say
 from ..settings import OPTIMIZER_BYTES, TrainConfig, shape_of
 from .batches import BatchSize, heaviest_batch
 from .graphs import needs_warm_up
@@ -200,8 +200,8 @@ def check_host_memory(estimate: MemoryEstimate, plan: Plan, device: torch.device
     free = free_memory(CPU)
     if plan.offloaded and needed > free:
         raise InputError(
-            f"{plan.offloaded} layers that are kept off {device} need {size_text(needed)} of host memory, and "
-            f"{size_text(free)} is free; close other programs, or try --quantize int8{smaller_adapter} "
+            f"{plan.offloaded} layers that are kept off {device} need {format_size(needed)} of host memory, and "
+            f"{format_size(free)} is free; close other programs, or try --quantize int8{smaller_adapter} "
             "or fewer --offload-layers"
         )
 
@@ -223,7 +223,7 @@ def plan_training(
 
     needed = estimate.frozen(plan) + estimate.working(plan)
     seconds = batch.frames / FRAMES_PER_SECOND
-    summary = f"the run needs about {size_text(needed)} of the {size_text(free)} free, for {seconds:.0f} s of audio"
+    summary = f"the run needs about {format_size(needed)} of the {format_size(free)} free, for {seconds:.0f} s of audio"
     if device.type == "cpu" and needed > free:  # here a trial would not fail, but get the process killed
         raise InputError(f"the longest song does not fit in memory: {summary}; {remedies(config, device)}")
     check_host_memory(estimate, plan, device, can_drop_mlp(config))

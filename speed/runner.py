@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..acestep_lora import forward_replaced
+from ..acestep_lora import replace_forward
 from ..decoder import Attend, BaseModel, Decoder
-from ..runtime import Result, is_out_of_memory, return_freed_pages, warn
+from ..runtime import Result, is_out_of_memory, release_freed_memory, warn
 from .graphs import Graphs
 from .kernels import best_attention, use_fast_kernels
 from .offload import Offload
@@ -45,7 +45,7 @@ class Runner:
 
         def frugal_forward(*inputs: object) -> Tensor:
             if self.device.type == "cpu" and number % TRIM_EVERY == 0:
-                return_freed_pages()
+                release_freed_memory()
             return forward(*inputs)
 
         # No layer of ours draws random numbers, and a capture would refuse to save their state.
@@ -100,6 +100,6 @@ def transformed(model: BaseModel, runner: Runner, fast_kernels: bool = True, com
             forward = torch.compile(layer.forward, dynamic=True) if compile else layer.forward
             forward = functools.partial(runner.recomputing, number, forward)
             # Offloading goes outside the checkpoint, so that recomputing fetches nothing.
-            undo.enter_context(forward_replaced(layer, functools.partial(runner.offload.run, number, forward)))
+            undo.enter_context(replace_forward(layer, functools.partial(runner.offload.run, number, forward)))
         runner.offload_as_planned()
         yield

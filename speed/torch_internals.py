@@ -10,11 +10,22 @@ from torch import Tensor
 from ..runtime import warn
 
 
-def sliding_flash(q: Tensor, k: Tensor, v: Tensor, reach: int) -> Tensor:
+def sliding_flash(q: Tensor, k: Tensor, v: Tensor, attention_window: int) -> Tensor:
     """scaled_dot_product_attention has no argument for this kernel's reach."""
     length = q.shape[1]
     return torch.ops.aten._flash_attention_forward(
-        q, k, v, None, None, length, length, 0.0, False, False, window_size_left=reach, window_size_right=reach
+        q,
+        k,
+        v,
+        None,
+        None,
+        length,
+        length,
+        0.0,
+        False,
+        False,
+        window_size_left=attention_window,
+        window_size_right=attention_window,
     )[0]
 
 

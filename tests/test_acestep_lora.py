@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 
 import acestep_lora
 from acestep_lora import InputError, RunError, TrainConfig, load_adapter, load_decoder, train
-from acestep_lora.acestep_lora import accumulate, flow_loss, make_schedule, min_snr_weight, noised, updates
+from acestep_lora.acestep_lora import accumulate, add_noise, flow_loss, make_schedule, min_snr_weight, updates
 from acestep_lora.data import Stream
-from acestep_lora.run_folder import newest_whole
+from acestep_lora.run_folder import latest_valid_checkpoint
 from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.synthetic import write_songs
 from helpers import (
@@ -107,8 +107,8 @@ def test_the_log_has_the_rate_that_each_step_used(fit, tmp_path):
 def test_noising_and_the_loss():
     clean, noise = torch.full((3, 4, 64), 2.0), torch.full((3, 4, 64), -2.0)
     t = torch.tensor([0, 0.25, 1])
-    assert noised(clean, noise, t)[:, 0, 0].tolist() == [2, 1, -2]
-    assert flow_loss(noised(clean, noise, t), clean, t).tolist() == [0, 1, 16]
+    assert add_noise(clean, noise, t)[:, 0, 0].tolist() == [2, 1, -2]
+    assert flow_loss(add_noise(clean, noise, t), clean, t).tolist() == [0, 1, 16]
 
 
 def test_validating_draws_nothing_from_training(fit, tmp_path):
@@ -344,5 +344,5 @@ def test_the_scale_falls_for_a_gradient_that_overflows_and_not_for_a_bad_loss(co
 
     settings = {"gradient_accumulation": 1, "precision": "fp16", "max_steps": 8}
     spoilt = train(configure(**settings), loss=spoiled([41], how))
-    skipped = newest_whole(tmp_path / "run").record["progress"]["skipped"]
+    skipped = latest_valid_checkpoint(tmp_path / "run").record["progress"]["skipped"]
     assert skipped and last_scale(spoilt) == last_scale(fit("good", **settings)) * factor**skipped

@@ -12,7 +12,7 @@ import pytest
 
 from acestep_lora import InputError, TrainConfig, train
 from acestep_lora.acestep_lora import resume_advice
-from acestep_lora.runtime import Signals, shell_lines
+from acestep_lora.runtime import Signals, format_command
 from acestep_lora.settings import DEFAULT_LR, parse_flags
 from acestep_lora.tools.commands import COMMANDS
 from acestep_lora.tools.switching import command_lines
@@ -289,10 +289,10 @@ def test_one_request_that_arrives_twice_is_no_second_signal(monkeypatch):
 def test_a_printed_command_keeps_text_as_text(monkeypatch):
     words = ["C:\\Program Files\\python.exe", "--config", "D:\\Bob's $5 & ’t\\%TEMP%\\run_config.json"]
     monkeypatch.setattr(sys, "platform", "linux")
-    assert shlex.split(shell_lines(words)) == words
+    assert shlex.split(format_command(words)) == words
     monkeypatch.setattr(sys, "platform", "win32")
-    assert shell_lines(["C:\\python.exe", "--config", "D:\\run"]) == "C:\\python.exe --config D:\\run"
-    assert shell_lines(words).splitlines() == [
+    assert format_command(["C:\\python.exe", "--config", "D:\\run"]) == "C:\\python.exe --config D:\\run"
+    assert format_command(words).splitlines() == [
         "In PowerShell:",
         r"& 'C:\Program Files\python.exe' '--config' 'D:\Bob''s $5 & ’’t\%TEMP%\run_config.json'",
     ]

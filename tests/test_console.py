@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from acestep_lora import train
-from acestep_lora.runtime import Launch, launch, listing
+from acestep_lora.runtime import ProcessInfo, listing, process_info
 from acestep_lora.tools.adapters.reading import read_adapter
 from helpers import edit_song, stop_after
 
@@ -67,9 +67,9 @@ def test_a_name_stays_on_its_line():
 
 def test_a_world_size_without_a_rank_is_one_process(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4")
-    assert launch() == Launch()
+    assert process_info() == ProcessInfo()
     monkeypatch.setenv("RANK", "3")
-    assert launch() == Launch(rank=3, world_size=4)
+    assert process_info() == ProcessInfo(rank=3, world_size=4)
 
 
 def test_a_good_run_warns_of_nothing(fit, capsys):

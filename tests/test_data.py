@@ -21,8 +21,8 @@ from acestep_lora.data import (
     check_songs,
     choose_held_out,
     draw_timestep,
-    live_tensors,
     song_paths,
+    unpadded_tensors,
     validation_timesteps,
 )
 from acestep_lora.decoder import ModelConfig
@@ -269,7 +269,7 @@ def test_a_chunk_crops_latents_and_context_together(dataset, songs):
     starts = set()
     for epoch in range(4):
         for example in next(updates(data, epoch, 0)):
-            whole = live_tensors(torch.load(example.song.path))
+            whole = unpadded_tensors(torch.load(example.song.path))
             start = int(example.context[0, 0])
             assert len(example.clean) == min(25, len(whole.latents))
             assert torch.equal(example.clean, whole.latents[start : start + 25])

@@ -78,7 +78,7 @@ def test_layer_types_come_from_the_config(model, tmp_path):
     config = json.loads((model / "config.json").read_text()) | {"layer_types": ["full_attention", "sliding_attention"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
     layers = Decoder(Source("changed", tmp_path).config).layers
-    assert [layer.self_attn.attend.reach for layer in layers] == [None, 8]
+    assert [layer.self_attn.attend.attention_window for layer in layers] == [None, 8]
 
 
 @pytest.fixture
@@ -96,8 +96,8 @@ def attention_inputs(monkeypatch):
 
 
 @pytest.mark.parametrize("reach", [2, None])
-def test_the_plain_attention_passes_contiguous_inputs_as_mps_needs(attention_inputs, reach):
-    Attend(reach)(torch.randn(3, 6, 4, 16), torch.randn(3, 6, 2, 16), torch.randn(3, 6, 2, 16))
+def test_the_plain_attention_passes_contiguous_inputs_as_mps_needs(attention_inputs, attention_window):
+    Attend(attention_window)(torch.randn(3, 6, 4, 16), torch.randn(3, 6, 2, 16), torch.randn(3, 6, 2, 16))
     assert [one.is_contiguous() for one in attention_inputs[0]] == [True] * 3
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from acestep_lora import InputError, TrainConfig, settings
+from acestep_lora import InputError, TrainConfig
 from acestep_lora.runtime import choose_device, choose_precision
 from acestep_lora.settings import check_kernels
 
@@ -108,7 +108,7 @@ def test_the_automatic_precision_of_a_card(monkeypatch, name, major, architectur
     [("mps", False, "fp16"), ("xpu", False, "bf16"), ("cpu", True, "bf16"), ("cpu", False, "fp32")],
 )
 def test_the_automatic_precision_elsewhere(monkeypatch, kind, has_bf16, expected):
-    monkeypatch.setattr(settings, "cpu_has_native_bf16", lambda: has_bf16)
+    monkeypatch.setattr("acestep_lora.runtime.cpu_has_native_bf16", lambda: has_bf16)
     assert choose_precision("auto", torch.device(kind))[0] == expected
 
 

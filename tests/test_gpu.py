@@ -126,8 +126,8 @@ def test_replayed_follows_plain(fit, engines, real_heads, songs, tmp_path, capsy
 
 @cuda_only
 def test_a_capture_that_fails_leaves_a_working_device(fit, real_heads, monkeypatch, capsys):
-    noised = acestep_lora.noised
-    monkeypatch.setattr(acestep_lora, "noised", lambda clean, noise, t: noised(clean, noise, t + 0 * t.item()))
+    add_noise = acestep_lora.add_noise
+    monkeypatch.setattr(acestep_lora, "add_noise", lambda clean, noise, t: add_noise(clean, noise, t + 0 * t.item()))
     assert fit(**real_heads).finished and "a capture failed" in capsys.readouterr().err
     torch.cuda.empty_cache()
     assert torch.randn(4, device="cuda").isfinite().all()

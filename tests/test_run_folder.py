@@ -17,6 +17,7 @@ import acestep_lora
 from acestep_lora import InputError, RunError, checkpoint, train
 from acestep_lora.acestep_lora import flow_loss
 from acestep_lora.checkpoint import read_checkpoint
+from acestep_lora.run_folder import RunFolder
 from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.trainer_hooks import HOOKS
 from helpers import SCRIPT, Command, checkpoint_steps, metrics, posix_only, same_adapter, snapshot, stop_after
@@ -491,7 +492,7 @@ def test_the_work_of_pruning_is_in_proportion_to_the_checkpoints(configure, tmp_
             (tmp_path / f"{count}/checkpoints/step_{step:06d}").mkdir(parents=True)
             (tmp_path / f"{count}/checkpoints/step_{step:06d}/adapter_config.json").touch()
         profile = cProfile.Profile()
-        profile.runcall(checkpoint.RunFolder(configure(str(count))).prune)
+        profile.runcall(RunFolder(configure(str(count))).prune)
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls_with(300) < 12 * calls_with(30)
@@ -507,14 +508,16 @@ def test_a_run_resumed_into_a_new_folder_takes_its_best_along(configure, fit, tm
 
 def test_a_best_that_could_not_be_written_does_not_keep_a_later_one_out(configure, tmp_path, monkeypatch):
     losses = iter([1.0, 0.5, 0.7, 0.9])
-    compared, save_adapter = acestep_lora.compared, acestep_lora.save_adapter
+    validation_metrics, save_adapter = acestep_lora.validation_metrics, acestep_lora.save_adapter
 
     def held_at_step_2(run, name):
         if run.state.progress.step == 2:
             raise PermissionError
         save_adapter(run, name)
 
-    monkeypatch.setattr(acestep_lora, "compared", lambda *both: compared(*both) | {"val_loss": next(losses)})
+    monkeypatch.setattr(
+        acestep_lora, "validation_metrics", lambda *both: validation_metrics(*both) | {"val_loss": next(losses)}
+    )
     monkeypatch.setattr(acestep_lora, "save_adapter", held_at_step_2)
     assert read_adapter(train(configure(val_every=1, max_steps=4)).adapter_path).about["step"] == 3
 

@@ -11,7 +11,7 @@ from ..data import song_paths
 from ..decoder import Decoder
 from ..injection import choose_targets
 from ..run_folder import RunFolder, checkpoints_in, find_adapter, locked
-from ..runtime import RunError, Signals, say, shell_lines, warn
+from ..runtime import RunError, Signals, format_command, say, warn
 from ..settings import TrainConfig, parse_flags, require_optimizer, with_absolute_paths
 from .adapters.facts import base_model_for
 from .adapters.reading import read_adapter
@@ -71,5 +71,5 @@ def run_stages(lines: list[list[str]], typed: list[str], signals: Signals) -> in
             warn(str(error))
         return run_training(by_command["train"], signals) if config else 0
     except SystemExit:  # a signal before the first step. Drafts and tensors are kept as they are made
-        say(f"Stopped. To go on, run:\n{shell_lines([sys.executable, acestep_lora.__file__, *typed])}")
+        say(f"Stopped. To go on, run:\n{format_command([sys.executable, acestep_lora.__file__, *typed])}")
         return signals.status

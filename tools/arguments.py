@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Callable, Iterable
 
 from ..runtime import InputError, inline
-from ..settings import OPTIONS, Parser, checked_number, flag
+from ..settings import OPTIONS, Parser, flag, parse_number
 
 
 def command_parser(name: str, description: str | None) -> Parser:
@@ -16,7 +16,7 @@ def command_parser(name: str, description: str | None) -> Parser:
 def number(kind: type, **limits: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
-            return checked_number(text, kind, f"cannot be {text!r}", **limits)
+            return parse_number(text, kind, f"cannot be {text!r}", **limits)
         except InputError as error:  # argparse would replace the message of a ValueError
             raise argparse.ArgumentTypeError(str(error)) from None
 

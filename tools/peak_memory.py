@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from ..acestep_lora import Event
-from ..runtime import say, size_text
+from ..runtime import format_size, say
 
 
 def peak_memory(device: torch.device) -> int:
@@ -31,4 +31,4 @@ class PeakMemory:
     def __call__(self, event: Event) -> None:
         if event["event"] == "step" and not self.has_told:
             self.has_told = True
-            say(f"Measured peak memory after the first update: {size_text(peak_memory(self.device))}")
+            say(f"Measured peak memory after the first update: {format_size(peak_memory(self.device))}")

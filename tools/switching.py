@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..decoder import FRAMES_PER_SECOND
-from ..runtime import InputError, inline, launch, say, warn
+from ..runtime import InputError, inline, process_info, say, warn
 from ..settings import (
     CONFIG_FILE,
     OPTIONS,
     Parser,
     Settings,
-    checked,
-    checked_number,
     file_settings,
     flag,
-    our_settings,
-    overridden,
+    override_with_flags,
+    parse_number,
+    parse_setting,
+    parse_settings,
     read_config_file,
     training_parser,
     without,
@@ -239,7 +239,7 @@ def with_window_in_seconds(settings: Settings) -> Settings:
         settings = without(settings, ["chunk_duration"])
     if mode in ("full", "seconds") or text_of(frames) == "0":
         return settings
-    seconds = checked_number(frames, int, f"--max-latent-length cannot be {frames!r}", least=1) / FRAMES_PER_SECOND
+    seconds = parse_number(frames, int, f"--max-latent-length cannot be {frames!r}", least=1) / FRAMES_PER_SECOND
     if text_of(settings.get("chunk_duration", 0)) not in ("0", text_of(seconds)):
         raise InputError("--max-latent-length and --chunk-duration ask for different windows; set one of them to 0")
     say(f"Note: --max-latent-length {frames} is --chunk-duration {seconds:g} here")
@@ -306,7 +306,7 @@ def targets_by_block(settings: Settings) -> list[str]:
     shared = settings.get("target_modules", ATTENTION_LAYERS)
     targets = []
     for block, name in BLOCK_TARGETS.items():
-        for layer in checked("target_modules", settings.get(name, shared)):
+        for layer in parse_setting("target_modules", settings.get(name, shared)):
             targets.append(f"{block}.{layer}" if layer in ATTENTION_LAYERS else layer)
     return list(dict.fromkeys(targets))
 
@@ -363,7 +363,7 @@ def default_tensor_dir(songs: str) -> str:
 
 
 def preparing_lines(settings: Settings, songs: str, tensors: str) -> list[list[str]]:
-    if launch().world_size > 1:
+    if process_info().world_size > 1:
         raise InputError("every process of torchrun would prepare the songs; run `prepare` once, and then train")
     folder = os.path.abspath(os.path.expanduser(songs))
     flags = {"tensor_dir": tensors} | only(settings, [*SHARED_WITH_PREPARE, *PREPARE_FLAGS])
@@ -391,7 +391,7 @@ def training_line(command: str | None, settings: Settings) -> list[str]:
     training = only(settings, list(OPTIONS))
     if any(name in settings for name in BLOCK_TARGETS.values()):
         training["target_modules"] = targets_by_block(settings)
-    training = our_settings(training)
+    training = parse_settings(training)
     if command and "config" not in settings:
         announce_defaults(TRAINING_COMMANDS[command], training)
     return as_flags(only(settings, ["config"]) | training)
@@ -455,7 +455,7 @@ def command_lines(arguments: list[str], epilog: str = "") -> list[list[str]]:
     preset = preset_settings(preset_path, preset)
     if sum(word.partition("=")[0] in ("--tensor-dir", "--dataset-dir", "-d") for word in words) > 1:
         warn(f"only the last --tensor-dir is used, {inline(flags['tensor_dir'])}; put all songs in one folder")
-    settings = with_window_in_seconds(overridden(preset, flags))
+    settings = with_window_in_seconds(override_with_flags(preset, flags))
     for name, values in RENAMED_VALUES.items():
         if text_of(settings.get(name)) in values:
             settings[name] = values[text_of(settings[name])]

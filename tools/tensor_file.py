@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..checkpoint import SafetensorsFile, StoredTensor
-from ..runtime import InputError, patiently
+from ..runtime import InputError, retry_if_locked
 
 LARGEST_HEADER_BYTES = 100_000_000
 STORED_DTYPES = {
@@ -42,7 +42,7 @@ class TensorFile(SafetensorsFile):
 
     def read_header(self, unwanted_prefix: str) -> None:
         file_bytes = self.path.stat().st_size
-        with patiently(lambda: self.path.open("rb")) as file:
+        with retry_if_locked(lambda: self.path.open("rb")) as file:
             header_bytes = int.from_bytes(file.read(8), "little")
             if header_bytes > min(file_bytes, LARGEST_HEADER_BYTES):
                 raise ValueError("it has no header")
@@ -62,7 +62,7 @@ class TensorFile(SafetensorsFile):
         if dtype is None or math.prod(stored.shape) * dtype.itemsize != len(self.spans[name]):
             raise InputError(f"{self.path}: {name} cannot be read as {stored.dtype} {list(stored.shape)}; get it again")
         tensor = torch.empty(stored.shape, dtype=dtype, device="cpu")
-        with patiently(lambda: self.path.open("rb")) as file:
+        with retry_if_locked(lambda: self.path.open("rb")) as file:
             file.seek(self.spans[name].start)
             bytes_read = file.readinto(tensor.flatten().view(torch.uint8).numpy().data)
         if bytes_read != tensor.nbytes:

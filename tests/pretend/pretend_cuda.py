@@ -51,10 +51,10 @@ def new_card():
 # Kernels: flash attention's sliding one, which a CPU lacks, and the large products
 
 
-def attention_weights(q, k, reach):
+def attention_weights(q, k, attention_window):
     scores = torch.einsum("bthd,bshd->bhts", q.float(), per_query_head(k, q)) * q.shape[-1] ** -0.5
     places = torch.arange(q.shape[1])
-    return scores.masked_fill((places[:, None] - places).abs() > reach, -torch.inf).softmax(-1)
+    return scores.masked_fill((places[:, None] - places).abs() > attention_window, -torch.inf).softmax(-1)
 
 
 def per_query_head(shared, q):

@@ -146,15 +146,15 @@ def test_a_preserved_song_that_is_the_longest_costs_no_other_its_graph(configure
 
 def test_on_rocm_each_shape_runs_once_before_its_capture(fit, card, monkeypatch):
     passes = {}
-    noised = acestep_lora.noised
+    add_noise = acestep_lora.add_noise
 
     def noting(clean, noise, t):
         passes.setdefault(clean.shape[1], []).append("captured" if card.capturing else "plain")
-        return noised(clean, noise, t)
+        return add_noise(clean, noise, t)
 
     plain = fit("plain", cuda_graphs=False)
     monkeypatch.setattr(torch.version, "hip", "6.4")
-    monkeypatch.setattr(acestep_lora, "noised", noting)
+    monkeypatch.setattr(acestep_lora, "add_noise", noting)
     assert same_adapter(fit().adapter_path, plain.adapter_path)
     assert [(kinds[0], kinds[-1]) for kinds in passes.values()] == [("plain", "captured")] * 4
 
@@ -288,7 +288,7 @@ def test_a_kernel_that_fails_its_trial_is_named_and_left_out(card, monkeypatch, 
 
     card.major = 8
     with monkeypatch.context() as patch:
-        patch.setattr(kernels, "sliding_flash", lambda q, k, v, reach: kernels.attend_grouped(q, k, v, None))
+        patch.setattr(kernels, "sliding_flash", lambda q, k, v, attention_window: kernels.attend_grouped(q, k, v, None))
         assert chosen_attention() == "portable attention with cuDNN"
     monkeypatch.setattr(kernels, "attend_in_blocks", missing)
     assert chosen_attention() == "flash attention"
@@ -301,14 +301,14 @@ def test_a_kernel_that_fails_its_trial_is_named_and_left_out(card, monkeypatch, 
 
 
 def wait_in_passes_of(frames, monkeypatch):
-    noised = acestep_lora.noised
+    add_noise = acestep_lora.add_noise
 
     def waiting(clean, noise, t):
         if clean.shape[1] == frames:
             t.item()
-        return noised(clean, noise, t)
+        return add_noise(clean, noise, t)
 
-    monkeypatch.setattr(acestep_lora, "noised", waiting)
+    monkeypatch.setattr(acestep_lora, "add_noise", waiting)
 
 
 @pytest.mark.parametrize("torch_version", ["2.7", "2.13"])
@@ -332,15 +332,15 @@ def test_a_broken_capture_names_its_cause_and_returns_its_memory(fit, monkeypatc
 
 
 def test_a_capture_that_ends_well_despite_an_error_releases_nothing_twice(fit, card, monkeypatch, capsys):
-    noised = acestep_lora.noised
+    add_noise = acestep_lora.add_noise
 
     def short_of_memory(*arguments):
         if card.capturing:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return noised(*arguments)
+        return add_noise(*arguments)
 
     monkeypatch.setattr(graphs, "release_graph_pool", lambda pool: pytest.fail("the graph releases it by itself"))
-    monkeypatch.setattr(acestep_lora, "noised", short_of_memory)
+    monkeypatch.setattr(acestep_lora, "add_noise", short_of_memory)
     assert fit(max_steps=1).finished and "a capture failed (CUDA out of memory)" in capsys.readouterr().err
 
 
@@ -350,8 +350,8 @@ def test_a_replay_that_reads_stale_inputs_is_noticed(fit, monkeypatch, capsys):
             return alias(alias(tensor, HOST).clone(), 0)
 
     plain = fit("plain", max_steps=1, cuda_graphs=False)
-    noised = acestep_lora.noised
-    monkeypatch.setattr(acestep_lora, "noised", lambda clean, noise, t: noised(clean, unseen_copy(noise), t))
+    add_noise = acestep_lora.add_noise
+    monkeypatch.setattr(acestep_lora, "add_noise", lambda clean, noise, t: add_noise(clean, unseen_copy(noise), t))
     assert same_adapter(fit(max_steps=1).adapter_path, plain.adapter_path)
     assert "going on without CUDA graphs: a replay differs" in capsys.readouterr().err
 
@@ -385,7 +385,7 @@ def test_a_card_that_is_too_small_is_refused_with_the_remedies(fit, monkeypatch)
     def short_of_memory(*arguments):
         raise RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED")
 
-    monkeypatch.setattr(acestep_lora, "noised", short_of_memory)
+    monkeypatch.setattr(acestep_lora, "add_noise", short_of_memory)
     with pytest.raises(InputError, match="out of memory on the longest song.*--chunk-duration.*--no-target-mlp"):
         fit(target_modules=None)
 

@@ -55,8 +55,14 @@ def test_the_fused_norm_equals_the_plain_one(shift):
 
 @pytest.mark.parametrize("length", [1, 7, 8, 9, 16, 17, 50])
 @pytest.mark.parametrize("reach", [8, None])
-def test_attention_in_blocks_equals_the_plain_form(length, reach):
-    assert_alike(BlockedAttend(reach), Attend(reach), (2, length, 4, 16), (2, length, 2, 16), (2, length, 2, 16))
+def test_attention_in_blocks_equals_the_plain_form(length, attention_window):
+    assert_alike(
+        BlockedAttend(attention_window),
+        Attend(attention_window),
+        (2, length, 4, 16),
+        (2, length, 2, 16),
+        (2, length, 2, 16),
+    )
 
 
 def test_the_gradient_of_the_stream_is_never_transposed(model):

@@ -201,7 +201,7 @@ def test_the_estimate_counts_the_adapter_and_all_of_its_optimizers_state(configu
     train(configure(max_steps=1, **kind))
     adapter, config = runs[0].adapter, runs[0].config
     state = [one for values in runs[0].state.optimizer.state.values() for one in values.values()]
-    tensors = [*adapter.weights.values(), adapter.gradient, *adapter.average.values(), *state]
+    tensors = [*adapter.weights.values(), adapter.gradient, *adapter.ema.values(), *state]
     held = sum(one.nbytes for one in tensors if torch.is_tensor(one) and one.ndim)
     empty = empty_decoder(runs[0].model.sizes)
     estimate = training_estimate(empty, list(adapter.layers), BatchSize(1, 56, 14), 1, config, CPU)

@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from acestep_lora import InputError, load_adapter, load_decoder
-from acestep_lora.settings import checked
+from acestep_lora.settings import parse_setting
 from acestep_lora.tools.adapters.reading import read_adapter
 from helpers import Command, decoder_inputs, distance, output_of, snapshot
 from loaders import through_comfyui, write_random_adapter
@@ -57,7 +57,7 @@ def test_readers_of_another_version_refuse_a_rescaled_file(cli, model, tmp_path)
     cli("convert", folder, file, "--for", "comfyui", "--model", model)
     metadata = metadata_of(file)
     with pytest.raises(InputError):  # the check that earlier readers make of this setting
-        checked("lokr_weight_decompose", json.loads(metadata["lokr_config"])["weight_decompose"])
+        parse_setting("lokr_weight_decompose", json.loads(metadata["lokr_config"])["weight_decompose"])
     newer = json.loads(metadata["acestep_lora_comfyui"]) | {"format_version": 2}
     save_file(load_file(file), tmp_path / "newer.safetensors", metadata | {"acestep_lora_comfyui": json.dumps(newer)})
     with pytest.raises(InputError, match="newer acestep-lora"):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from acestep_lora import InputError, settings
+from acestep_lora import InputError
 from acestep_lora.tools.songs.typed_text import read_typed
 
 
@@ -38,7 +38,7 @@ def test_rich_text_is_refused_with_the_remedy(read):
 
 
 def test_a_file_over_the_limit_is_refused_in_any_encoding(read, monkeypatch):
-    monkeypatch.setattr(settings, "MAX_TEXT_BYTES", 10)
+    monkeypatch.setattr("acestep_lora.runtime.MAX_TEXT_BYTES", 10)
     with pytest.raises(InputError, match="a.txt is over the limit"):
         read("café au lait", "cp1252", "cp1252")
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ...checkpoint import AdapterWeights
 from ...decoder import Decoder
 from ...injection import changed_shape, kronecker_factors, layer_number, match_modules, weight_change
-from ...run_folder import find_adapter, run_around
+from ...run_folder import find_adapter, run_dir_for_adapter
 from ...runtime import InputError, inline, say
 from ...settings import without
 from ..models import Source, find_model
@@ -101,7 +101,7 @@ def base_model_for(path: Path, adapter: AdapterWeights, model: str | None, check
 
 def model_of_the_run_around(path: Path, name: str) -> Path | None:
     """An adapter holds no paths, but the run folder around it does."""
-    history = history_in(run_around(find_adapter(path)))
+    history = history_in(run_dir_for_adapter(find_adapter(path)))
     used = Path(str(history.settings.get("model"))) if history else Path()
     return used if used.is_absolute() and used.exists() and used.resolve().name == name else None
 
@@ -128,7 +128,7 @@ def training_facts(adapter: AdapterWeights) -> dict[str, Any] | None:
 
 def planning_for(path: Path, adapter: AdapterWeights) -> str:
     """A save that is still inside its run's folder goes by its validation."""
-    history = history_in(run_around(find_adapter(path)))
+    history = history_in(run_dir_for_adapter(find_adapter(path)))
     validation = history.validations.get(adapter.about.get("step", 0)) if history else None
     return planning_from(validation, hint_ratio_of(adapter))
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...checkpoint import CONVOLUTION, LORA_CONFIG, PEFT_STEM, Factors, split_ranks
 from ...data import load_pickle
 from ...runtime import InputError, inline, listing, read_json, warn
-from ...settings import ADAPTER_SHAPE, OPTIONS, checked, checked_number
+from ...settings import ADAPTER_SHAPE, OPTIONS, parse_number, parse_setting
 from ..tensor_file import TensorFile
 
 KERNEL_SIZE = 2  # of the one convolution that an adapter can change
@@ -142,7 +142,7 @@ def lokr_config_of(file: AdapterFile) -> dict[str, Any]:
     for name in ADAPTER_SHAPE["lokr"]:
         setting = name.removeprefix("lokr_")
         try:
-            config[setting] = checked(name, config.get(setting, OPTIONS[name].default))
+            config[setting] = parse_setting(name, config.get(setting, OPTIONS[name].default))
         except InputError as error:
             raise ValueError(f"the {setting} in its lokr_config cannot be {config[setting]!r}") from error
     return config
@@ -282,7 +282,7 @@ def peft_setting(config: dict[str, Any], setting: str, pattern_setting: str, wri
             value = own_value
             break
     try:
-        return checked_number(value, float, setting)
+        return parse_number(value, float, setting)
     except InputError as error:
         raise ValueError(f"its config gives {value!r} for {setting}, which is not a number") from error
 

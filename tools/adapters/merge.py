@@ -11,7 +11,7 @@ import torch
 from ...checkpoint import UNFINISHED, atomic_write
 from ...decoder import INDEX_FILE, SILENCE_FILE, WEIGHTS_FILE, empty_decoder
 from ...injection import match_modules
-from ...runtime import InputError, RunError, inline, progress_bar, say, size_text, user_path, warn
+from ...runtime import InputError, RunError, format_size, inline, progress_bar, say, user_path, warn
 from ..arguments import add_model_flags, command_parser
 from ..models import Source
 from ..tensor_file import TensorFile
@@ -63,7 +63,9 @@ def check_room(folder: Path, files: list[Path]) -> None:
     nearest_existing = next(one for one in (folder, *folder.parents) if one.exists())
     free = shutil.disk_usage(nearest_existing).free
     if needed > free:
-        raise InputError(f"{folder} has room for {size_text(free)}, but the model needs {size_text(needed)}; free some")
+        raise InputError(
+            f"{folder} has room for {format_size(free)}, but the model needs {format_size(needed)}; free some"
+        )
 
 
 def bake(folder: Path, source: Source, targets: dict[str, Target]) -> float:

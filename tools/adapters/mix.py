@@ -14,7 +14,7 @@ from torch import Tensor
 from ...checkpoint import AdapterWeights, Factors, atomic_write
 from ...decoder import empty_decoder
 from ...injection import changed_shape, kronecker_factors, match_modules
-from ...runtime import InputError, inline, progress_bar, return_freed_pages, say, user_path, warn
+from ...runtime import InputError, inline, progress_bar, release_freed_memory, say, user_path, warn
 from ..arguments import add_model_flags, command_parser, number
 from ..models import Source
 from . import low_rank
@@ -101,7 +101,7 @@ def mixed_modules(
         if not factors["lora_B"].isfinite().all():
             raise InputError(f"{module} would hold NaN or infinity; lower --strength")
         yield module, factors
-        return_freed_pages()
+        release_freed_memory()
 
 
 def base_for(chosen: list[ChosenAdapter], options: argparse.Namespace) -> BaseWeights | None:
@@ -169,6 +169,6 @@ def main(arguments: list[str]) -> int:
         for place, (path, strength) in enumerate(paths_and_strengths(options)):
             weights = moved_to_disk(read_for_ace_step(path), Path(scratch, f"{place}.safetensors"))
             chosen.append(ChosenAdapter(path, strength, weights))
-            return_freed_pages()
+            release_freed_memory()
         write_mix(chosen, options, folder)
     return 0

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
-from ...checkpoint import ABOUT_KEY, CONVOLUTION, TRIGGER_KEY, AdapterWeights, Factors, about_of
+from ...checkpoint import ABOUT_KEY, CONVOLUTION, TRIGGER_KEY, AdapterWeights, Factors, read_metadata
 from ...injection import changed_shape
 from ...run_folder import find_adapter
 from ...runtime import InputError, listing
@@ -26,7 +26,7 @@ def read_adapter(location: str | os.PathLike[str]) -> AdapterWeights:
     """Anyone's LoRA, DoRA or LoKr, as the library that wrote it would apply it."""
     file = foreign.open_adapter_file(find_adapter(Path(os.path.expanduser(location))))
     try:
-        about = about_of(file, ABOUT_KEY)
+        about = read_metadata(file, ABOUT_KEY)
         trigger = file.metadata.get(TRIGGER_KEY) or file.metadata.get("hot_step_trigger")
         if trigger and "triggers" not in about:
             about.setdefault("trigger", trigger)
@@ -89,7 +89,7 @@ def restore_trained_lengths(adapter: AdapterWeights, file: AdapterFile) -> None:
     if COMFYUI_KEY not in file.metadata:
         return
     try:
-        trained = safetensors.torch.load(base64.b64decode(about_of(file, COMFYUI_KEY)["trained_dora_scales"]))
+        trained = safetensors.torch.load(base64.b64decode(read_metadata(file, COMFYUI_KEY)["trained_dora_scales"]))
     except SafetensorError as error:
         raise ValueError(f"its {COMFYUI_KEY} metadata is damaged") from error
     for name, factors in adapter.modules.items():

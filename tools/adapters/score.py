@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...acestep_lora import compared, flow_loss, predict
-from ...data import Dataset, Song, SongLoss, exact_marks, read_songs, to_batch, usable_songs
+from ...acestep_lora import flow_loss, predict, validation_metrics
+from ...data import Dataset, Song, SongLoss, read_songs, song_fingerprints, to_batch, usable_songs
 from ...decoder import BaseModel
 from ...injection import attach
-from ...run_folder import find_adapter, learned_by, run_around
+from ...run_folder import find_adapter, learned_record, run_dir_for_adapter
 from ...runtime import RunError, choose_device, inline, is_out_of_memory, listing, progress_bar, say, user_path
 from ...settings import OPTIONS, TrainConfig, with_recipe
 from ..arguments import add_model_flags, command_parser, number
@@ -37,7 +37,7 @@ def losses_of(model: BaseModel, data: Dataset, description: str) -> list[SongLos
         for example in examples:
             batch = to_batch(example, model.null_condition, model.device)
             loss = flow_loss(predict(model, batch), batch.noise - batch.clean, batch.t)
-            losses.append(example.scored(float(loss)))
+            losses.append(example.with_loss(float(loss)))
     return losses
 
 
@@ -46,15 +46,20 @@ def is_finite(losses: list[SongLoss]) -> bool:
 
 
 def result_of(adapter: ChosenAdapter, model: BaseModel, data: Dataset, base_losses: list[SongLoss]) -> Result:
-    record = learned_by(adapter.weights, run_around(find_adapter(adapter.path))) or {"songs": []}
-    learned = [song for song in data.songs if not exact_marks([song]).isdisjoint(record["songs"])]
+    record = learned_record(adapter.weights, run_dir_for_adapter(find_adapter(adapter.path))) or {"songs": []}
+    learned = [song for song in data.songs if not song_fingerprints([song]).isdisjoint(record["songs"])]
     with attach(model.decoder, adapter.weights, adapter.strength, adapter.path):
         losses = losses_of(model, data, inline(adapter.path.name))
     if not is_finite(losses):
         return Result(adapter, learned, None, None)
     others = {song.name for song in data.songs if song not in learned}
     ours, base = ([one for one in both if one.song in others] for both in (losses, base_losses))
-    return Result(adapter, learned, compared(losses, base_losses), compared(ours, base) if learned and others else None)
+    return Result(
+        adapter,
+        learned,
+        validation_metrics(losses, base_losses),
+        validation_metrics(ours, base) if learned and others else None,
+    )
 
 
 def results_for(options: argparse.Namespace) -> list[Result]:

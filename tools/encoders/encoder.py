@@ -7,21 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...decoder import LATENT_CHANNELS, Mlp, ModelConfig, Norm, Rotation, SelfAttention, rotation_for
+from ...decoder import LATENT_CHANNELS, Mlp, ModelConfig, Norm, RotaryEmbedding, SelfAttention, rotary_embedding
 from ..models import use_fast_kernels
 
 ENCODER_SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 
 
 class EncoderLayer(nn.Module):
-    def __init__(self, config: ModelConfig, reach: int | None) -> None:
+    def __init__(self, config: ModelConfig, attention_window: int | None) -> None:
         super().__init__()
         self.input_layernorm = Norm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = SelfAttention(config, reach)
+        self.self_attn = SelfAttention(config, attention_window)
         self.post_attention_layernorm = Norm(config.hidden_size, config.rms_norm_eps)
         self.mlp = Mlp(config)
 
-    def forward(self, x: Tensor, rotation: Rotation) -> Tensor:
+    def forward(self, x: Tensor, rotation: RotaryEmbedding) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), rotation)
         return x + self.mlp(self.post_attention_layernorm(x))
 
@@ -32,7 +32,7 @@ class Encoder(nn.Module):
         self.config = config
         self.embed_tokens = nn.Linear(input_width, config.hidden_size)
         self.special_token = nn.Parameter(torch.zeros(1, 1, config.hidden_size)) if leading_token else None
-        self.layers = nn.ModuleList(EncoderLayer(config, config.reach(i)) for i in range(layers))
+        self.layers = nn.ModuleList(EncoderLayer(config, config.attention_window(i)) for i in range(layers))
         self.norm = Norm(config.hidden_size, config.rms_norm_eps)
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ class Encoder(nn.Module):
         return self.through_layers(x)
 
     def through_layers(self, x: Tensor) -> Tensor:
-        rotation = rotation_for(x, self.config)
+        rotation = rotary_embedding(x, self.config)
         for layer in self.layers:
             x = layer(x, rotation)
         return self.norm(x)

@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from ...checkpoint import write_json
-from ...run_folder import advised_save, is_harmful, read_history, saved_step
+from ...run_folder import is_harmful, read_history, recommended_save, saved_step
 from ...runtime import InputError, inline, read_json
 from ...settings import CONFIG_FILE, INFO_FILE
 
@@ -133,7 +133,7 @@ class History:
         if self.outcome == "failed":
             return None
         try:
-            path = advised_save(self.folder, self.lines)
+            path = recommended_save(self.folder, self.lines)
         except InputError:
             return None
         return Save(saved_step(path), path.name)

@@ -8,10 +8,10 @@ from ...data import (
     UNFINISHED_PREPARE,
     Song,
     check_songs,
-    doubts_about,
     listed_songs,
     load_pickle,
     one_line,
+    song_warnings,
     tensor_files_in,
 )
 from ...decoder import FRAMES_PER_SECOND
@@ -89,7 +89,7 @@ class TensorFacts:
         ]
         if is_unfinished:
             self.problems.append(UNFINISHED)
-        self.warnings = doubts + doubts_about(self.songs) + flags(self.learned)
+        self.warnings = doubts + song_warnings(self.songs) + flags(self.learned)
 
     def as_dict(self) -> dict[str, Any]:
         return {

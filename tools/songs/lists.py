@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...data import plain_name
+from ...data import normalize_name
 from ...runtime import InputError, inline, listing, warn
 from .record import FIELD_OF, FILE_HEADINGS, Entry, Notes, Origin, folded, heading, known_fields, meaning
 from .typed_text import read_json_lines, read_typed, read_typed_json
@@ -31,7 +31,7 @@ def reference_in(cells: Iterable[tuple[str, Any]], headings: Iterable[str] = FIL
     """The song that a row names, under the first of these headings that it has."""
     by_heading = {heading(name): str(value).strip() for name, value in cells if isinstance(value, str | int)}
     reference = next((by_heading[name] for name in headings if by_heading.get(name)), "")
-    return plain_name(reference[:LONGEST_PATH].replace("\0", ""))
+    return normalize_name(reference[:LONGEST_PATH].replace("\0", ""))
 
 
 def songs_below(entries: list[Entry]) -> dict[Path, list[Entry]]:
@@ -135,7 +135,7 @@ def apply_tables(tables: dict[Path, str | None], folder: Path, entries: list[Ent
     for path, code_page in tables.items():
         scope = path.parent if path.parent in below else folder
         index = SongIndex(below[scope], scope)
-        origin = Origin(plain_name(path.relative_to(folder).as_posix()), notes)
+        origin = Origin(normalize_name(path.relative_to(folder).as_posix()), notes)
         for row in read_rows(path, code_page):
             where = f"{origin.name}, line {row.line},"
             found = index.find(row.reference)
@@ -189,7 +189,7 @@ class DatasetFile:
         self, entries: list[Entry], folder: Path, notes: Notes, describe: Callable[[Entry], None]
     ) -> list[Entry]:
         """Its songs, with its values. `describe` reads what lies beside a song that is outside the folder."""
-        origin = Origin(plain_name(self.path.name), notes)
+        origin = Origin(normalize_name(self.path.name), notes)
         shared = known_fields([(key, self.settings.get(key)) for key in ("customtag", "tagposition")], origin)
         index = SongIndex(entries, folder)
         by_place = {os.path.realpath(entry.path): entry for entry in entries}
@@ -201,7 +201,7 @@ class DatasetFile:
             found = [by_place[place]] if place in by_place else index.find(reference)
             is_elsewhere = place not in by_place and os.path.isfile(place)
             if is_elsewhere and not any(filecmp.cmp(place, entry.path, shallow=False) for entry in found):
-                found = [Entry(Path(place), plain_name("/".join(Path(place).parts[-2:])))]
+                found = [Entry(Path(place), normalize_name("/".join(Path(place).parts[-2:])))]
                 describe(found[0])
 
             entry = found[0] if len(found) == 1 else Entry(Path(place), reference or f"song {number}")

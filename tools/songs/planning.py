@@ -9,7 +9,7 @@ import shlex
 from collections import Counter
 from pathlib import Path, PurePosixPath
 
-from ...data import UNFINISHED_PREPARE, is_tensor_file, plain_name, song_paths, tensor_files_in
+from ...data import UNFINISHED_PREPARE, is_tensor_file, normalize_name, song_paths, tensor_files_in
 from ...decoder import FRAMES_PER_SECOND, VARIANTS
 from ...runtime import InputError, inline, listing, say, warn
 from ..encoders.parts import VAE_FOLDER, find_part
@@ -226,7 +226,9 @@ class Plan:
             path = job.entry.path
             source = self.source_of(path)
             name = (
-                plain_name(path.relative_to(source.path).as_posix()) if source.path in path.parents else job.entry.name
+                normalize_name(path.relative_to(source.path).as_posix())
+                if source.path in path.parents
+                else job.entry.name
             )
             job.name = names.get((source.path, name), "")
             song = KnownSong(name, job.recording.fingerprint, job.name, [])

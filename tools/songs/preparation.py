@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...checkpoint import file_digest
-from ...data import live_tensors, plain_name, stored_tensor
+from ...data import normalize_name, stored_tensor, unpadded_tensors
 from ...runtime import InputError, RunError, inline, progress_bar, say, warn
 from ..encoders.conditioning import Conditioner, release
 from ..encoders.encoder import ConditionEncoder, context_for
@@ -171,7 +171,7 @@ class Preparation:
             "format_version": FORMAT_VERSION,
             "audio": job.audio_key,
             "text": job.text_key,
-            "file": plain_name(str(path)),
+            "file": normalize_name(str(path)),
             "frames": job.frames,
             "recording_seconds": job.recording.seconds,
             "is_silent": is_silent,
@@ -263,6 +263,6 @@ class Preparation:
             rows = [condition[: -len(states["caption"])], encoder.caption_rows(states["hinted_caption"]).cpu()]
             song["hinted_encoder_hidden_states"] = torch.cat(rows)
             song["hinted_encoder_attention_mask"] = torch.ones(sum(map(len, rows)), dtype=torch.bool)
-            live_tensors(song, hinted=True)
-        live_tensors(song, condition.shape[1])  # refuses NaN and infinity
+            unpadded_tensors(song, hinted=True)
+        unpadded_tensors(song, condition.shape[1])  # refuses NaN and infinity
         self.folder.save(job.name, song)

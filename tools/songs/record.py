@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...data import plain_name
+from ...data import normalize_name
 from ...runtime import InputError, inline, listing, warn
 from .lyrics import quoted, read_lyrics, with_times_of, without_markup
 from .prompts import INSTRUMENTAL, read_value, read_values
@@ -64,7 +64,7 @@ RANK_OF = {heading(spelling): rank for others in SECOND_CHOICES.values() for ran
 
 
 def folded(name: str) -> str:
-    return plain_name(name).casefold()
+    return normalize_name(name).casefold()
 
 
 class Notes:
@@ -106,7 +106,7 @@ def tidied(name: str, text: str) -> str:
     if name in STYLE_FIELDS:
         text = without_markup(text)
     text = INVISIBLE.sub("", text).replace("\N{NO-BREAK SPACE}", " ")
-    return plain_name("\n".join(line.rstrip() for line in text.strip().splitlines()))
+    return normalize_name("\n".join(line.rstrip() for line in text.strip().splitlines()))
 
 
 def known_fields(pairs: Iterable[tuple[str, Any]], origin: Origin) -> Fields:

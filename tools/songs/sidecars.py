@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from ...data import AUDIO_SUFFIXES, plain_name
+from ...data import AUDIO_SUFFIXES, normalize_name
 from ...runtime import InputError, listing
 from .forms import is_one_paragraph, read_form, read_keyed
 from .lists import DatasetFile, apply_tables, is_table
@@ -90,7 +90,7 @@ class SongReader:
         with entry.left_out_if_bad():
             take_tags(entry, self.reading_of(entry.path).code_page, self.notes)
         for path in self.lyrics_elsewhere.get(entry.path, []):
-            self.take(entry, path, ".lyrics.txt", plain_name(f"{path.parent.name}/{path.name}"))
+            self.take(entry, path, ".lyrics.txt", normalize_name(f"{path.parent.name}/{path.name}"))
         for suffix in SIDECARS:
             self.take_sidecar(entry, suffix, f"*{suffix}")
 
@@ -105,7 +105,7 @@ class SongReader:
                 f"it has subtitles in several languages, {names}; keep the sung one"
             )
         elif paths:
-            self.take(entry, paths[0], ".lrc", "*" + plain_name("".join(paths[0].suffixes[-2:])))
+            self.take(entry, paths[0], ".lrc", "*" + normalize_name("".join(paths[0].suffixes[-2:])))
 
     def take_sidecar(self, entry: Entry, suffix: str, source: str) -> None:
         with entry.left_out_if_bad():
@@ -118,7 +118,7 @@ class SongReader:
             entry.take(self.read(entry, path, suffix), source, self.notes)
 
     def read(self, entry: Entry, path: Path, suffix: str) -> Fields:
-        origin = Origin(plain_name(Path(entry.name).with_name(path.name).as_posix()), self.notes)
+        origin = Origin(normalize_name(Path(entry.name).with_name(path.name).as_posix()), self.notes)
         code_page = self.reading_of(entry.path).code_page
         if suffix == ".json":
             content = read_typed_json(path, code_page)
@@ -187,7 +187,7 @@ def settle(entry: Entry, notes: Notes) -> None:
 
 def read_songs(folder: Path, files: FolderFiles, reading_of: Callable[[Path], Reading]) -> list[Entry]:
     """`reading_of` is asked for each song and table, since albums within the folder may be read in their own ways."""
-    entries = [Entry(path, plain_name(path.relative_to(folder).as_posix())) for path in files.songs]
+    entries = [Entry(path, normalize_name(path.relative_to(folder).as_posix())) for path in files.songs]
     reader = SongReader(reading_of, in_lyrics_folders(folder, files.others, entries))
     songs_of: dict[DatasetFile | None, list[Entry]] = {} if entries else {reading_of(folder).dataset: []}
     for entry in entries:
@@ -215,10 +215,10 @@ def read_song_folder(folder: Path, dataset_json: Path | None = None, code_page: 
 
 def lyrics_in_file(path: Path, code_page: str | None) -> Fields:
     """The lyrics of one file, and their language if it gives one, as if it lay beside a song."""
-    entry = Entry(path, plain_name(str(path)))
+    entry = Entry(path, normalize_name(str(path)))
     notes = Notes()
     fields = read_form(read_typed(path, code_page), "lyrics", Origin(entry.name, notes), may_have_keys=True)
-    entry.take(fields, plain_name(path.name), notes)
+    entry.take(fields, normalize_name(path.name), notes)
     for remark in entry.lyric_remarks:
         notes.add(entry.name, remark)
     notes.tell()

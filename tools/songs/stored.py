@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...data import has_trigger, load_pickle, metadata_of, plain_name, stored_tensor
+from ...data import has_trigger, load_pickle, metadata_of, normalize_name, stored_tensor
 from ...decoder import LATENT_CHANNELS
 from ...runtime import InputError
 from .prompts import TAG_POSITIONS
@@ -49,7 +49,7 @@ def latents_fingerprint(path: Path) -> str:
 
 def stored_entry(path: Path) -> Entry:
     """A tensor file as a song to repair."""
-    entry = Entry(path, plain_name(path.name))
+    entry = Entry(path, normalize_name(path.name))
     unsaid = Notes()  # each tool stores keys of its own, which no one typed
     with entry.left_out_if_bad():
         metadata = stored_metadata(path)

@@ -17,11 +17,11 @@ from ...data import (
     MANIFEST_FILE,
     has_trigger,
     listed_songs,
-    live_tensors,
     load_pickle,
     metadata_of,
-    plain_name,
+    normalize_name,
     tensor_files_in,
+    unpadded_tensors,
 )
 from ...runtime import InputError, inline, read_json
 from ..readers import is_being_read
@@ -69,7 +69,9 @@ class TensorFolder:
 
     def __init__(self, path: Path | None) -> None:
         self.path = path or Path()
-        self.files = {plain_name(file.name): file for file in tensor_files_in(path)} if path and path.is_dir() else {}
+        self.files = (
+            {normalize_name(file.name): file for file in tensor_files_in(path)} if path and path.is_dir() else {}
+        )
         self.listed = set(self.files)  # those that training takes
         self.metadata: dict[str, dict[str, Any]] = {}
         self.made: dict[str, dict[str, Any]] = {}  # how each file of ours was made
@@ -78,7 +80,7 @@ class TensorFolder:
         if not self.files:
             return
         with contextlib.suppress(InputError):  # where the manifest is missing or damaged, all count
-            self.listed = {plain_name(file.name) for file in listed_songs(self.path)[0]}
+            self.listed = {normalize_name(file.name) for file in listed_songs(self.path)[0]}
             about = part_of(read_json(self.path / MANIFEST_FILE), "metadata")
             self.trigger = {
                 key: about[key] for key in ("custom_tag", "tag_position") if isinstance(about.get(key), str)
@@ -91,10 +93,10 @@ class TensorFolder:
         stored = load_pickle(self.files[name])
         metadata = metadata_of(stored) if isinstance(stored, dict) else {}
         if made := part_of(metadata, "prepared"):
-            live_tensors(stored)
+            unpadded_tensors(stored)
             self.made[name] = made
         self.metadata[name] = metadata
-        live_tensors(stored, hinted=True)
+        unpadded_tensors(stored, hinted=True)
         self.hinted.add(name)
 
     def trigger_of(self, name: str) -> str:

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator
 
 from ...checkpoint import remove
-from ...data import UNFINISHED_PREPARE, plain_name, song_paths
+from ...data import UNFINISHED_PREPARE, normalize_name, song_paths
 from ...decoder import FRAMES_PER_SECOND
 from ...run_folder import locked
 from ...runtime import InputError, RunError, choose_device, inline, is_out_of_memory, listing, say, warn
@@ -77,7 +77,7 @@ def mark_unfinished(staging: Staging) -> None:
 def tell_of_other_files(plan: Plan, listed: set[str], family: str) -> None:
     folder = plan.folder
     stayed = {name: folder.metadata.get(name, {}) for name in sorted(plan.staying)}
-    audio_names = {plain_name(job.entry.path.name) for job in plan.jobs}
+    audio_names = {normalize_name(job.entry.path.name) for job in plan.jobs}
     if stayed:
         say(f"The folder also holds {len(stayed)} songs from elsewhere: {listing(stayed)}")
     if unlisted := sorted(folder.files.keys() - listed):
@@ -122,7 +122,7 @@ def add_hints_in_place(options: argparse.Namespace) -> list[Job]:
         raise InputError(f"`prepare` has not finished {inline(path)}; run it again on the songs first")
     jobs = []
     for file in song_paths(path):
-        name = plain_name(file.name)
+        name = normalize_name(file.name)
         job = Job(Entry(file, name), SongText(), Settings(), UNREAD, name)
         with job.entry.left_out_if_bad():
             job.recording = survey_song(file)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...acestep_lora import Event
 from ...checkpoint import remove
-from ...data import live_tensors, load_pickle, plain_name, tensor_files_in
+from ...data import load_pickle, normalize_name, tensor_files_in, unpadded_tensors
 from ...decoder import FRAMES_PER_SECOND, BaseModel
 from ...runtime import CPU, inline, is_out_of_memory, say
 from ...settings import TrainConfig
@@ -65,11 +65,11 @@ class Previews:
 
     def take_songs(self, songs: list[dict]) -> None:
         """Two songs: one that is trained on, and one that is held out if there is any."""
-        files = {plain_name(path.name): path for path in tensor_files_in(Path(self.config.tensor_dir))}
+        files = {normalize_name(path.name): path for path in tensor_files_in(Path(self.config.tensor_dir))}
         held_out = [number for number, song in enumerate(songs) if song["held_out"]]
         trained = [number for number, song in enumerate(songs) if not song["held_out"]]
         for number in (held_out[:1] + trained)[:2]:
-            stored = live_tensors(load_pickle(files[songs[number]["name"]]))
+            stored = unpadded_tensors(load_pickle(files[songs[number]["name"]]))
             context = stored.context[: DEFAULT_SECONDS * FRAMES_PER_SECOND]
             self.inputs[f"song_{number}"] = Inputs(seeded_noise(len(context), number), context, stored.condition)
             self.headings[f"song_{number}"] = songs[number]["title"]

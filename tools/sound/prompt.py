@@ -11,7 +11,7 @@ from torch import Tensor
 from ...data import MAX_FRAMES
 from ...decoder import FRAMES_PER_SECOND
 from ...runtime import InputError, inline, read_text, suggestion, warn
-from ...settings import checked_number
+from ...settings import parse_number
 from ..encoders.conditioning import Conditioner
 from ..encoders.encoder import context_for
 from ..songs.prompts import SongText, song_text
@@ -57,8 +57,8 @@ class Prompt:
             raise InputError(doubts[0])
         seed = fields.get("seed", DEFAULT_SEED)
         seconds = fields.get("duration", DEFAULT_SECONDS)
-        seed = checked_number(seed, int, f"seed cannot be {seed!r}", **SEED_LIMITS)
-        seconds = checked_number(seconds, float, f"duration, in seconds, cannot be {seconds!r}", **SECONDS_LIMITS)
+        seed = parse_number(seed, int, f"seed cannot be {seed!r}", **SEED_LIMITS)
+        seconds = parse_number(seconds, float, f"duration, in seconds, cannot be {seconds!r}", **SECONDS_LIMITS)
         return cls(text, int(seed), round(seconds * FRAMES_PER_SECOND))
 
     @property

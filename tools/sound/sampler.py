@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...decoder import LATENT_CHANNELS, BaseModel
 from ...runtime import progress_bar
-from ...settings import usual_shift
+from ...settings import default_shift
 
 MOMENTUM = -0.75
 LARGEST_PUSH = 2.5
@@ -39,7 +39,7 @@ class Sampling:
 
     @classmethod
     def usual(cls, model: BaseModel) -> "Sampling":
-        return cls(8, 1.0, usual_shift(model.name)) if model.sizes.is_turbo else cls(32, 7.0)
+        return cls(8, 1.0, default_shift(model.name)) if model.sizes.is_turbo else cls(32, 7.0)
 
     def times(self) -> list[float]:
         even = [1 - i / self.steps for i in range(self.steps + 1)]

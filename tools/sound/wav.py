@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...checkpoint import atomic_write, remove, temporary_for
-from ...runtime import InputError, RunError, inline, patiently
+from ...runtime import InputError, RunError, inline, retry_if_locked
 from ..songs.audio import PEAK, SAMPLE_RATE
 
 
@@ -19,7 +19,7 @@ def check_writable(path: Path) -> None:
         temporary_for(path).touch()
         remove(temporary_for(path))
         if path.exists():  # on Windows a player may hold it
-            patiently(os.replace, path, path)
+            retry_if_locked(os.replace, path, path)
     except OSError as error:
         raise InputError(f"{inline(path)} cannot be written ({error.strerror}); choose another name") from error
 
