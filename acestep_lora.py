@@ -1,16 +1,12 @@
-"""Train LoRA, DoRA and LoKr adapters for ACE-Step 1.5.
+"""Train LoRA, DoRA and LoKr adapters for ACE-Step 1.5. This file runs the training, and reads from top to bottom:
 
-This file is the whole procedure, in reading order:
-
-1. the objective: noising, autocast, the loss and backward;
-2. the optimizer, the schedule (LinearLR, then cosine, in a SequentialLR) and the GradScaler;
-3. one update: accumulation with the remainder flushed, unscaling, clipping and the step;
-4. validation against the base model;
-5. `fit`, the loop over these, which also saves;
-6. the engine, which says how passes are run, and the exchange between torchrun's processes;
-7. setting a run up;
-8. showing it;
-9. `train`, and the command line.
+1. the objective;
+2. `Trainer`: the loop, and then each part of a step in its order;
+3. one pass through the model, for training or for validation;
+4. the optimizer, the learning rate schedule and the GradScaler;
+5. `Engine`, which runs the passes;
+6. planning a run;
+7. `train`, the other public functions and the command line.
 """
 
 import os
@@ -35,13 +31,12 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
-from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 import torch
@@ -53,183 +48,608 @@ from torch.optim.lr_scheduler import ConstantLR, CosineAnnealingLR, LinearLR, LR
 from torch.utils.checkpoint import checkpoint as recomputed  # importing our checkpoint.py takes that name
 
 from .checkpoint import (
-    AdapterWeights,
-    Checkpoint,
-    Progress,
-    State,
-    accept_resume,
-    check_same_run,
-    inherited,
-    read_adapter,
-)
+    AdapterWeights, Checkpoint, Progress, RunIdentity, RunRecord, State, accept_resume, adapter_metadata,
+    check_same_run, read_adapter,
+)  # fmt: skip
 from .data import (
-    NOTHING_LEARNED,
-    Batch,
-    Dataset,
-    Example,
-    Learned,
-    Song,
-    SongLoss,
-    check_family,
-    check_hints,
-    identity_of,
-    read_songs,
-    silence_for,
-    split_songs,
-    to_batch,
-    total_steps_of,
-    usable_songs,
-    with_length,
-)
+    Batch, Dataset, Example, SongLoss, SongMapping, Split, check_family, check_hints, check_songs, identity_of,
+    learned_before_run, open_tensor_dir, silence_for, split_songs, to_batch, usable_songs,
+)  # fmt: skip
 from .decoder import (
-    BaseModel,
-    Decoder,
-    ModelConfig,
-    Source,
-    empty_decoder,
-    external_config,
-    find_model,
-    frozen,
-    load_model,
-    settings_for_external,
-    wrap_external_decoder,
-)
+    BaseModel, Decoder, Source, choose_model, empty_decoder, external_config, find_model, frozen, load_model,
+    settings_for_external, wrap_external_decoder,
+)  # fmt: skip
 from .injection import Adapter, attach, injected, targets_of
 from .run_folder import (
-    RunFolder,
-    find_adapter,
-    learned_record,
-    locked,
-    recommended_save,
-    run_dir_for_adapter,
-    run_dir_for_checkpoint,
-    saved_step,
-)
+    EndEvent, EpochEvent, Event, Listener, Origin, Outcome, RunFolder, RunInfo, RunSummary, SaveEvent, SongSummary,
+    StartEvent, StepEvent, StepLine, ValidationEvent, ValidationLine, ValidationMetrics, find_adapter, find_origin,
+    locked, recommended_save, saved_step,
+)  # fmt: skip
 from .runtime import (
-    DTYPES,
-    TRAINS_ALONE,
-    InputError,
-    RunError,
-    Signals,
-    all_gather,
-    choose_device,
-    choose_precision,
-    defer_interrupt,
-    format_command,
-    join_processes,
-    listing,
-    on_rank_zero,
-    process_info,
-    progress_bar,
-    read_json,
-    release_freed_memory,
-    say,
-    seeded,
-    select_device,
-    user_path,
-    warn,
-    write_line,
-)
+    DTYPES, TRAINS_ALONE, InputError, RunError, Signals, all_gather, choose_device, choose_precision, defer_interrupt,
+    format_command, join_processes, listing, on_rank_zero, process_info, progress_bar, release_freed_memory, say,
+    seeded, select_device, user_path, warn, write_line,
+)  # fmt: skip
 from .settings import (
-    CONFIG_FILE,
-    DERIVED,
-    RECIPE,
-    TrainConfig,
-    __version__,
-    check_kernels,
-    flag,
-    parse_flags,
-    require_optimizer,
-    settings_of,
-    with_absolute_paths,
-    with_recipe,
-)
+    CONFIG_FILE, DERIVED, OPTIONS, RECIPE, Facts, ResolvedConfig, TrainConfig, __version__, check_kernels, flag,
+    inherit, parse_flags, require_optimizer, resolve, settings_of, total_steps, with_absolute_paths,
+)  # fmt: skip
+
 
 __all__ = [
-    "InputError",
-    "RunError",
-    "TrainConfig",
-    "TrainResult",
-    "__version__",
-    "load_adapter",
-    "load_decoder",
-    "train",
-]
+    "InputError", "RunError", "StepResult", "TrainConfig", "TrainResult", "Trainer", "__version__",
+    "load_adapter", "load_decoder", "train",
+]  # fmt: skip
 
 MAX_SKIPS_IN_A_ROW = 5
 SAFETY_SECONDS = 9 * 60  # between saves, so that with the step in progress a kill loses about ten minutes at most
 
-Event = dict[str, Any]
-Listener = Callable[[Event], object]
-LossFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
-AnyModule = TypeVar("AnyModule", bound=nn.Module)
+LossFunction = Callable[[Tensor, Tensor, Tensor], Tensor]  # (prediction, target, t) -> one loss for each song
+OptimizerFunction = Callable[[dict[str, Tensor], ResolvedConfig], Optimizer]  # see make_optimizer
+
+
+# 1. The objective: flow matching
+
+
+def add_noise(clean: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+    """Return the point at time t on the line from the clean latents (t = 0) to noise (t = 1). t: [B]."""
+    return torch.lerp(clean, noise, t[:, None, None])
+
+
+def flow_loss(prediction: Tensor, target: Tensor, t: Tensor) -> Tensor:
+    """Return each song's mean squared error, [B]. The target is the velocity noise - clean, [B, T, 64] in fp32."""
+    return (prediction - target).square().mean((1, 2))
+
+
+# 2. The loop
+
+
+class Trainer:
+    """One run, to be driven a step at a time inside a `with` block. It takes the arguments of `train`.
+
+    `__init__`, at the end of this class, sets the run up and says what a resume restores.
+    """
+
+    config: ResolvedConfig
+    data: Dataset
+    model: BaseModel  # frozen
+    adapter: Adapter  # the weights that are trained
+    optimizer: Optimizer
+    scheduler: LRScheduler
+    scaler: GradScaler
+    progress: Progress  # the step, the epoch and the position in it
+    engine: "Engine"
+    folder: RunFolder
+    listeners: list[Listener]
+    upcoming: Iterator[list[Example]]  # the examples of each further update
+    base_losses: "ValidationLosses | None" = None  # measured at the first validation
+    skips_in_a_row: int = 0
+    listener_wants_stop: bool = False
+    is_stopping: bool = False  # the same on all processes
+    has_ended: bool = False
+    result: "TrainResult | None" = None
+
+    def fit(self) -> "TrainResult":
+        """Train to the end, or until a stop is asked for."""
+        while not self.done:
+            self.step()
+        return self.finish()
+
+    @property
+    def done(self) -> bool:
+        """Return whether the run is complete, was asked to stop, or has ended."""
+        return self.is_complete or self.is_stopping or self.has_ended
+
+    def step(self) -> "StepResult":
+        """Make one update, and then validate and save if that is due."""
+        if self.done:
+            raise RunError("the run is done, so it makes no more steps; test `done` before each `step()`")
+        with self.working():
+            result = self.train_step()
+            result.validation = self.validate_if_due()
+            self.save_if_due(result)
+            if result.ends_epoch:
+                self.emit(EpochEvent(event="epoch", step=result.step, epoch=result.epoch, loss=result.epoch_loss))
+            self.is_stopping = any(all_gather([self.listener_wants_stop or self.stop.is_set()]))
+        return result
+
+    def train_step(self) -> "StepResult":
+        """Compute the gradient of the next songs, update the weights, and record the step."""
+        started = time.perf_counter()
+        losses = self.accumulate(next(self.upcoming))
+        bad_songs = [one.song for one in losses if not math.isfinite(one.loss)]
+        epoch = self.progress.epoch + 1
+        loss = mean_loss(one for one in losses if not one.is_preserved)
+        lr = self.current_lr()
+        songs_left = len(self.data.epoch_items) - self.progress.position
+
+        # Ctrl-C waits until this block ends, so that what it saves is a whole step with its history.
+        with defer_interrupt(), self.state.updating():
+            grad_norm = self.apply_gradient(losses_are_finite=not bad_songs)
+            self.progress.advance(min(self.data.songs_per_update, songs_left), None if grad_norm is None else loss)
+            result = StepResult(self.progress.step, epoch, loss, lr, grad_norm)
+            if songs_left <= self.data.songs_per_update:
+                result.ends_epoch = True
+                result.epoch_loss = self.progress.end_epoch()
+            if grad_norm is not None:
+                line = step_line(result, grad_norm, losses, seconds=time.perf_counter() - started)
+                self.adapter.update_ema(self.progress.step)
+                self.log(line)
+
+        if grad_norm is None:
+            self.report_skip(bad_songs)
+        else:
+            self.skips_in_a_row = 0
+            self.emit(StepEvent(event="step", **line))
+        return result
+
+    def examples_by_update(self) -> Generator[list[Example], None, None]:
+        """Yield the examples of each update from here on: batch size x accumulation x processes songs at a time."""
+        size = self.data.songs_per_update
+        position = self.progress.position
+        for epoch in itertools.count(self.progress.epoch):
+            items = self.data.shuffled_items(epoch)
+            # The remainder is flushed here: an epoch's last songs are just a shorter slice, with their own update.
+            for start in range(position, len(items), size):
+                yield self.data.training_examples(items[start : start + size], epoch, start)
+            position = 0
+
+    def accumulate(self, examples: list[Example]) -> list[SongLoss]:
+        """Run `training_pass` on each example, which leaves the gradient of their mean loss in the weights' `.grad`."""
+        self.adapter.zero_gradient()
+        losses = self.engine.run(training_pass, self, examples)
+        if process_info().world_size > 1:  # each process has computed its share of the update
+            dist.all_reduce(self.adapter.gradient)
+        return sorted(all_gather(losses))
+
+    def apply_gradient(self, losses_are_finite: bool) -> float | None:
+        """Unscale and clip the gradient, and step the optimizer, the GradScaler and the schedule.
+
+        Return the gradient's norm before clipping, or None if the update was skipped because it is not finite.
+        """
+        weights = list(self.adapter.weights.values())
+        self.scaler.unscale_(self.optimizer)
+        if not losses_are_finite:
+            # The scale stays, since the fault is in the forward pass. Halving it each time would end in zero gradients.
+            self.scaler.update(new_scale=self.scaler.get_scale())
+            return None
+        grad_norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+        if not grad_norm.isfinite():
+            self.scaler.update()
+            return None
+        if self.config.max_grad_norm:
+            nn.utils.clip_grads_with_norm_(weights, self.config.max_grad_norm, grad_norm)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.scheduler.step()
+        return float(grad_norm)
+
+    def current_lr(self) -> float:
+        """Return the learning rate of the optimizer's first group."""
+        group = self.optimizer.param_groups[0]
+        return float(group["lr"] * group.get("d", 1))  # Prodigy's rate multiplies its own step size, d
+
+    def report_skip(self, bad_songs: list[str]) -> None:
+        """Say that an update was skipped, and end the run after too many in a row."""
+        skipped = f"skipped the update after step {self.progress.step}"
+        if self.scaler.is_enabled() and not bad_songs and self.scaler.get_scale() >= 1:
+            say(f"The GradScaler {skipped} and lowered its scale, which is normal now and then")
+            return
+        songs = listing(dict.fromkeys(bad_songs))
+        warn(f"{skipped}: the loss is not finite for {songs}" if songs else f"{skipped}: the gradient is not finite")
+        self.skips_in_a_row += 1
+        if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            advice = overflow_advice(self.config)
+            raise RunError(f"training diverged: {MAX_SKIPS_IN_A_ROW} updates in a row were not finite. {advice}")
+
+    # Validating
+
+    def validate_if_due(self) -> ValidationLine | None:
+        """Measure the adapter against the base model if that is due, and keep the best adapter so far in best/."""
+        progress = self.progress
+        every = self.config.val_every
+        if not every or progress.validated_step == progress.step or (progress.step % every and not self.is_complete):
+            return None
+        self.base_losses = self.base_losses or self.validation_losses(adapted=False)
+        base = self.base_losses
+        ours = self.validation_losses(adapted=True)
+        if not all_finite(ours.plain + ours.hinted + base.plain + base.hinted):
+            advice = overflow_advice(self.config)
+            if self.is_complete and not progress.best_step and all_finite(base.plain):
+                raise RunError(f"training diverged: no validation of the adapter was finite. {advice}")
+            progress.validated_step = progress.step
+            warn(f"the validation at step {progress.step} is not finite. {advice}")
+            return None
+        line = validation_line(progress.step, ours, base, held_out=bool(self.data.held_out))
+        self.log(line)
+        self.emit(ValidationEvent(event="validation", **line))
+        is_best = progress.is_best(line["val_loss"])
+        if is_best:
+            try:
+                self.save_adapter("best")
+            except PermissionError as error:  # on Windows, while the user listens to it
+                warn(f"best/ could not be replaced at step {progress.step}: {error}")
+                is_best = False
+        is_saved_as_best = all(all_gather([is_best]))
+        # It counts only now, so that a run that ends before this line validates again when it is resumed.
+        with defer_interrupt(), self.state.updating():
+            progress.count_validation(line["val_loss"], is_saved_as_best)
+        return line
+
+    def validation_losses(self, adapted: bool) -> "ValidationLosses":
+        """Return each validated song's loss at eight timesteps, always with the same noise."""
+        by_mode = []
+        with self.evaluating(adapted):
+            for hinted in (False, True):
+                losses = []
+                for examples in self.data.validation_examples(hinted):
+                    losses += self.engine.run(validation_pass, self, examples)
+                by_mode.append(sorted(all_gather(losses)))
+        return ValidationLosses(*by_mode)
+
+    @contextmanager
+    def evaluating(self, adapted: bool) -> Iterator[BaseModel]:
+        """Lend the model for inference: with the adapter as it would be saved now, or as the base model."""
+        weights = self.adapter.using_ema() if adapted else self.adapter.disabled()
+        self.model.decoder.eval()
+        try:
+            with weights, torch.no_grad(), autocast(self.model), seeded(self.model.device, 0):
+                yield self.model
+        finally:
+            self.model.decoder.train()
+
+    # Saving
+
+    def save_if_due(self, result: "StepResult") -> None:
+        config, step = self.config, self.progress.step
+        is_due_by_steps = not result.skipped and config.save_every_steps and step % config.save_every_steps == 0
+        is_due_by_epochs = result.ends_epoch and result.epoch % config.save_every == 0
+        if step and (is_due_by_steps or is_due_by_epochs):
+            self.save_checkpoint()
+        elif step and time.monotonic() >= self.saved_at + SAFETY_SECONDS:
+            self.save_checkpoint(temporary=True)
+
+    def save_checkpoint(self, temporary: bool = False, prune: bool = True) -> None:
+        """Save the adapter and the resume state, on rank 0. A temporary checkpoint is deleted by the next save."""
+        if process_info().rank != 0:
+            return
+        release_freed_memory()  # or the copies come on top of what the passes left, and set a CPU's peak
+        subfolders = [".", "ema"] if self.adapter.ema else ["."]
+        adapters = ((subfolder, self.export_adapter(ema=subfolder == "ema")) for subfolder in subfolders)
+        is_new = self.folder.save_checkpoint(self.state, self.record, adapters, temporary)
+        self.saved_at = time.monotonic()
+        if prune:
+            self.folder.prune()
+        if is_new:
+            path = str(self.folder.last_checkpoint)
+            self.emit(SaveEvent(event="save", step=self.progress.step, kind="checkpoint", path=path))
+
+    def save_adapter(self, name: Literal["best", "final"]) -> None:
+        """Write best/ or final/, on rank 0. They hold the moving average of the weights, if the run keeps one."""
+        if process_info().rank == 0:
+            path = self.folder.save_adapter(name, self.export_adapter(ema=bool(self.adapter.ema)))
+            self.emit(SaveEvent(event="save", step=self.progress.step, kind=name, path=str(path)))
+
+    def export_adapter(self, ema: bool) -> AdapterWeights:
+        """Return a copy of the trained weights, or of their moving average, as an adapter's file holds them."""
+        metadata = self.metadata.copy()
+        metadata["step"] = self.progress.step
+        return self.adapter.export(self.adapter.ema if ema else self.adapter.weights, metadata)
+
+    # Ending
+
+    @property
+    def has_stopped_improving(self) -> bool:
+        return self.progress.validations_since_best >= (self.config.early_stop_patience or math.inf)
+
+    @property
+    def is_complete(self) -> bool:
+        """Return whether the run has reached its length, or the point at which it ends early."""
+        if self.has_stopped_improving:
+            return True
+        if self.config.max_steps:
+            return self.progress.step >= self.config.max_steps
+        return self.progress.epoch >= self.config.epochs
+
+    def finish(self) -> "TrainResult":
+        """End the run with a checkpoint, and with final/ if it is complete. Before then, this is a stop."""
+        if self.result:
+            return self.result
+        if self.has_ended:
+            raise RunError("the run has ended with an error, so there is nothing to finish; resume it")
+        with self.working():
+            if self.is_complete and not self.progress.step:
+                raise RunError(f"every update was skipped, so nothing was learned. {overflow_advice(self.config)}")
+            if self.progress.step or self.progress.skipped:
+                self.save_checkpoint()
+            if self.is_complete:
+                self.save_adapter("final")
+            self.has_ended = True
+            self.result = TrainResult(self.progress.step, on_rank_zero(self.announce_result), self.is_complete)
+        return self.result
+
+    def announce_result(self) -> Path | None:
+        """Send the `end` event, and return the adapter to load."""
+        if not self.is_complete:
+            self.emit_end("stopped", self.folder.last_checkpoint)
+            return self.folder.last_checkpoint
+        path = None
+        problem = None
+        try:
+            path = recommended_save(self.folder.path, self.folder.validations)
+        except InputError as error:
+            problem = str(error)
+        self.emit_end("stopped_early" if self.has_stopped_improving else "finished", path, problem)
+        return path
+
+    def end_after_error(self, error: BaseException) -> None:
+        """Save the last whole step if that is possible, send the `end` event, and note on the error what is kept."""
+        if self.has_ended:
+            return
+        self.has_ended = True
+        if process_info().rank != 0:
+            return
+        is_failure = isinstance(error, Exception)  # and no interrupt
+        try:
+            if self.progress.step and not self.state.is_updating:
+                self.save_checkpoint(prune=not is_failure)  # after a failure these weights may be the worse ones
+        except (Exception, KeyboardInterrupt) as later_error:
+            warn(f"while saving step {self.progress.step}: {later_error!r}")
+        last = self.folder.last_checkpoint
+        with suppress(Exception, KeyboardInterrupt):
+            if is_failure:
+                self.emit_end("failed", None, str(error))
+            else:
+                self.emit_end("stopped", last)
+        kept = f"The last checkpoint is {last}." if last else "Nothing was saved."
+        if isinstance(error, OSError):
+            advice = "" if isinstance(error, PermissionError) else "; check the disk's free space, then resume"
+            raise RunError(f"{error}{advice}. {kept}") from error
+        error.add_note(kept)
+
+    def close(self) -> None:
+        """Finish the run if it has not ended, unlock its folder and take the adapter off the decoder."""
+        with own_context(self.alone), self.undo:
+            if not self.has_ended:
+                self.finish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with closing(self), own_context(self.alone):
+            if error:
+                self.end_after_error(error)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Surround all work on the run. Gradients are on inside, and any error ends the run with a save."""
+        with own_context(self.alone), self.engine.errors_explained(RunError, "during training"):
+            try:
+                yield
+            except BaseException as error:
+                self.end_after_error(error)
+                raise
+
+    # Telling the log and the listeners
+
+    def log(self, line: StepLine | ValidationLine) -> None:
+        if process_info().rank == 0:
+            self.folder.log(line)
+
+    def emit(self, event: Event) -> None:
+        for listener in self.listeners:
+            answer = listener(event.copy())
+            # Only a truth value counts, because a listener may end with a call that returns something else.
+            if (isinstance(answer, bool | np.bool_) or getattr(answer, "dtype", None) is torch.bool) and answer:
+                self.listener_wants_stop = True
+
+    def emit_end(self, outcome: Outcome, path: Path | None, problem: str | None = None) -> None:
+        end = EndEvent(
+            event="end",
+            step=self.progress.step,
+            outcome=outcome,
+            path=str(path) if path else None,
+            problem=problem,
+            skipped=self.progress.skipped,
+            best_step=saved_step(self.folder.path / "best"),
+        )
+        self.emit(end)
+
+    # Setting up
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        decoder: nn.Module | None = None,
+        null_condition: Tensor | None = None,
+        *,
+        songs: SongMapping | None = None,
+        optimizer: OptimizerFunction | None = None,
+        listeners: Iterable[Listener] = (),
+        loss: LossFunction = flow_loss,
+        stop: threading.Event | None = None,
+        alone: bool = False,
+    ) -> None:
+        """Plan the run, load the model, and take over the output folder, in that order.
+
+        A resume restores the adapter's weights and their moving average, the optimizer's state, the GradScaler and the
+        progress. The schedule is replayed up to the step. No random state is saved, because the order of the songs,
+        the noise, the timesteps and the dropout all follow from the seed and the progress.
+        """
+        self.loss = loss
+        self.stop = stop or threading.Event()
+        self.alone = alone
+        hooks = find_hooks()
+        self.engine = hooks.Engine()
+        # `undo` collects what `close` puts back: the device's settings, the lock, and the decoder as it was.
+        with own_context(alone), ExitStack() as undo:
+            try:
+                with self.engine.errors_explained(InputError, "while loading the model"):
+                    plan = plan_run(config, decoder, songs, hooks, self.engine, undo)
+                    self.config = plan.config
+                    self.data = plan.data
+                    # Previews encode their prompts now, while the device is still empty.
+                    self.listeners = self.make_listeners(hooks, listeners)
+                    self.load_model(plan, null_condition, undo)
+                    self.set_up_optimizer(plan.origin.checkpoint, optimizer or make_optimizer)
+                    undo.enter_context(self.engine.prepared(self))
+                    self.take_over_folder(plan)
+            except OSError as error:
+                raise InputError(str(error)) from error
+            self.upcoming = undo.enter_context(closing(self.engine.prefetched(self.examples_by_update())))
+            with self.working():
+                self.start()
+            self.undo = undo.pop_all()
+
+    def make_listeners(self, hooks: "Hooks", given: Iterable[Listener]) -> list[Listener]:
+        """Return the console, the listeners of tools/ and the caller's. Only rank 0 has any."""
+        if process_info().rank != 0:
+            return []
+        return [Console(self.config), *hooks.listeners_for(self.data, self.evaluating), *given]
+
+    def load_model(self, plan: "RunPlan", null_condition: Tensor | None, undo: ExitStack) -> None:
+        """Load and freeze the base model, check it against the run's origin, and put the adapter on it."""
+        config, origin = self.config, plan.origin
+        self.engine.plan(config, plan.decoder, plan.identity["targets"], self.data, self.loss)
+        if plan.source:
+            self.model = self.engine.load(plan.source, config)
+        else:
+            self.model = wrap_external_decoder(plan.decoder, null_condition, config)
+        identity = plan.identity.copy()
+        identity["base_model"] = self.model.record()
+        settings = settings_of(config, RECIPE)
+        self.record = RunRecord(identity=identity, settings=settings, total_steps=plan.total_steps, changed_songs=[])
+        check_processes_agree(self.record)
+        if origin.checkpoint:
+            self.record["changed_songs"] = accept_resume(origin.checkpoint, self.record, config.allow_changed_songs)
+        self.metadata = adapter_metadata(self.record, len(self.data.repeats), self.data.triggers())
+
+        undo.enter_context(frozen(self.model.decoder, config.gradient_checkpointing))
+        self.adapter = undo.enter_context(injected(self.model.decoder, identity["targets"], config))
+        self.model.decoder.train()
+        if origin.adapter:
+            self.adapter.start_from(origin.adapter.modules)
+
+    def set_up_optimizer(self, resumed: Checkpoint | None, optimizer_function: OptimizerFunction) -> None:
+        """Make the optimizer, the schedule and the GradScaler, and restore a checkpoint's state into them."""
+        self.progress = Progress(**resumed.record["progress"]) if resumed else Progress()
+        self.optimizer = optimizer_function(dict(self.adapter.weights), self.config)
+        self.scheduler = make_schedule(self.optimizer, self.config, self.record["total_steps"], self.progress.step)
+        self.scaler = make_scaler(self.model.device, self.config)
+        self.state = State(self.adapter.weights, self.adapter.ema, self.optimizer, self.scaler, self.progress)
+        if resumed:
+            self.state.load(resumed)
+
+    def take_over_folder(self, plan: "RunPlan") -> None:
+        """Make the output folder this run's. Any failure before this has left an earlier run in it as it was."""
+        # Whoever edits the targets in run_config.json expects the others to stay, so those do not count as derived.
+        derivable = [name for name in [*DERIVED, "precision"] if not name.startswith(("target_", "attention_"))]
+        left_open = [name for name in derivable if getattr(plan.given, name) in (None, "auto")]
+        info = RunInfo(
+            **self.summary(),
+            derived=settings_of(self.config, left_open),
+            changed_songs=self.record["changed_songs"],
+            learned=self.record["identity"]["learned"],
+        )
+        self.folder = RunFolder(self.config)
+        keeps_best = on_rank_zero(
+            lambda: self.folder.begin(plan.origin.checkpoint, self.record, info, plan.given.device)
+        )
+        if self.progress.best_step and not keeps_best:
+            self.progress.forget_best()
+            say("best/ starts again from the next validation")
+
+    def start(self) -> None:
+        """Send the `start` event, and make up for what a resumed run left undone."""
+        progress = self.progress
+        epochs_done = progress.epoch + progress.position / len(self.data.epoch_items)
+        settings = settings_of(self.config, OPTIONS)
+        self.emit(
+            StartEvent(event="start", step=progress.step, **self.summary(), epochs_done=epochs_done, settings=settings)
+        )
+        self.saved_at = time.monotonic()
+        if progress.step and not self.folder.last_checkpoint:  # resumed into a new folder, which must suffice to go on
+            self.save_checkpoint(temporary=True)
+        self.validate_if_due()  # the run may have ended between a step and its validation
+
+    def summary(self) -> RunSummary:
+        data = self.data
+        return RunSummary(
+            base_model=self.model.record(),
+            total_steps=self.record["total_steps"],
+            adapted_layers=len(self.adapter.layers),
+            parameters=self.adapter.gradient.numel(),
+            songs_an_update=min(data.songs_per_update, len(data.epoch_items)),
+            updates_an_epoch=data.updates_per_epoch,
+            trigger=self.metadata.get("trigger"),
+            triggers=data.triggers(),
+            songs=[
+                SongSummary(
+                    name=song.name,
+                    title=song.title,
+                    frames=song.frames,
+                    caption=song.caption,
+                    held_out=song not in data.repeats,
+                )
+                for song in data.songs
+            ],
+            split_is_trusted=self.record["identity"]["learned"]["complete"],
+        )
+
+
+@dataclass
+class StepResult:
+    """What one call of `Trainer.step` did."""
+
+    step: int  # the updates made so far
+    epoch: int  # counted from 1
+    loss: float  # the mean over the update's songs
+    lr: float  # the learning rate that it used
+    grad_norm: float | None  # before clipping; None if the update was skipped
+    ends_epoch: bool = False
+    epoch_loss: float | None = None  # the mean loss of the epoch that it ends
+    validation: ValidationLine | None = None  # if one was due
+
+    @property
+    def skipped(self) -> bool:
+        """Return whether the weights stayed as they were, because the loss or the gradient was not finite."""
+        return self.grad_norm is None
 
 
 @dataclass(frozen=True)
 class TrainResult:
     steps: int
-    adapter_path: Path | None  # the advised save, or a stopped run's checkpoint. None if every save does harm
+    adapter_path: Path | None  # the recommended save, or a stopped run's checkpoint. None if every save does harm
     finished: bool
 
 
-@dataclass
-class Run:
-    """All that the loop works with."""
-
-    config: TrainConfig  # with every setting decided
-    data: Dataset
-    model: BaseModel
-    adapter: Adapter
-    loss: LossFunction
-    state: State  # the optimizer, the scaler and the progress
-    scheduler: LRScheduler
-    engine: "Engine"
-    folder: RunFolder
-    record: dict[str, Any]  # what its checkpoints record of it
-    about: dict[str, Any]  # what its adapters record
-    listeners: list[Listener]
-    stop: threading.Event | None
-    base_losses: dict[bool, list[SongLoss]] = field(default_factory=dict)  # in validation, without hints and with
-    is_asked_to_stop: bool = False
-    skips_in_a_row: int = 0
-    saved_at: float = 0.0
-
-    def emit(self, event: str, **values: Any) -> None:
-        for listener in self.listeners:
-            answer = listener({"event": event, "step": self.state.progress.step, **values})
-            # Only a truth value counts, because a listener may end with a call that returns something else.
-            if (isinstance(answer, bool | np.bool_) or getattr(answer, "dtype", None) is torch.bool) and answer:
-                self.is_asked_to_stop = True
-
-    def log(self, line: dict[str, Any]) -> None:
-        if process_info().rank == 0:
-            self.folder.log({"step": self.state.progress.step, **line})
+@contextmanager
+def own_context(alone: bool) -> Iterator[None]:
+    """Turn gradients on inside the block, whatever mode the caller is in. alone: ignore torchrun's other processes."""
+    with ExitStack() as undo, torch.inference_mode(False), torch.enable_grad():
+        undo.callback(TRAINS_ALONE.reset, TRAINS_ALONE.set(alone))
+        yield
 
 
-# 1. The objective
+# 3. One pass through the model
 
 
-def add_noise(clean: Tensor, noise: Tensor, t: Tensor) -> Tensor:
-    """clean, noise: [B, T, 64]; t: [B], where 1 is pure noise."""
-    return torch.lerp(clean, noise, t[:, None, None])
-
-
-def flow_loss(prediction: Tensor, target: Tensor, t: Tensor) -> Tensor:
-    """prediction, target: [B, T, 64] in fp32; t: [B]. Each song's mean squared error: [B]."""
-    return (prediction - target).square().mean((1, 2))
-
-
-def min_snr_weight(t: Tensor, gamma: float) -> Tensor:
-    """min(snr, gamma) / snr, written so that it is 1 at t = 1, where the snr is 0."""
-    snr = ((1 - t) / t).square()
-    return (gamma / snr).clamp(max=1)
-
-
-def autocast(model: BaseModel) -> torch.autocast:
-    if model.dtype == torch.float32:
-        return torch.autocast(model.device.type, enabled=False)
-    # A CUDA graph cannot use autocast's cache of converted weights.
-    return torch.autocast(model.device.type, model.dtype, cache_enabled=False)
+def training_pass(trainer: Trainer, batch: Batch) -> Tensor:
+    """Run forward and backward, adding the batch's part of the update's gradient. Return each song's loss, [B]."""
+    if batch.is_preserved:  # songs of --preserve-dir, whose target is the base model's own prediction
+        with torch.no_grad(), trainer.adapter.disabled():
+            target = predict(trainer.model, batch)
+        losses = flow_loss(predict(trainer.model, batch), target, batch.t)
+    else:
+        losses = trainer.loss(predict(trainer.model, batch), batch.noise - batch.clean, batch.t)
+        if losses.shape != batch.t.shape:
+            raise RunError(f"the loss function returned the shape {list(losses.shape)}; return one value for each song")
+        if trainer.config.loss_weighting == "min_snr":
+            losses = losses * min_snr_weight(batch.t, trainer.config.snr_gamma)
+    # The loss weights of an update sum to 1, so the shorter last update of an epoch is a mean like the others.
+    trainer.scaler.scale((losses * batch.loss_weight).sum()).backward()
+    return losses.detach()
 
 
 def predict(model: BaseModel, batch: Batch) -> Tensor:
@@ -239,43 +659,117 @@ def predict(model: BaseModel, batch: Batch) -> Tensor:
         return model.velocity(noisy, batch.t, batch.context, batch.conditions)
 
 
-def training_pass(run: Run, batch: Batch) -> Tensor:
-    """Adds the batch's share of the update's mean loss to the gradient. Returns each song's loss: [B]."""
-    if batch.is_preserved:  # songs of --preserve-dir, whose target is the base model's own prediction
-        with torch.no_grad(), run.adapter.disabled():
-            target = predict(run.model, batch)
-        losses = flow_loss(predict(run.model, batch), target, batch.t)
-    else:
-        losses = run.loss(predict(run.model, batch), batch.noise - batch.clean, batch.t)
-        if losses.shape != batch.t.shape:
-            raise RunError(f"the loss function returned the shape {list(losses.shape)}; return one value for each song")
-        if run.config.loss_weighting == "min_snr":
-            losses = losses * min_snr_weight(batch.t, run.config.snr_gamma)
-    run.state.scaler.scale((losses * batch.loss_weight).sum()).backward()
-    return losses.detach()
+def autocast(model: BaseModel) -> torch.autocast:
+    if model.dtype == torch.float32:
+        return torch.autocast(model.device.type, enabled=False)
+    # A CUDA graph cannot use autocast's cache of converted weights.
+    return torch.autocast(model.device.type, model.dtype, cache_enabled=False)
 
 
-# 2. The optimizer, the schedule and the scaler
+def min_snr_weight(t: Tensor, gamma: float) -> Tensor:
+    """min(snr, gamma) / snr, written so that it is 1 at t = 1, where the snr is 0."""
+    snr = ((1 - t) / t).square()
+    return (gamma / snr).clamp(max=1)
 
 
-def make_optimizer(weights: list[Tensor], config: TrainConfig) -> Optimizer:
-    assert config.lr is not None
+def validation_pass(trainer: Trainer, batch: Batch) -> Tensor:
+    """Return each song's plain loss, [B]. A caller's loss and the loss weighting stay out, so that runs compare."""
+    return flow_loss(predict(trainer.model, batch), batch.noise - batch.clean, batch.t)
+
+
+@dataclass(frozen=True)
+class ValidationLosses:
+    plain: list[SongLoss]
+    hinted: list[SongLoss]  # empty if no validated song has hints
+
+
+def validation_metrics(losses: list[SongLoss], base_losses: list[SongLoss]) -> ValidationMetrics:
+    """Compare the adapter's losses with the base model's. Both had the same songs, noise and timesteps."""
+
+    def means_by(column: str) -> list[list[Any]]:
+        rows = []
+        for value in dict.fromkeys(getattr(one, column) for one in losses):
+            ours = mean_loss(one for one in losses if getattr(one, column) == value)
+            base = mean_loss(one for one in base_losses if getattr(one, column) == value)
+            rows.append([value, ours, base])
+        return rows
+
+    gains = [base.loss - ours.loss for ours, base in zip(losses, base_losses, strict=True)]
+    return {
+        "val_loss": mean_loss(losses),
+        "base_val_loss": mean_loss(base_losses),
+        "by_time": means_by("t"),
+        "by_song": means_by("song"),
+        "gain_error": stdev(gains) / math.sqrt(len(gains)),
+    }
+
+
+def validation_line(step: int, ours: ValidationLosses, base: ValidationLosses, held_out: bool) -> ValidationLine:
+    line = ValidationLine(step=step, **validation_metrics(ours.plain, base.plain), held_out=held_out)
+    if ours.hinted:
+        hinted = validation_metrics(ours.hinted, base.hinted)
+        line["hinted_val_loss"] = hinted["val_loss"]
+        line["hinted_base_val_loss"] = hinted["base_val_loss"]
+        line["hinted_gain_error"] = hinted["gain_error"]
+    return line
+
+
+def step_line(result: StepResult, grad_norm: float, losses: list[SongLoss], seconds: float) -> StepLine:
+    draws = [[one.song, round(one.t, 4), round(one.loss, 5)] for one in losses if not one.is_preserved]
+    line = StepLine(
+        step=result.step,
+        epoch=result.epoch,
+        loss=result.loss,
+        lr=result.lr,
+        grad_norm=grad_norm,
+        draws=draws,
+        seconds=seconds,
+    )
+    if preserved := [one for one in losses if one.is_preserved]:
+        line["preserve_loss"] = mean_loss(preserved)
+    return line
+
+
+def mean_loss(losses: Iterable[SongLoss]) -> float:
+    """Return the mean of the losses, which is NaN if any of them is not finite."""
+    return fmean(one.loss if math.isfinite(one.loss) else math.nan for one in losses)
+
+
+def all_finite(losses: list[SongLoss]) -> bool:
+    return all(math.isfinite(one.loss) for one in losses)
+
+
+def overflow_advice(config: ResolvedConfig) -> str:
+    wider = "--precision bf16 or fp32, since fp16 overflows easily, or " if config.precision == "fp16" else ""
+    return f"Try {wider}a lower --lr, from an earlier checkpoint if need be"
+
+
+# 4. The optimizer, the learning rate schedule and the GradScaler
+
+
+def make_optimizer(weights: dict[str, Tensor], config: ResolvedConfig) -> Optimizer:
+    """Return the optimizer of --optimizer-type. `train(..., optimizer=f)` calls your function f in its place.
+
+    weights: the adapter's fp32 parameters by name, such as "layers.0.self_attn.q_proj.lora_A". A name ends in lora_A or
+    lora_B, for LoKr in lokr_w1 or lokr_w2 (with _a or _b if split), and for DoRA's magnitudes in dora_scale.
+    The optimizer may have several groups, each with its own "lr". The schedule scales them all alike.
+    """
+    parameters = list(weights.values())
     if config.optimizer_type == "adamw8bit":
         from bitsandbytes.optim import AdamW8bit
 
-        return AdamW8bit(weights, lr=config.lr, weight_decay=config.weight_decay)
+        return AdamW8bit(parameters, lr=config.lr, weight_decay=config.weight_decay)
     if config.optimizer_type == "prodigy":
         from prodigyopt import Prodigy
 
-        return Prodigy(weights, lr=config.lr, weight_decay=config.weight_decay)
+        return Prodigy(parameters, lr=config.lr, weight_decay=config.weight_decay)
     # On MPS, the fused kernel does not take a GradScaler's arguments in every version of torch.
-    fused = weights[0].device.type in ("cpu", "cuda", "xpu")
-    return AdamW(weights, lr=config.lr, weight_decay=config.weight_decay, fused=fused)
+    fused = parameters[0].device.type in ("cpu", "cuda", "xpu")
+    return AdamW(parameters, lr=config.lr, weight_decay=config.weight_decay, fused=fused)
 
 
-def make_schedule(optimizer: Optimizer, config: TrainConfig, total_steps: int, steps_done: int) -> LRScheduler:
+def make_schedule(optimizer: Optimizer, config: ResolvedConfig, total_steps: int, steps_done: int) -> LRScheduler:
     """The rate rises from a tenth of its peak, and then falls to a hundredth."""
-    assert config.lr is not None
     warmup_steps = min(config.warmup_steps, max(1, total_steps // 10))
     later_steps = max(1, total_steps - warmup_steps)
     scheduler: LRScheduler
@@ -295,7 +789,7 @@ def make_schedule(optimizer: Optimizer, config: TrainConfig, total_steps: int, s
     return scheduler
 
 
-def make_scaler(device: torch.device, config: TrainConfig) -> GradScaler:
+def make_scaler(device: torch.device, config: ResolvedConfig) -> GradScaler:
     """Small gradients vanish in fp16, the default on MPS and older cards, unless the loss is scaled up.
 
     In bf16 and fp32 the scaler is disabled, and its calls pass straight through.
@@ -306,362 +800,56 @@ def make_scaler(device: torch.device, config: TrainConfig) -> GradScaler:
     return scaler
 
 
-# 3. One update
+# 5. Running the passes
 
-
-def updates(data: Dataset, first_epoch: int, position: int) -> Generator[list[Example], None, None]:
-    """The examples of each update: batch size x accumulation x processes songs, epoch after epoch."""
-    for epoch in itertools.count(first_epoch):
-        items = data.shuffled_items(epoch)
-        # The remainder is flushed: an epoch's last songs are just a shorter slice, with an update of their own.
-        for start in range(position, len(items), data.songs_per_update):
-            yield data.training_examples(items[start : start + data.songs_per_update], epoch, start)
-        position = 0
-
-
-def accumulate(run: Run, examples: list[Example]) -> list[SongLoss]:
-    """Leaves the gradient of the update's mean loss in the adapter."""
-    run.adapter.gradient.zero_()
-    losses = run.engine.run(training_pass, run, examples)
-    if process_info().world_size > 1:  # each process has computed its share of the update
-        dist.all_reduce(run.adapter.gradient)
-    return sorted(all_gather(losses))
-
-
-def apply_gradient(run: Run, losses_are_finite: bool) -> float | None:
-    """Returns the gradient's norm before clipping, or None if the update was skipped because it is not finite."""
-    optimizer, scaler = run.state.optimizer, run.state.scaler
-    weights = list(run.adapter.weights.values())
-    scaler.unscale_(optimizer)
-    if not losses_are_finite:
-        # The scale stays, since the fault is in the forward pass. Halving it each time would end in zero gradients.
-        scaler.update(new_scale=scaler.get_scale())
-        return None
-    grad_norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
-    if not grad_norm.isfinite():
-        scaler.update()
-        return None
-    if run.config.max_grad_norm:
-        nn.utils.clip_grads_with_norm_(weights, run.config.max_grad_norm, grad_norm)
-    scaler.step(optimizer)
-    scaler.update()
-    run.scheduler.step()
-    return float(grad_norm)
-
-
-def train_step(run: Run, upcoming: Iterator[list[Example]]) -> dict[str, Any] | None:
-    """Makes the next update and records it. Returns the values of the `epoch` event, if that ends an epoch."""
-    progress = run.state.progress
-    started = time.perf_counter()
-    losses = accumulate(run, next(upcoming))
-    bad_songs = [one.song for one in losses if not math.isfinite(one.loss)]
-    songs = min(run.data.songs_per_update, len(run.data.epoch_items) - progress.position)
-    group = run.state.optimizer.param_groups[0]
-    lr = float(group["lr"] * group.get("d", 1))  # Prodigy's rate multiplies its own step size, d
-
-    line = None
-    with defer_interrupt(), run.state.updating():
-        grad_norm = apply_gradient(run, losses_are_finite=not bad_songs)
-        if grad_norm is not None:
-            line = step_line(progress.epoch + 1, losses, lr, grad_norm, seconds=time.perf_counter() - started)
-            run.adapter.update_ema(progress.step + 1)
-        epoch_end = progress.advance(songs, line["loss"] if line else None, len(run.data.epoch_items))
-        if line:
-            run.log(line)
-
-    if line:
-        run.skips_in_a_row = 0
-        run.emit("step", **line)
-    else:
-        report_skip(run, bad_songs)
-    return epoch_end
-
-
-def step_line(epoch: int, losses: list[SongLoss], lr: float, grad_norm: float, seconds: float) -> dict[str, Any]:
-    learned = [one for one in losses if not one.is_preserved]
-    line: dict[str, Any] = {"epoch": epoch, "loss": mean_loss(learned), "lr": lr, "grad_norm": grad_norm}
-    line["draws"] = [[one.song, round(one.t, 4), round(one.loss, 5)] for one in learned]
-    if preserved := [one for one in losses if one.is_preserved]:
-        line["preserve_loss"] = mean_loss(preserved)
-    return line | {"seconds": seconds}
-
-
-def mean_loss(losses: Iterable[SongLoss]) -> float:
-    return fmean(one.loss for one in losses)
-
-
-def report_skip(run: Run, bad_songs: list[str]) -> None:
-    """Tells of an update that was not made, and ends the run after a streak of them."""
-    scaler = run.state.scaler
-    skipped = f"skipped the update after step {run.state.progress.step}"
-    if scaler.is_enabled() and not bad_songs and scaler.get_scale() >= 1:
-        say(f"The GradScaler {skipped} and lowered its scale, which is normal now and then")
-        return
-    cause = (
-        f"the loss is not finite for {listing(dict.fromkeys(bad_songs))}" if bad_songs else "the gradient is not finite"
-    )
-    warn(f"{skipped}: {cause}")
-    run.skips_in_a_row += 1
-    if run.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
-        raise RunError(
-            f"training diverged: {MAX_SKIPS_IN_A_ROW} updates in a row were not finite. {overflow_advice(run)}"
-        )
-
-
-def overflow_advice(run: Run) -> str:
-    wider = "--precision bf16 or fp32, since fp16 overflows easily, or " if run.config.precision == "fp16" else ""
-    return f"Try {wider}a lower --lr, from an earlier checkpoint if need be"
-
-
-# 4. Validation
-
-
-@contextmanager
-def evaluating(run: Run, adapted: bool) -> Iterator[BaseModel]:
-    """Inside, the model is the base model, or has the adapter that would be saved now."""
-    weights = run.adapter.using_ema() if adapted else run.adapter.disabled()
-    run.model.decoder.eval()
-    try:
-        with weights, torch.no_grad(), autocast(run.model), seeded(run.model.device, 0):
-            yield run.model
-    finally:
-        run.model.decoder.train()
-
-
-def validation_pass(run: Run, batch: Batch) -> Tensor:
-    return flow_loss(predict(run.model, batch), batch.noise - batch.clean, batch.t)
-
-
-def validation_losses(run: Run, hinted: bool, adapted: bool) -> list[SongLoss]:
-    """Each validated song's loss at eight timesteps, always with the same noise."""
-    losses = []
-    with evaluating(run, adapted):
-        for examples in run.data.validation_examples(hinted):
-            losses += run.engine.run(validation_pass, run, examples)
-    return sorted(all_gather(losses))
-
-
-def validation_metrics(losses: list[SongLoss], base_losses: list[SongLoss]) -> dict[str, Any]:
-    """Both lists hold the same songs, noise and timesteps, so their differences are paired."""
-
-    def by(column: str) -> list[list]:
-        rows = []
-        for value in dict.fromkeys(getattr(one, column) for one in losses):
-            ours = mean_loss(one for one in losses if getattr(one, column) == value)
-            base = mean_loss(one for one in base_losses if getattr(one, column) == value)
-            rows.append([value, ours, base])
-        return rows
-
-    gains = [base.loss - ours.loss for ours, base in zip(losses, base_losses, strict=True)]
-    return {
-        "val_loss": mean_loss(losses),
-        "base_val_loss": mean_loss(base_losses),
-        "by_time": by("t"),
-        "by_song": by("song"),
-        "gain_error": stdev(gains) / math.sqrt(len(gains)),
-    }
-
-
-def validate_if_due(run: Run) -> None:
-    """Sets the adapter against the base model, without hints and with, and keeps the best adapter so far."""
-    progress = run.state.progress
-    every = run.config.val_every
-    if not every or progress.validated_step == progress.step or (progress.step % every and not is_complete(run)):
-        return
-    base = run.base_losses or {hinted: validation_losses(run, hinted, adapted=False) for hinted in (False, True)}
-    run.base_losses = base
-    ours = {hinted: validation_losses(run, hinted, adapted=True) for hinted in (False, True)}
-    if not all(math.isfinite(one.loss) for losses in (*ours.values(), *base.values()) for one in losses):
-        if is_complete(run) and not progress.best_step and all(math.isfinite(one.loss) for one in base[False]):
-            raise RunError(f"training diverged: no validation of the adapter was finite. {overflow_advice(run)}")
-        progress.validated_step = progress.step
-        warn(f"the validation at step {progress.step} is not finite. {overflow_advice(run)}")
-        return
-    line = validation_metrics(ours[False], base[False]) | {"held_out": bool(run.data.held_out)}
-    if ours[True]:
-        with_hints = validation_metrics(ours[True], base[True])
-        line |= {f"hinted_{name}": with_hints[name] for name in ("val_loss", "base_val_loss", "gain_error")}
-    run.log(line)
-    run.emit("validation", **line)
-    is_best = progress.is_best(line["val_loss"])
-    if is_best:
-        try:
-            save_adapter(run, "best")
-        except PermissionError as error:  # on Windows, while the user listens to it
-            warn(f"best/ could not be replaced at step {progress.step}: {error}")
-            is_best = False
-    is_saved_as_best = all(all_gather([is_best]))
-    # It counts only now, so that a run that ends before this line validates again when it is resumed.
-    with defer_interrupt(), run.state.updating():
-        progress.count_validation(line["val_loss"], is_saved_as_best)
-
-
-# 5. The loop
-
-
-def has_stopped_improving(run: Run) -> bool:
-    return run.state.progress.validations_since_best >= (run.config.early_stop_patience or math.inf)
-
-
-def is_complete(run: Run) -> bool:
-    config, progress = run.config, run.state.progress
-    if has_stopped_improving(run):
-        return True
-    return progress.step >= config.max_steps if config.max_steps else progress.epoch >= (config.epochs or 0)
-
-
-def fit(run: Run) -> TrainResult:
-    progress = run.state.progress
-    upcoming = run.engine.prefetched(updates(run.data, progress.epoch, progress.position))
-    with closing(upcoming), saved_on_error(run):
-        epochs_done = progress.epoch + progress.position / len(run.data.epoch_items)
-        run.emit("start", **start_event(run), epochs_done=epochs_done)
-        run.saved_at = time.monotonic()
-        if progress.step and not run.folder.last_checkpoint:  # resumed into a new folder, which must suffice to go on
-            save_checkpoint(run, is_lasting=False)
-        validate_if_due(run)  # a resumed run may have ended between a step and its validation
-
-        while not is_complete(run):
-            steps_before = progress.step
-            epoch_end = train_step(run, upcoming)
-            validate_if_due(run)
-            save_if_due(run, has_stepped=progress.step > steps_before, has_ended_epoch=bool(epoch_end))
-            if epoch_end:
-                run.emit("epoch", **epoch_end)
-            if any(all_gather([run.is_asked_to_stop or (run.stop is not None and run.stop.is_set())])):
-                break
-
-        if is_complete(run) and not progress.step:
-            raise RunError(f"every update was skipped, so nothing was learned. {overflow_advice(run)}")
-        save_checkpoint(run)
-        if is_complete(run):
-            save_adapter(run, "final")
-    return TrainResult(progress.step, on_rank_zero(partial(conclude, run)), is_complete(run))
-
-
-def save_if_due(run: Run, has_stepped: bool, has_ended_epoch: bool) -> None:
-    config, progress = run.config, run.state.progress
-    is_due_by_steps = has_stepped and config.save_every_steps and progress.step % config.save_every_steps == 0
-    is_due_by_epochs = has_ended_epoch and config.save_every and progress.epoch % config.save_every == 0
-    if progress.step and (is_due_by_steps or is_due_by_epochs):
-        save_checkpoint(run)
-    elif progress.step and time.monotonic() >= run.saved_at + SAFETY_SECONDS:
-        save_checkpoint(run, is_lasting=False)
-
-
-def exported(run: Run, weights: dict[str, Tensor]) -> AdapterWeights:
-    return run.adapter.export(weights, run.about | {"step": run.state.progress.step})
-
-
-def save_adapter(run: Run, name: str) -> None:
-    """best/ or final/, with the averaged weights if the run keeps an average."""
-    if process_info().rank == 0:
-        path = run.folder.save_adapter(name, exported(run, run.adapter.ema or run.adapter.weights))
-        run.emit("save", kind=name, path=str(path))
-
-
-def save_checkpoint(run: Run, is_lasting: bool = True, prunes: bool = True) -> None:
-    """One that is not lasting is kept only until the next."""
-    if process_info().rank != 0:
-        return
-    release_freed_memory()  # or the copies come on top of what the passes left, and set a CPU's peak
-    by_subfolder = {".": run.adapter.weights, "ema": run.adapter.ema}
-    adapters = ((subfolder, exported(run, weights)) for subfolder, weights in by_subfolder.items() if weights)
-    is_new = run.folder.save_checkpoint(run.state, run.record, adapters, is_lasting)
-    run.saved_at = time.monotonic()
-    if prunes:
-        run.folder.prune()
-    if is_new:
-        run.emit("save", kind="checkpoint", path=str(run.folder.last_checkpoint))
-
-
-def conclude(run: Run) -> Path | None:
-    """Announces the end, and returns the adapter to load."""
-    if not is_complete(run):
-        announce_end(run, "stopped", run.folder.last_checkpoint)
-        return run.folder.last_checkpoint
-    path = None
-    problem = None
-    try:
-        path = recommended_save(run.folder.path, run.folder.validations)
-    except InputError as error:
-        problem = str(error)
-    announce_end(run, "stopped_early" if has_stopped_improving(run) else "finished", path, problem)
-    return path
-
-
-def announce_end(run: Run, outcome: str, path: Path | None, problem: str | None = None) -> None:
-    best_step = saved_step(run.folder.path / "best")
-    skipped = run.state.progress.skipped
-    run.emit("end", outcome=outcome, path=path and str(path), problem=problem, skipped=skipped, best_step=best_step)
-
-
-@contextmanager
-def saved_on_error(run: Run) -> Iterator[None]:
-    """However the block fails, the last whole step is saved if that is possible."""
-    try:
-        yield
-    except BaseException as error:
-        if process_info().rank != 0:
-            raise
-        is_failure = isinstance(error, Exception)  # and no interrupt
-        try:
-            if run.state.progress.step and not run.state.is_updating:
-                save_checkpoint(run, prunes=not is_failure)  # after a failure these weights may be the worse ones
-        except (Exception, KeyboardInterrupt) as later_error:
-            warn(f"while saving step {run.state.progress.step}: {later_error!r}")
-        last = run.folder.last_checkpoint
-        with suppress(Exception, KeyboardInterrupt):
-            announce_end(run, *(("failed", None, str(error)) if is_failure else ("stopped", last)))
-        kept = f"The last checkpoint is {last}." if last else "Nothing was saved."
-        if isinstance(error, OSError):
-            advice = "" if isinstance(error, PermissionError) else "; check the disk's free space, then resume"
-            raise RunError(f"{error}{advice}. {kept}") from error
-        error.add_note(kept)
-        raise
-
-
-# 6. How passes are run
+OnePass = Callable[[Trainer, Batch], Tensor]  # training_pass or validation_pass
 
 
 class Engine:
-    """Plain PyTorch, a song a pass. The subclass in speed/ is faster and leaner, and learns the same."""
+    """Runs the passes in plain PyTorch, one song at a time. Its subclass in speed/ is faster and needs less memory."""
 
     def use_device(self, device: torch.device) -> AbstractContextManager[None]:
+        """Set the device up for as long as the run lasts."""
         return select_device(device)
 
     def plan(
-        self, config: TrainConfig, decoder: nn.Module, targets: list[str], data: Dataset, loss: LossFunction
+        self, config: ResolvedConfig, decoder: nn.Module, targets: list[str], data: Dataset, loss: LossFunction
     ) -> None:
-        """Is called before the weights load, so a decoder that is not the caller's is still empty."""
+        """Decide how to run, before the weights load. This engine only refuses the settings that it cannot honour."""
         wishes = {"quantize": config.quantize != "none"}
         wishes |= {name: bool(getattr(config, name)) for name in ("offload_layers", "cuda_graphs", "compile")}
         if wanted := [flag(name) for name, is_wanted in wishes.items() if is_wanted]:
             raise InputError(f"{listing(wanted)} needs the project's speed/ folder; copy it beside {__file__}")
 
-    def load(self, source: Source, config: TrainConfig) -> BaseModel:
+    def load(self, source: Source, config: ResolvedConfig) -> BaseModel:
         return load_model(source, torch.device(config.device), DTYPES[config.precision])
 
     @contextmanager
-    def prepared(self, run: Run) -> Iterator[None]:
-        """Gradient checkpointing: each layer is computed again in the backward pass, in place of keeping its values."""
-        decoder = run.model.decoder
-        is_wanted = isinstance(decoder, Decoder) and run.config.gradient_checkpointing is not False
+    def prepared(self, trainer: Trainer) -> Iterator[None]:
+        """Apply gradient checkpointing: each layer is computed again in the backward pass, to save memory."""
+        decoder = trainer.model.decoder
         with ExitStack() as undo:
-            for layer in decoder.layers if is_wanted else []:  # type: ignore[union-attr]
-                undo.enter_context(replace_forward(layer, partial(recomputed, layer.forward, use_reentrant=False)))
+            if isinstance(decoder, Decoder) and trainer.config.gradient_checkpointing is not False:
+                for layer in decoder.layers:
+                    undo.enter_context(replace_forward(layer, partial(recomputed, layer.forward, use_reentrant=False)))
             yield
 
     def prefetched(self, upcoming: Generator[list[Example], None, None]) -> Generator[list[Example], None, None]:
+        """Return the same examples. A subclass may read them ahead."""
         return upcoming
 
-    def run(self, one_pass: Callable[[Run, Batch], Tensor], run: Run, examples: list[Example]) -> list[SongLoss]:
+    def run(self, one_pass: OnePass, trainer: Trainer, examples: list[Example]) -> list[SongLoss]:
+        model = trainer.model
         losses = []
         for example in examples:
-            with seeded(run.model.device, example.seed):  # so that dropout comes again on resuming
-                loss = one_pass(run, to_batch(example, run.model.null_condition, run.model.device))
+            with seeded(model.device, example.seed):  # so that a resumed run draws the same dropout
+                loss = one_pass(trainer, to_batch(example, model.null_condition, model.device))
             losses.append(example.with_loss(float(loss)))
         return losses
+
+    def errors_explained(self, kind: type[Exception], doing: str) -> AbstractContextManager[None]:
+        """Let errors pass as they are. A subclass may turn some into this kind, with a remedy."""
+        return nullcontext()
 
 
 @contextmanager
@@ -676,255 +864,232 @@ def replace_forward(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[N
             layer.forward = hosts_own
 
 
-# 7. Setting a run up
+# 6. Planning a run
+
+Evaluating = Callable[[bool], AbstractContextManager[BaseModel]]  # Trainer.evaluating
 
 
-def extensions() -> SimpleNamespace:
-    """What `train` works with. Where speed/ and tools/ lie beside this file, their hooks replace these."""
-    hooks = {
-        "Engine": Engine,
-        "use_fast_kernels": lambda decoder: None,
-        "find_model": find_model,
-        "read_adapter": read_adapter,
-        "read_initial_adapter": read_adapter,
-        "listeners_for": no_listeners,
-        "run_line": run_training,
-    }
+@dataclass
+class Hooks:
+    """The parts of the trainer that speed/ and tools/ replace, if those folders lie beside this file."""
+
+    Engine: type[Engine]
+    use_fast_kernels: Callable[[nn.Module], None]
+    find_model: Callable[[str, str | None], Source]
+    read_adapter: Callable[[Path], AdapterWeights]
+    read_initial_adapter: Callable[[Path], AdapterWeights]
+    listeners_for: Callable[[Dataset, Evaluating], list[Listener]]
+    run_line: Callable[[list[str], Signals], int]
+
+
+def find_hooks() -> Hooks:
+    """Return the plain parts, with those replaced that a folder's trainer_hooks.py names."""
+    hooks = Hooks(
+        Engine=Engine,
+        use_fast_kernels=lambda decoder: None,
+        find_model=find_model,
+        read_adapter=read_adapter,
+        read_initial_adapter=read_adapter,
+        listeners_for=no_listeners,
+        run_line=run_training,
+    )
     for folder in ("speed", "tools"):
         if Path(__file__).with_name(folder).joinpath("trainer_hooks.py").is_file():
-            hooks |= importlib.import_module(f".{folder}.trainer_hooks", __package__).HOOKS
-    return SimpleNamespace(**hooks)
+            hooks = dataclasses.replace(hooks, **importlib.import_module(f".{folder}.trainer_hooks", __package__).HOOKS)
+    return hooks
 
 
-def no_listeners(config: TrainConfig, evaluating: Callable) -> list[Listener]:
-    if wanted := [flag(name) for name in ("tensorboard", "sample_every", "sample_prompts") if getattr(config, name)]:
+def no_listeners(data: Dataset, evaluating: Evaluating) -> list[Listener]:
+    if wanted := [
+        flag(name) for name in ("tensorboard", "sample_every", "sample_prompts") if getattr(data.config, name)
+    ]:
         raise InputError(f"{listing(wanted)} needs the project's tools/ folder; copy it beside {__file__}")
     return []
 
 
 @dataclass(frozen=True)
-class Origin:
-    """What a run starts from: a checkpoint, the adapter of --init-from, or nothing."""
+class RunPlan:
+    """All that is decided about a run before any weight is loaded."""
 
-    resumed: Checkpoint | None = None
-    initial: AdapterWeights | None = None
-    recorded: dict[str, Any] = field(default_factory=dict)  # its `base_model` and `learned`, if it knows them
-    run: Path | None = None  # the folder of the run that saved it
-
-
-def origin_of(config: TrainConfig) -> Origin:
-    """A resumed run no longer needs the adapter of --init-from, which may be gone."""
-    if resumed := on_rank_zero(RunFolder(config).starting_point):
-        return Origin(resumed, None, resumed.record["identity"], run_dir_for_checkpoint(resumed.path))
-    if not config.init_from:
-        return Origin()
-    file = find_adapter(Path(config.init_from))
-    initial = extensions().read_initial_adapter(file)
-    say(f"Starting from {file}, in its shape and with its targets")
-    run = run_dir_for_adapter(file)
-    return Origin(None, initial, initial.about | {"learned": learned_record(initial, run)}, run)
+    given: TrainConfig
+    config: ResolvedConfig
+    origin: Origin
+    source: Source | None  # where the model's weights are; None for a caller's decoder
+    decoder: nn.Module  # the caller's, or one without weights
+    data: Dataset
+    identity: RunIdentity
+    total_steps: int
 
 
-def choose_model(config: TrainConfig, songs: list[Song], origin: Origin) -> Source:
-    """Without --model: that of the checkpoint or of the first adapter, else that of the tensors, else turbo."""
-    if config.model:
-        return extensions().find_model(config.model, config.checkpoint_dir)
-    run = origin.run
-    name = origin.recorded.get("base_model", {}).get("name")
-    name = name and Path(name).name
-    if name and run and (run / CONFIG_FILE).is_file():  # an adapter holds no paths, but its run's folder does
-        used = Path(str(read_json(run / CONFIG_FILE).get("model")))
-        name = str(used) if used.is_absolute() and used.exists() else name
-    of_songs = sorted({song.model for song in songs if song.model})
-    if not name and len(of_songs) > 1:
-        raise InputError(f"the songs were prepared for several models ({listing(of_songs)}); choose one with --model")
-    name = name or (of_songs[0] if of_songs else "turbo")
-    try:
-        return extensions().find_model(name, config.checkpoint_dir)
-    except InputError as error:
-        raise InputError(f"{error}. The songs or the adapter were made for {name}; give its path as --model") from error
-
-
-def choose_data(
-    config: TrainConfig, songs: list[Song], sizes: ModelConfig, source: Source | None, origin: Origin, before: Learned
-) -> Dataset:
-    check_hints(songs, config)
-    preserved = []
-    if config.preserve_dir:
-        preserved = usable_songs(config.preserve_dir, *read_songs(config.preserve_dir), sizes, config.skip_invalid)
-    dataset = partial(Dataset, songs, preserved=preserved, model=sizes, config=config)
-    if origin.resumed:  # it goes on as it began, even with songs that a new run would refuse or repair
-        silence = silence_for(songs + preserved, source) if origin.recorded["repairs_contexts"] else None
-        return dataset([song for song in songs if song.name in origin.recorded["held_out"]], silence=silence)
-    check_family(songs, sizes)
-    return split_songs(config, songs, partial(dataset, silence=silence_for(songs + preserved, source)), before)
-
-
-def check_processes_agree(record: dict[str, Any]) -> None:
-    """For one, `auto` may choose fp16 on one card and bf16 on another, whose gradients do not add up."""
-    ours = record["identity"] | record["settings"] | {"base_model": record["identity"]["base_model"]["fingerprint"]}
-    everyones = all_gather([ours])
-    if different := [name for name in ours if any(theirs.get(name) != ours[name] for theirs in everyones)]:
-        raise InputError(
-            f"the processes differ in {listing(different)}; give every machine the same, by flag if need be"
-        )
-
-
-def about_adapters(data: Dataset, record: dict[str, Any]) -> dict[str, Any]:
-    """An adapter is shared, so it records no path, and nothing of the songs but their number and trigger words."""
-    about = {"base_model": record["identity"]["base_model"], "songs": len(data.repeats), "settings": record["settings"]}
-    triggers = data.triggers()
-    if len(triggers) > 1:
-        return about | {"triggers": triggers}
-    return about | {"trigger": triggers[0]} if triggers else about
-
-
-def start_event(run: Run) -> dict[str, Any]:
-    data = run.data
-    songs = [
-        {"name": song.name, "title": song.title, "frames": song.frames, "caption": song.caption}
-        | {"held_out": song not in data.repeats}
-        for song in data.songs
-    ]
-    return {
-        "base_model": run.about["base_model"],
-        "total_steps": run.record["total_steps"],
-        "adapted_layers": len(run.adapter.layers),
-        "parameters": run.adapter.gradient.numel(),
-        "songs_an_update": min(data.songs_per_update, len(data.epoch_items)),
-        "updates_an_epoch": data.updates_per_epoch,
-        "trigger": run.about.get("trigger"),
-        "triggers": data.triggers(),
-        "songs": songs,
-        "split_is_trusted": run.record["identity"]["learned"]["complete"],
-    }
-
-
-def set_up(
-    undo: ExitStack,
-    config: TrainConfig,
+def plan_run(
+    given: TrainConfig,
     decoder: nn.Module | None,
-    null_condition: Tensor | None,
-    listeners: list[Listener],
-    loss: LossFunction,
-    stop: threading.Event | None,
-) -> Run:
-    """Whatever can be checked is checked before the weights load. `undo` releases the lock and restores the decoder."""
-    hooks = extensions()
-    engine = hooks.Engine()
-    left_open = [name for name in [*DERIVED, "precision"] if getattr(config, name) in (None, "auto")]
-
-    # The songs, the device, the other processes, and what the run starts from.
-    config = with_absolute_paths(config if decoder is None else settings_for_external(decoder, config))
+    songs: SongMapping | None,
+    hooks: Hooks,
+    engine: Engine,
+    undo: ExitStack,
+) -> RunPlan:
+    """Read and check all input, and resolve the settings. The device and the folder's lock are held until `undo`."""
+    config = with_absolute_paths(given if decoder is None else settings_for_external(decoder, given))
     require_optimizer(config)
-    songs, problems = read_songs(config.tensor_dir)
+    if songs is not None:
+        config = dataclasses.replace(config, tensor_dir=None)
+    elif config.tensor_dir:
+        songs = open_tensor_dir(config.tensor_dir)
+    else:
+        raise InputError("there are no songs; set tensor_dir, or pass songs=")
+    checked_songs = check_songs(songs)
     device = choose_device(config.device)
     undo.enter_context(engine.use_device(device))
     join_processes(device)
     on_rank_zero(lambda: undo.enter_context(locked(Path(config.output_dir))))
-    origin = origin_of(config)
-    resumed, initial = origin.resumed, origin.initial
+    origin = find_origin(config, hooks.read_initial_adapter)
+    resumed = origin.checkpoint
 
-    # The model's sizes, which decide what songs fit, and all the settings that were left open.
+    # The model's sizes decide which songs fit.
     source = None
     if decoder is None:
-        source = choose_model(config, songs, origin)
-        config = dataclasses.replace(config, model=source.name if source.repository else str(source.path))
+        source = choose_model(config, origin.model, (song.model for song in checked_songs.good), hooks.find_model)
         decoder = empty_decoder(source.config)
     sizes = source.config if source else external_config(decoder)
     precision, reason = choose_precision(config.precision, device, sizes.family)
-    songs = usable_songs(config.tensor_dir, songs, problems, sizes, config.skip_invalid)
-    config = dataclasses.replace(inherited(config, initial, resumed), precision=precision)
-    config = with_recipe(config, sizes.is_turbo, source.name if source else "", any(song.has_hints for song in songs))
-    check_kernels(device, config)
-    learned_before = NOTHING_LEARNED | (origin.recorded.get("learned") or {"complete": not config.init_from})
-    data = choose_data(config, songs, sizes, source, origin, learned_before)
-    config = with_length(config, data)
-    targets = targets_of(decoder, config, initial, resumed)
-    identity = identity_of(config, data, targets, learned_before)
+    usable = usable_songs(checked_songs, sizes, config.skip_invalid)
+    preserved = []
+    if config.preserve_dir:
+        preserved = usable_songs(check_songs(open_tensor_dir(config.preserve_dir)), sizes, config.skip_invalid)
+
+    # The split decides the run's length, and with that the last defaults.
+    chosen = inherit(config, origin.settings, origin.fixed_settings)
+    learned_before = learned_before_run(origin.learned, is_fresh=not config.init_from)
+    if resumed:  # it goes on as it began, even with songs that a new run would refuse or repair
+        began_as = resumed.record["identity"]
+        split = Split(usable, [song for song in usable if song.name in began_as["held_out"]], chosen)
+        silence = silence_for(usable + preserved, source) if began_as["repairs_contexts"] else None
+    else:
+        check_family(usable, sizes)
+        split = split_songs(usable, chosen, learned_before)
+        silence = silence_for(usable + preserved, source)
+    facts = Facts(
+        model=source.reference if source else None,
+        model_name=source.name if source else "",
+        is_turbo=sizes.is_turbo,
+        device=str(device),
+        precision=precision,
+        has_hints=any(song.has_hints for song in usable),
+        split=split.size,
+    )
+    resolved = resolve(chosen, facts)
+
+    check_kernels(resolved)
+    check_hints(usable, resolved)
+    data = Dataset(split, preserved, sizes, resolved, silence)
+    identity = identity_of(resolved, data, targets_of(decoder, resolved, origin.adapter, resumed), learned_before)
     if resumed:
-        check_same_run(resumed, identity, config.allow_changed_songs)
-    folder = RunFolder(config)  # it records the device as it was asked for
-    config = dataclasses.replace(config, device=str(device))
+        check_same_run(resumed, identity, resolved.allow_changed_songs)
     say(f"Device: {device}, in {precision} ({reason})")
-    run: Run
-    # Previews encode their prompts now, while the device is still empty. Only the first process has listeners.
-    of_tools = hooks.listeners_for(config, lambda adapted: evaluating(run, adapted)) if process_info().rank == 0 else []
-    listeners = [Console(config), *of_tools, *listeners] if process_info().rank == 0 else []
-
-    # The frozen model, the adapter on it, and the optimizer.
-    engine.plan(config, decoder, targets, data, loss)
-    model = engine.load(source, config) if source else wrap_external_decoder(decoder, null_condition, config)
-    identity["base_model"] = {"name": model.name, "family": sizes.family, "fingerprint": model.fingerprint}
-    record: dict[str, Any] = {
-        "identity": identity,
-        "settings": settings_of(config, RECIPE),
-        "total_steps": total_steps_of(config, data),
-    }
-    check_processes_agree(record)
-    record["changed_songs"] = accept_resume(resumed, record, config.allow_changed_songs) if resumed else []
-    undo.enter_context(frozen(model.decoder, config.gradient_checkpointing))
-    adapter = undo.enter_context(injected(model.decoder, targets, config))
-    model.decoder.train()
-    if initial:
-        adapter.start_from(initial.modules)
-    progress = Progress(**resumed.record["progress"]) if resumed else Progress()
-    optimizer = make_optimizer(list(adapter.weights.values()), config)
-    scheduler = make_schedule(optimizer, config, record["total_steps"], progress.step)
-    state = State(adapter.weights, adapter.ema, optimizer, make_scaler(device, config), progress)
-    if resumed:
-        state.load(resumed)
-    about = about_adapters(data, record)
-    run = Run(config, data, model, adapter, loss, state, scheduler, engine, folder, record, about, listeners, stop)
-    undo.enter_context(engine.prepared(run))
-    begin(run, resumed, left_open)
-    return run
+    return RunPlan(given, resolved, origin, source, decoder, data, identity, total_steps(resolved, split.size))
 
 
-def begin(run: Run, resumed: Checkpoint | None, left_open: list[str]) -> None:
-    """Takes the folder over. Until here, any failure has left an earlier run in it as it was."""
-    # Whoever edits the targets in run_config.json expects the others to stay, so those do not count as derived.
-    derived = settings_of(run.config, [name for name in left_open if not name.startswith(("target_", "attention_"))])
-    info = start_event(run) | {"derived": derived, "changed_songs": run.record["changed_songs"]}
-    info["learned"] = run.record["identity"]["learned"]
-    is_best_comparable = on_rank_zero(lambda: run.folder.begin(resumed, run.record, info))
-    if run.state.progress.best_step and not is_best_comparable:
-        run.state.progress.forget_best()
-        say("best/ starts again from the next validation")
+def check_processes_agree(record: RunRecord) -> None:
+    """Raise if torchrun's processes differ. `auto` may give fp16 on one card and bf16 on another, for example."""
+    fingerprint = record["identity"]["base_model"]["fingerprint"]
+    ours = {**record["identity"], **record["settings"], "base_model": fingerprint}
+    everyones = all_gather([ours])
+    if different := [name for name in ours if any(theirs.get(name) != ours[name] for theirs in everyones)]:
+        remedy = "give every machine the same, by flag if need be"
+        raise InputError(f"the processes differ in {listing(different)}; {remedy}")
 
 
-# 8. Showing a run
+# 7. The public functions, and the command line
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+
+
+def train(
+    config: TrainConfig,
+    decoder: nn.Module | None = None,
+    null_condition: Tensor | None = None,
+    *,
+    songs: SongMapping | None = None,
+    optimizer: OptimizerFunction | None = None,
+    listeners: Iterable[Listener] = (),
+    loss: LossFunction = flow_loss,
+    stop: threading.Event | None = None,
+    alone: bool = False,
+) -> TrainResult:
+    """Train an adapter. A fault raises InputError before the first step, and RunError after it.
+
+    decoder: a module that is already loaded, in place of `config.model`. It comes back without the adapter.
+    null_condition: that model's `null_condition_emb`, for condition dropout.
+    songs: a mapping from each song's name to a dict with a tensor file's keys, in place of `config.tensor_dir`.
+    optimizer: a function (weights by name, config) -> optimizer, in place of `make_optimizer`.
+    listeners: each is called with every event, a plain dict, and may return True to stop the run.
+    loss: a function (prediction [B, T, 64], target [B, T, 64], t [B]) -> one loss for each song [B].
+    stop: once it is set, from any thread, the run finishes its step, saves and returns.
+    alone: under torchrun, this process trains by itself and joins no others.
+    """
+    with Trainer(
+        config,
+        decoder,
+        null_condition,
+        songs=songs,
+        optimizer=optimizer,
+        listeners=listeners,
+        loss=loss,
+        stop=stop,
+        alone=alone,
+    ) as trainer:
+        return trainer.fit()
+
+
+def load_decoder(
+    model: str | os.PathLike[str], device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
+) -> nn.Module:
+    """The frozen decoder of a variant or a model folder, and with tools/ also of a ComfyUI file."""
+    hooks = find_hooks()
+    decoder = load_model(hooks.find_model(os.fspath(model), None), torch.device(device), dtype).decoder
+    hooks.use_fast_kernels(decoder)
+    return decoder
+
+
+def load_adapter(decoder: AnyModule, path: str | os.PathLike[str] | None, strength: float = 1.0) -> AnyModule:
+    """Applies a LoRA, DoRA or LoKr to the decoder, for inference, and returns the decoder."""
+    if path is None:
+        raise InputError("the run gave no adapter, since every save is worse than the base model; try a lower lr")
+    if not math.isfinite(strength):
+        raise InputError(f"the strength cannot be {strength}; give a number such as 1.0")
+    attach(decoder, find_hooks().read_adapter(find_adapter(user_path(path))), strength, path)
+    return decoder.eval()
 
 
 class Console:
     """The listener that shows a run: a bar on a terminal, and plain lines in a log."""
 
-    def __init__(self, config: TrainConfig) -> None:
+    def __init__(self, config: ResolvedConfig) -> None:
         self.config = config
         self.seconds = 0.0
         self.steps = 0
 
     def __call__(self, event: Event) -> None:
-        kind = event["event"]
-        if kind == "start":
+        if event["event"] == "start":
             self.total_steps = event["total_steps"]
             say(f"Training {event['parameters']:,} parameters for {self.total_steps} updates")
             self.bar = progress_bar(None, "Training", total=self.total_steps, initial=event["step"], unit="step")
-        elif kind == "step":
+        elif event["event"] == "step":
             self.show_step(event)
-        elif kind == "epoch" and self.bar.disable and event["loss"] is not None:
+        elif event["event"] == "epoch" and self.bar.disable and event["loss"] is not None:
             say(f"epoch {event['epoch']}: mean loss {event['loss']:.4f}")
-        elif kind == "validation":
+        elif event["event"] == "validation":
             name = "held-out loss" if event["held_out"] else "loss on learned songs"
             losses = f"{event['val_loss']:.4f}, against the base model's {event['base_val_loss']:.4f}"
             say(f"step {event['step']}: {name} {losses}")
-        elif kind == "save" and event["kind"] == "checkpoint":
+        elif event["event"] == "save" and event["kind"] == "checkpoint":
             say(f"Saved {event['path']}")
-        elif kind == "end":
+        elif event["event"] == "end":
             self.bar.close()
-            self.conclude(event)
+            self.show_end(event)
 
-    def show_step(self, event: Event) -> None:
+    def show_step(self, event: StepEvent) -> None:
         step = event["step"]
         self.seconds += event["seconds"]
         self.steps += 1
@@ -936,7 +1101,7 @@ class Console:
             left = self.bar.format_interval(pace * (self.total_steps - step))
             say(f"step {step}/{self.total_steps}: {figures}, {pace:.2f} s/step, {left} left")
 
-    def conclude(self, end: Event) -> None:
+    def show_end(self, end: EndEvent) -> None:
         if end["skipped"]:
             say(f"{end['skipped']} updates were skipped because they were not finite")
         if end["outcome"] == "stopped":
@@ -946,59 +1111,6 @@ class Console:
         if end["outcome"] in ("finished", "stopped_early"):
             result = f"The adapter is {end['path']}" if end["path"] else f"There is no adapter to use: {end['problem']}"
             say(f"Done after {end['step']} updates. {result}")
-
-
-# 9. The way in
-
-
-def train(
-    config: TrainConfig,
-    decoder: nn.Module | None = None,
-    null_condition: Tensor | None = None,
-    *,
-    listeners: Iterable[Listener] = (),
-    loss: LossFunction = flow_loss,
-    stop: threading.Event | None = None,
-    alone: bool = False,
-) -> TrainResult:
-    """Trains an adapter, and raises InputError before the first step or RunError after it.
-
-    decoder: a module that is already loaded, in place of `config.model`. It comes back without the adapter.
-    null_condition: that model's `null_condition_emb`, for condition dropout.
-    listeners: each is called with every event, a plain dict, and may return True to stop the run.
-    loss: (prediction [B, T, 64], target [B, T, 64], t [B]) -> one loss a song [B].
-    stop: once it is set, from any thread, the run finishes its step, saves and returns.
-    alone: under torchrun, this process trains by itself and joins no others.
-    """
-    with ExitStack() as undo:
-        undo.callback(TRAINS_ALONE.reset, TRAINS_ALONE.set(alone))
-        undo.enter_context(torch.inference_mode(False))
-        undo.enter_context(torch.enable_grad())
-        try:
-            run = set_up(undo, config, decoder, null_condition, list(listeners), loss, stop)
-        except OSError as error:
-            raise InputError(str(error)) from error
-        return fit(run)
-
-
-def load_decoder(
-    model: str | os.PathLike[str], device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
-) -> nn.Module:
-    """The frozen decoder of a variant or a model folder, and with tools/ also of a ComfyUI file."""
-    hooks = extensions()
-    decoder = load_model(hooks.find_model(os.fspath(model)), torch.device(device), dtype).decoder
-    hooks.use_fast_kernels(decoder)
-    return decoder
-
-
-def load_adapter(decoder: AnyModule, path: str | os.PathLike[str] | None, strength: float = 1.0) -> AnyModule:
-    """Applies a LoRA, DoRA or LoKr to the decoder, for inference, and returns the decoder."""
-    if path is None:
-        raise InputError("the run gave no adapter, since every save is worse than the base model; try a lower lr")
-    if not math.isfinite(strength):
-        raise InputError(f"the strength cannot be {strength}; give a number such as 1.0")
-    attach(decoder, extensions().read_adapter(find_adapter(user_path(path))), strength, path)
-    return decoder.eval()
 
 
 def resume_advice(output_dir: str) -> str:
@@ -1033,7 +1145,7 @@ def main(arguments: list[str] | None = None) -> int:
     signals = Signals()
     try:
         with signals.installed():
-            return extensions().run_line(sys.argv[1:] if arguments is None else arguments, signals)
+            return find_hooks().run_line(sys.argv[1:] if arguments is None else arguments, signals)
     except (InputError, RunError, OSError) as error:
         write_line("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]), sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -11,10 +11,10 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 import numpy as np
 import torch
@@ -22,10 +22,85 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .runtime import InputError, RunError, is_lfs_pointer, listing, read_json, retry_if_locked, say
-from .settings import ADAPTER_SHAPE, DERIVED, OPTIONS, Settings, TrainConfig, flag, with_defaults
+from .settings import ADAPTER_SHAPE, OPTIONS, Settings, flag
 
 FORMAT_VERSION = 1
 UNFINISHED = ".__writing__"
+
+
+# What is stored as JSON
+
+
+class BaseModelRecord(TypedDict):
+    name: str | None  # None for a caller's decoder
+    family: str  # 2B or XL
+    fingerprint: str  # of its weights
+
+
+class LearnedRecord(TypedDict):
+    """The songs that an adapter has learned or was validated on, as fingerprints. It stays in the run's folder."""
+
+    songs: list[str]
+    recordings: list[str]  # the whole recordings from which learned tracks were cut
+    held_out: list[str]
+    without_id: list[str]  # learned songs that would not be recognised if they were prepared again
+    complete: bool  # whether the adapter is known to have learned nothing else
+
+
+class RunIdentity(TypedDict):
+    """What a checkpoint must share with the run that resumes it."""
+
+    shape: Settings
+    targets: list[str]
+    fixed: Settings  # settings that cannot change during a run
+    window_size: int  # songs in an update
+    songs: dict[str, int]  # each song's checksum
+    hints: dict[str, int]  # the same of its hints
+    held_out: list[str]
+    repeats: dict[str, int]
+    repairs_contexts: bool
+    learned: LearnedRecord
+    base_model: NotRequired[BaseModelRecord]  # known once the model is loaded
+
+
+class ChangedSongs(TypedDict):
+    step: int
+    songs: list[str]
+
+
+class RunRecord(TypedDict):
+    """What every checkpoint of a run records of that run."""
+
+    identity: RunIdentity
+    settings: Settings  # those of RECIPE
+    total_steps: int
+    changed_songs: list[ChangedSongs]  # one entry for each resume with --allow-changed-songs
+
+
+class StateRecord(TypedDict):
+    """The part of a `State` that is not tensors."""
+
+    progress: dict[str, Any]  # the fields of Progress
+    scaler: dict[str, Any]  # the GradScaler's state_dict
+    optimizer_counters: dict[str, Any]
+    weights_checksum: int
+
+
+class CheckpointRecord(RunRecord, StateRecord):
+    """The content of state.json."""
+
+
+class AdapterMetadata(TypedDict, total=False):
+    """How an adapter was trained. It is shared with the adapter, so it holds no path and no song's name."""
+
+    base_model: BaseModelRecord
+    songs: int
+    settings: Settings
+    trigger: str
+    triggers: list[str]  # in place of `trigger`, if there are several
+    step: int
+    mix: list[Settings]  # the parts of an adapter that `mix` made
+    learned: LearnedRecord  # only in the adapters of earlier releases
 
 
 # Adapters: LoRA and DoRA in PEFT's form, and LoKr in LyCORIS's
@@ -56,7 +131,7 @@ class AdapterWeights:
 
     shape: Settings  # adapter_type and that type's options, under TrainConfig's names
     modules: dict[str, Factors]
-    about: dict[str, Any] = field(default_factory=dict)  # how it was trained, if we trained it
+    about: AdapterMetadata = field(default_factory=AdapterMetadata)  # empty if another program trained it
 
     @property
     def is_lokr(self) -> bool:
@@ -87,15 +162,27 @@ def split_ranks(factors: Factors) -> list[int]:
     return [len(factors[part]) for part in ("lokr_w1_b", "lokr_w2_b") if part in factors]
 
 
+def adapter_metadata(record: RunRecord, song_count: int, triggers: list[str]) -> AdapterMetadata:
+    """Return what a run's adapters record. Of the songs that is only their number and their trigger words."""
+    metadata = AdapterMetadata(
+        base_model=record["identity"]["base_model"], songs=song_count, settings=record["settings"]
+    )
+    if len(triggers) > 1:
+        metadata["triggers"] = triggers
+    elif triggers:
+        metadata["trigger"] = triggers[0]
+    return metadata
+
+
 def write_adapter(folder: Path, adapter: AdapterWeights) -> None:
     """The folder is a temporary one of `atomic_write`."""
     if adapter.not_finite():
         raise RunError("the adapter holds NaN or infinity and was not saved; resume with a lower --lr")
     folder.mkdir(parents=True, exist_ok=True)
     if adapter.is_lokr:
-        write_tensors(folder / LOKR_FILE, lycoris_tensors(adapter), adapter_metadata(adapter))
+        write_tensors(folder / LOKR_FILE, lycoris_tensors(adapter), safetensors_metadata(adapter))
     else:
-        write_tensors(folder / LORA_FILE, peft_tensors(adapter), adapter_metadata(adapter))
+        write_tensors(folder / LORA_FILE, peft_tensors(adapter), safetensors_metadata(adapter))
         (folder / LORA_CONFIG).write_bytes(json_text(peft_config(adapter)).encode())
 
 
@@ -130,7 +217,7 @@ def lycoris_options(shape: Settings) -> dict[str, Any]:
     return {name.removeprefix("lokr_"): shape[name] for name in ADAPTER_SHAPE["lokr"]}
 
 
-def adapter_metadata(adapter: AdapterWeights) -> dict[str, str]:
+def safetensors_metadata(adapter: AdapterWeights) -> dict[str, str]:
     # By `learned`, which earlier releases put here, anyone who has a recording could prove that it was trained on.
     public = {name: value for name, value in adapter.about.items() if name != "learned"}
     about = json.dumps({"format_version": FORMAT_VERSION, **public})
@@ -145,7 +232,8 @@ def adapter_metadata(adapter: AdapterWeights) -> dict[str, str]:
     return metadata | {"format": "lycoris", "algo": "lokr", "lokr_config": json.dumps(config)}
 
 
-def read_metadata(file: Any, key: str = ABOUT_KEY) -> dict[str, Any]:
+def read_metadata(file: Any, key: str = ABOUT_KEY) -> Any:
+    """Return the JSON object under this key of a file's metadata, which is empty if the file has none."""
     about = dict(json.loads(file.metadata.get(key, "{}")))
     if about.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise InputError(f"{file.path} was written by a newer acestep-lora; update this one")
@@ -181,7 +269,7 @@ def read_modules(file: "SafetensorsFile", key_pattern: str, our_parts: dict[str,
     return modules
 
 
-def read_lora(file: "SafetensorsFile", about: dict[str, Any]) -> AdapterWeights:
+def read_lora(file: "SafetensorsFile", about: AdapterMetadata) -> AdapterWeights:
     config = read_json(file.path.with_name(LORA_CONFIG))
     variants = [name for name in ("use_rslora", "rank_pattern", "alpha_pattern") if config.get(name)]
     if variants or config.get("init_lora_weights", True) not in (True, "gaussian"):
@@ -195,7 +283,7 @@ def read_lora(file: "SafetensorsFile", about: dict[str, Any]) -> AdapterWeights:
     return AdapterWeights(shape, modules, about)
 
 
-def read_lokr(file: "SafetensorsFile", about: dict[str, Any]) -> AdapterWeights:
+def read_lokr(file: "SafetensorsFile", about: AdapterMetadata) -> AdapterWeights:
     config = json.loads(file.metadata["lokr_config"])
     if any(config.get(name) for name in LYCORIS_VARIANTS) or config["weight_decompose"] not in (True, False):
         raise ValueError("it is a variant of LoKr")
@@ -234,26 +322,24 @@ class Progress:
     best_step: int = 0
     validations_since_best: int = 0
 
-    def advance(self, songs: int, loss: float | None, epoch_length: int) -> dict[str, Any] | None:
-        """Moves past an update, and returns the epoch's number and mean loss if that ends it.
-
-        Without a loss the update was skipped, which uses up the songs but no step.
-        """
+    def advance(self, songs: int, loss: float | None) -> None:
+        """Move past an update. One without a loss was skipped, which uses up its songs but no step."""
+        self.position += songs
         if loss is None:
             self.skipped += 1
-        else:
-            self.step += 1
-            self.epoch_loss_sum += loss * songs
-            self.epoch_songs += songs
-        self.position += songs
-        if self.position < epoch_length:
-            return None
+            return
+        self.step += 1
+        self.epoch_loss_sum += loss * songs
+        self.epoch_songs += songs
+
+    def end_epoch(self) -> float | None:
+        """Move to the next epoch, and return the mean loss of this one. It is None if no update was made."""
         mean_loss = self.epoch_loss_sum / self.epoch_songs if self.epoch_songs else None
         self.epoch += 1
         self.position = 0
         self.epoch_loss_sum = 0.0
         self.epoch_songs = 0
-        return {"epoch": self.epoch, "loss": mean_loss}
+        return mean_loss
 
     def is_best(self, val_loss: float) -> bool:
         return self.best_loss is None or val_loss < self.best_loss
@@ -312,7 +398,7 @@ class State:
                 seen.add(id(value))
         return tensors
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> StateRecord:
         counters = {key: value for key, value in self.optimizer_entries().items() if not isinstance(value, Tensor)}
         return {
             "progress": dataclasses.asdict(self.progress),
@@ -347,7 +433,7 @@ class State:
 
 class Checkpoint(NamedTuple):
     path: Path
-    record: dict[str, Any]
+    record: CheckpointRecord
     tensors: dict[str, Tensor]
 
     @property
@@ -359,18 +445,18 @@ class DamagedCheckpoint(InputError):
     pass
 
 
-def record_digest(record: dict[str, Any]) -> str:
+def record_digest(record: Mapping[str, object]) -> str:
     return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
 
 
-def encode_with_digests(record: dict[str, Any], folder: Path) -> bytes:
+def encode_with_digests(record: CheckpointRecord, folder: Path) -> bytes:
     """The content of state.json, with the digests by which damage to it or to the files beside it shows."""
     files = {name: file_digest(folder / name) for name in CHECKPOINT_FILES[1:] if (folder / name).exists()}
-    record = {"format_version": FORMAT_VERSION, **record, "files": files}
-    return json_text(record | {"sha256": record_digest(record)}).encode("utf-8", "backslashreplace")
+    content = {"format_version": FORMAT_VERSION, **record, "files": files}
+    return json_text(content | {"sha256": record_digest(content)}).encode("utf-8", "backslashreplace")
 
 
-def read_record(path: Path) -> dict[str, Any]:
+def read_record(path: Path) -> CheckpointRecord:
     """A checkpoint's state.json, once all its files have been found whole."""
     if not (path / RECORD_FILE).exists():
         raise DamagedCheckpoint(f"{path} has no resume state ({RECORD_FILE}); if it is an adapter, use --init-from")
@@ -404,13 +490,13 @@ def differences(old: Settings, new: Settings) -> list[str]:
     ]
 
 
-def changed_songs(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Of two identities: the songs of the same names that hold other values."""
-    parts = ("songs", "hints")
-    return sorted({name for part in parts for name, crc in now[part].items() if then[part].get(name, crc) != crc})
+def changed_songs(then: RunIdentity, now: RunIdentity) -> list[str]:
+    """Return the songs that both runs have, but with different values."""
+    pairs = [(then["songs"], now["songs"]), (then["hints"], now["hints"])]
+    return sorted({name for old, new in pairs for name, checksum in new.items() if old.get(name, checksum) != checksum})
 
 
-def check_same_run(resumed: Checkpoint, now: dict[str, Any], allow_changed_songs: bool) -> None:
+def check_same_run(resumed: Checkpoint, now: RunIdentity, allow_changed_songs: bool) -> None:
     then = resumed.record["identity"]
     reasons = differences(then["shape"] | then["fixed"], now["shape"] | now["fixed"])
     if then["window_size"] != now["window_size"]:
@@ -438,16 +524,7 @@ def check_same_run(resumed: Checkpoint, now: dict[str, Any], allow_changed_songs
         )
 
 
-def inherited(config: TrainConfig, initial: AdapterWeights | None, resumed: Checkpoint | None) -> TrainConfig:
-    """The adapter of --init-from gives its shape, and a resumed run keeps what it began with unless it is told."""
-    if not resumed:
-        return dataclasses.replace(config, **initial.shape) if initial else config
-    names = DERIVED if config.epochs else [*DERIVED, "max_steps"]
-    config = with_defaults(config, **{name: resumed.record["settings"].get(name) for name in names})
-    return dataclasses.replace(config, **resumed.record["identity"]["shape"]) if config.init_from else config
-
-
-def accept_resume(resumed: Checkpoint, record: dict[str, Any], allow_changed_songs: bool) -> list[dict[str, Any]]:
+def accept_resume(resumed: Checkpoint, record: RunRecord, allow_changed_songs: bool) -> list[ChangedSongs]:
     """The checks that need the loaded model, and a note of all that differs. Returns the record's changed_songs."""
     check_same_run(resumed, record["identity"], allow_changed_songs)
     total_steps = record["total_steps"]
@@ -468,7 +545,7 @@ def accept_resume(resumed: Checkpoint, record: dict[str, Any], allow_changed_son
 # Older records
 
 
-def upgraded(record: dict[str, Any]) -> dict[str, Any]:
+def upgraded(record: dict[str, Any]) -> CheckpointRecord:
     """Fills in what the runs of earlier releases did, where their records do not say."""
     settings = {"scheduler_type": "cosine", "shift": 3.0, "loss_weighting": "none", "hint_ratio": 0.0}
     identity = {"hints": {}, "repeats": {}, "repairs_contexts": False} | record["identity"]
@@ -478,7 +555,10 @@ def upgraded(record: dict[str, Any]) -> dict[str, Any]:
         order = np.random.default_rng([seed, 2, 0, 0, 0]).permutation(len(names))
         count = max(1, round(len(names) * share)) if share else 0
         identity["held_out"] = [names[number] for number in order[:count]]
-    return {"changed_songs": []} | record | {"settings": settings | record["settings"], "identity": identity}
+    filled: dict[str, Any] = (
+        {"changed_songs": []} | record | {"settings": settings | record["settings"], "identity": identity}
+    )
+    return cast(CheckpointRecord, filled)
 
 
 # Safetensors files

@@ -15,8 +15,8 @@ import warnings
 import zipfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .checkpoint import LearnedRecord, RunIdentity
 from .decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, SILENCE_FILE, Conditions, ModelConfig, Source
 from .runtime import (
     InputError,
@@ -40,7 +41,17 @@ from .runtime import (
     shard_for_rank,
     warn,
 )
-from .settings import MAX_REPEATS, TrainConfig, parse_number, settings_of, shape_of, with_defaults
+from .settings import (
+    DEFAULT_VAL_SPLIT,
+    MAX_REPEATS,
+    ResolvedConfig,
+    SplitSize,
+    TrainConfig,
+    parse_number,
+    settings_of,
+    shape_of,
+    validation_interval,
+)
 
 MANIFEST_FILE = "manifest.json"
 UNFINISHED_PREPARE = ".unfinished"  # `prepare` keeps this folder among the tensors until it has finished
@@ -48,6 +59,9 @@ MAX_FRAMES = 65_536
 MAX_CONDITION_ROWS = 8_192
 MAX_EPOCH_ITEMS = 10_000_000
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff")
+
+
+SongMapping = Mapping[str, Any]  # from a song's name to a dict with the keys of a tensor file
 
 
 class SongTensors(NamedTuple):
@@ -65,8 +79,9 @@ class SongTensors(NamedTuple):
 class Song:
     """What stays in memory of a checked song."""
 
-    path: Path
-    name: str  # of its tensor file
+    load: Callable[[], Any] = field(compare=False)  # returns its tensors and metadata
+    location: str  # its file, or its place in the caller's mapping
+    name: str  # its key in the mapping, which for a folder is the name of its file
     title: str  # of its audio file, if the tensors record it
     frames: int
     rows: int
@@ -180,6 +195,33 @@ def song_paths(folder: Path) -> list[Path]:
 # Reading and checking them
 
 
+class TensorFiles(Mapping[str, Any]):
+    """The songs of a tensor folder, by name. Each is read from its file whenever it is asked for."""
+
+    def __init__(self, folder: Path, files: list[Path]) -> None:
+        self.folder = folder
+        self.files = {normalize_name(file.name): file for file in files}
+
+    def __getitem__(self, name: str) -> Any:
+        return load_pickle(self.files[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.files)
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+
+def open_tensor_dir(tensor_dir: str) -> TensorFiles:
+    folder = Path(tensor_dir)
+    if (folder / UNFINISHED_PREPARE).exists():
+        raise InputError(
+            f"`prepare` has not finished {tensor_dir}, so songs may be missing or have old captions; "
+            "finish `prepare` first, by running the same command again"
+        )
+    return TensorFiles(folder, song_paths(folder))
+
+
 def load_pickle(path: Path) -> Any:
     """Mapped rather than read, so that shapes can be judged before any value is in memory."""
     try:
@@ -199,7 +241,7 @@ def load_pickle(path: Path) -> Any:
         raise InputError("it is cut off, damaged or not a tensor file; copy or make it again") from error
 
 
-def stored_tensor(stored: dict[str, Any], key: str, axes: int) -> Tensor:
+def stored_tensor(stored: Mapping[str, Any], key: str, axes: int) -> Tensor:
     tensor = stored.get(key)
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
         raise InputError(f"it has no tensor {key}; make it again")
@@ -210,10 +252,10 @@ def stored_tensor(stored: dict[str, Any], key: str, axes: int) -> Tensor:
     limit, unit = (MAX_CONDITION_ROWS, "rows") if "encoder" in key else (MAX_FRAMES, "frames")
     if len(tensor) > limit:
         raise InputError(f"{key} has {len(tensor):,} {unit}, over the limit of {limit:,}; split or shorten the song")
-    return tensor.detach()
+    return tensor.detach().cpu()
 
 
-def unpadded_values(stored: dict[str, Any], key: str, mask_key: str, width: int | None) -> Tensor:
+def unpadded_values(stored: Mapping[str, Any], key: str, mask_key: str, width: int | None) -> Tensor:
     values = stored_tensor(stored, key, axes=2)
     mask = stored_tensor(stored, mask_key, axes=1).float()
     if width and values.shape[1] != width:
@@ -229,7 +271,7 @@ def unpadded_values(stored: dict[str, Any], key: str, mask_key: str, width: int 
 
 
 def unpadded_tensors(stored: Any, condition_width: int | None = None, hinted: bool = False) -> SongTensors:
-    if not isinstance(stored, dict):
+    if not isinstance(stored, Mapping):
         raise InputError(f"it holds a {type(stored).__name__}, not a song's tensors; move it out of the folder")
     mode = "hinted_" if hinted else ""
     return SongTensors(
@@ -241,7 +283,7 @@ def unpadded_tensors(stored: Any, condition_width: int | None = None, hinted: bo
     )
 
 
-def metadata_of(stored: dict[str, Any]) -> dict[str, Any]:
+def metadata_of(stored: Mapping[str, Any]) -> dict[str, Any]:
     metadata = stored.get("metadata")
     return metadata if isinstance(metadata, dict) else {}
 
@@ -263,17 +305,18 @@ def caption_of(metadata: dict[str, Any]) -> str:
     return f"{trigger}, {caption}" if caption else trigger
 
 
-def check_song(path: Path, condition_width: int | None) -> Song:
-    stored = load_pickle(path)
-    live = unpadded_tensors(stored, condition_width)
+def check_song(songs: SongMapping, name: str) -> Song:
+    stored = songs[name]
+    live = unpadded_tensors(stored)
     has_hints = any(str(key).startswith("hinted_") for key in stored)
     hinted = unpadded_tensors(stored, live.condition.shape[1], hinted=True) if has_hints else None
     metadata = metadata_of(stored)
     context_is_target = bool(live.latents.any()) and torch.equal(live.context[:, :LATENT_CHANNELS], live.latents)
     return Song(
-        path=path,
-        name=normalize_name(path.name),
-        title=one_line(metadata.get("filename") or path.name),
+        load=lambda: songs[name],
+        location=str(songs.files[name]) if isinstance(songs, TensorFiles) else f"songs[{name!r}]",
+        name=name,
+        title=one_line(metadata.get("filename") or name),
         frames=len(live.latents),
         rows=len(live.condition),
         condition_width=live.condition.shape[1],
@@ -293,16 +336,25 @@ def check_song(path: Path, condition_width: int | None) -> Song:
     )
 
 
-def check_songs(paths: list[Path], condition_width: int | None) -> tuple[list[Song], list[str]]:
-    """The good songs, and a line for each bad file."""
-    songs = []
+class CheckedSongs(NamedTuple):
+    good: list[Song]  # sorted by name
+    problems: list[str]  # one line for each bad song
+    description: str  # of all of them, for a message
+
+
+def check_songs(songs: SongMapping) -> CheckedSongs:
+    """Read every song once, and sort the good ones from the bad. A folder and a caller's mapping are treated alike."""
+    if not isinstance(songs, Mapping) or not songs or not all(isinstance(name, str) for name in songs):
+        raise InputError("`songs` must map at least one name, as text, to a dict with the keys of a tensor file")
+    good = []
     problems = []
-    for path in progress_bar(paths, "Checking songs"):
+    for name in progress_bar(sorted(songs), "Checking songs"):
         try:
-            songs.append(check_song(path, condition_width))
+            good.append(check_song(songs, name))
         except InputError as error:
-            problems.append(f"{inline(path.name)}: {error}")
-    return songs, problems
+            problems.append(f"{inline(name)}: {error}")
+    description = f"files in {songs.folder}" if isinstance(songs, TensorFiles) else "given songs"
+    return CheckedSongs(good, problems, description)
 
 
 def song_warnings(songs: list[Song]) -> list[str]:
@@ -316,17 +368,9 @@ def song_warnings(songs: list[Song]) -> list[str]:
     return doubts
 
 
-def read_songs(tensor_dir: str) -> tuple[list[Song], list[str]]:
-    if Path(tensor_dir, UNFINISHED_PREPARE).exists():
-        raise InputError(
-            f"`prepare` has not finished {tensor_dir}, so songs may be missing or have old captions; "
-            "finish `prepare` first, by running the same command again"
-        )
-    return check_songs(song_paths(Path(tensor_dir)), None)
-
-
-def usable_songs(tensor_dir: str, songs: list[Song], problems: list[str], model: ModelConfig, skip: bool) -> list[Song]:
+def usable_songs(checked: CheckedSongs, model: ModelConfig, skip: bool) -> list[Song]:
     """Those that fit the model. skip: whether bad files are left out, and not refused."""
+    songs, problems, description = checked
     file_count = len(songs) + len(problems)
     fitting = [song for song in songs if model.condition_width in (0, song.condition_width)]
     problems = problems + [
@@ -336,7 +380,7 @@ def usable_songs(tensor_dir: str, songs: list[Song], problems: list[str], model:
         if model.condition_width not in (0, song.condition_width)
     ]
     if problems:
-        report = "\n  ".join([f"{len(problems)} of {file_count} files in {tensor_dir} are unusable:", *problems])
+        report = "\n  ".join([f"{len(problems)} of {file_count} {description} are unusable:", *problems])
         if not fitting:
             raise InputError(report)
         if not skip:
@@ -370,11 +414,11 @@ def silence_for(songs: list[Song], source: Source | None) -> Tensor | None:
 
 def reread(song: Song, hinted: bool) -> SongTensors:
     try:
-        tensors = unpadded_tensors(load_pickle(song.path), hinted=hinted)
+        tensors = unpadded_tensors(song.load(), hinted=hinted)
     except InputError as error:
-        raise RunError(f"{song.path} was good at the start, but now {error}") from error
+        raise RunError(f"{song.location} was good at the start, but now {error}") from error
     if tensors.checksum() != (song.hinted_checksum if hinted else song.checksum):
-        raise RunError(f"{song.path} changed during the run; put it back, or resume with --allow-changed-songs")
+        raise RunError(f"{song.location} changed during the run; put it back, or resume with --allow-changed-songs")
     return tensors
 
 
@@ -407,17 +451,17 @@ def turbo_timesteps(shift: float) -> list[float]:
     return [shift * u / (1 + (shift - 1) * u) for u in even]
 
 
-def draw_timestep(rng: np.random.Generator, config: TrainConfig, model: ModelConfig) -> float:
+def draw_timestep(rng: np.random.Generator, config: ResolvedConfig, model: ModelConfig) -> float:
     """One of turbo's eight, or the larger of two logit-normal draws, which is how the model was trained."""
     if config.timestep_mode == "discrete":
-        return turbo_timesteps(config.shift or 3)[rng.integers(8)]
+        return turbo_timesteps(config.shift)[rng.integers(8)]
     return sigmoid(rng.normal(model.timestep_mu, model.timestep_sigma, 2).max())
 
 
-def validation_timesteps(config: TrainConfig, model: ModelConfig) -> list[float]:
+def validation_timesteps(config: ResolvedConfig, model: ModelConfig) -> list[float]:
     """Eight that each stand for an eighth of the draws."""
     if config.timestep_mode == "discrete":
-        return sorted(turbo_timesteps(config.shift or 3))
+        return sorted(turbo_timesteps(config.shift))
     # The larger of two draws has the square of one draw's distribution function.
     quantiles = [math.sqrt((eighth + 0.5) / 8) for eighth in range(8)]
     return [sigmoid(NormalDist(model.timestep_mu, model.timestep_sigma).inv_cdf(one)) for one in quantiles]
@@ -425,9 +469,7 @@ def validation_timesteps(config: TrainConfig, model: ModelConfig) -> list[float]
 
 # The split. Its one rule: what shares audio with a learned song is never held out.
 
-# What an adapter has learned, as fingerprints. It stays in the run's folder, and `complete` says that it is all.
-Learned = dict[str, Any]
-NOTHING_LEARNED: Learned = {"songs": [], "recordings": [], "held_out": [], "without_id": [], "complete": True}
+NOTHING_LEARNED: LearnedRecord = {"songs": [], "recordings": [], "held_out": [], "without_id": [], "complete": True}
 
 
 def fingerprints(*facts: object) -> set[str]:
@@ -469,9 +511,57 @@ def audio_groups(songs: list[Song], seed: int) -> list[list[Song]]:
     return list(groups.values())
 
 
-def choose_held_out(songs: list[Song], share: float, seed: int, before: Learned) -> list[Song]:
+def repeats_of(song: Song, config: TrainConfig) -> int:
+    if not (config.song_repeats and song.repeat):
+        return config.dataset_repeats
+    wrong = f"the repeat stored in {song.location} cannot be {song.repeat!r}"
+    return config.dataset_repeats * int(parse_number(song.repeat, int, wrong, least=1, most=MAX_REPEATS))
+
+
+class Split:
+    """Which songs are trained on and how often, and which are validated."""
+
+    def __init__(self, songs: list[Song], held_out: list[Song], config: TrainConfig) -> None:
+        self.songs = songs  # all of them, sorted by name
+        self.held_out = sorted(held_out, key=lambda song: song.name)
+        held_out_names = {song.name for song in held_out}
+        self.repeats = {song: repeats_of(song, config) for song in songs if song.name not in held_out_names}
+        if sum(self.repeats.values()) > MAX_EPOCH_ITEMS:
+            raise InputError(f"the repeats make an epoch longer than the limit of {MAX_EPOCH_ITEMS:,}; lower them")
+        # With no song held out, two learned ones show whether the adapter learns or is damaged.
+        self.validated = self.held_out or [group[0] for group in audio_groups(songs, config.seed)[:2]]
+        self.size = SplitSize(
+            epoch_items=sum(self.repeats.values()),
+            held_out=len(held_out),
+            validation_items=sum(1 + song.has_hints for song in self.validated),
+            songs_per_update=config.batch_size * config.gradient_accumulation * process_info().world_size,
+        )
+
+
+def split_songs(songs: list[Song], config: TrainConfig, before: LearnedRecord) -> Split:
+    """Split a new run's songs. By default a tenth is held out, if there are ten and the run is long enough to validate.
+
+    before: what the adapter of --init-from has learned, none of which is held out now.
+    """
+    if config.val_split:
+        split = Split(songs, choose_held_out(songs, config.val_split, config.seed, before), config)
+        if not split.held_out:
+            warn("no song can be held out, since the adapter has learned them; add two or more new ones")
+        return split
+    distinct_songs = len(audio_groups(songs, config.seed))
+    if config.val_split is None and distinct_songs >= 10:
+        share = DEFAULT_VAL_SPLIT * distinct_songs / len(songs)
+        split = Split(songs, choose_held_out(songs, share, config.seed, before), config)
+        if validation_interval(config, split.size):
+            return split
+    return Split(songs, [], config)
+
+
+def choose_held_out(songs: list[Song], share: float, seed: int, before: LearnedRecord) -> list[Song]:
     """An earlier split is kept, and new songs are split by the same share. At least one of them is trained on."""
-    learned, recordings, once_held_out = (set(before[part]) for part in ("songs", "recordings", "held_out"))
+    learned = set(before["songs"])
+    recordings = set(before["recordings"])
+    once_held_out = set(before["held_out"])
     held_out: list[Song] = []
     new_groups = []
     for group in audio_groups(songs, seed):
@@ -495,7 +585,14 @@ def choose_held_out(songs: list[Song], share: float, seed: int, before: Learned)
     return held_out
 
 
-def learned_after(training: list[Song], held_out: list[Song], before: Learned) -> Learned:
+def learned_before_run(recorded: LearnedRecord | None, is_fresh: bool) -> LearnedRecord:
+    """Return what the adapter has learned so far. Without a record, that is known only of a fresh one."""
+    if recorded:
+        return NOTHING_LEARNED | recorded
+    return NOTHING_LEARNED | {"complete": is_fresh}
+
+
+def learned_after(training: list[Song], held_out: list[Song], before: LearnedRecord) -> LearnedRecord:
     songs = audio_fingerprints(training).union(before["songs"])
     # Songs from other tools have no song_id, so we cannot recognise one that is prepared again under another name.
     without_id = song_fingerprints([song for song in training if not song.song_id]).union(before["without_id"])
@@ -562,45 +659,29 @@ def to_batch(example: Example, null_condition: Tensor | None, device: torch.devi
     return Batch(clean, context, noise, t, loss_weight, conditions, example.stream is Stream.PRESERVE)
 
 
-def repeats_of(song: Song, config: TrainConfig) -> int:
-    if not (config.song_repeats and song.repeat):
-        return config.dataset_repeats
-    wrong = f"the repeat stored in {song.path} cannot be {song.repeat!r}"
-    return config.dataset_repeats * int(parse_number(song.repeat, int, wrong, least=1, most=MAX_REPEATS))
-
-
 class Dataset:
     """The run's songs, and the examples that they give at each position."""
 
     def __init__(
-        self,
-        songs: list[Song],
-        held_out: list[Song],
-        preserved: list[Song],
-        model: ModelConfig,
-        config: TrainConfig,
-        silence: Tensor | None = None,
+        self, split: Split, preserved: list[Song], model: ModelConfig, config: ResolvedConfig, silence: Tensor | None
     ) -> None:
-        self.silence = silence
-        self.songs = songs  # by name
-        self.held_out = sorted(held_out, key=lambda song: song.name)
+        """preserved: the songs of --preserve-dir. silence: what replaces a context that leaks the target."""
+        self.songs = split.songs
+        self.held_out = split.held_out
+        self.validated = split.validated
+        self.repeats = split.repeats  # its keys are the songs that are trained on
         self.preserved = preserved
         self.model = model
         self.config = config
-        held_out_names = {song.name for song in held_out}
-        self.repeats = {song: repeats_of(song, config) for song in songs if song.name not in held_out_names}
-        if sum(self.repeats.values()) > MAX_EPOCH_ITEMS:
-            raise InputError(f"the repeats make an epoch longer than the limit of {MAX_EPOCH_ITEMS:,}; lower them")
+        self.silence = silence
         # An item is a song's number, plus len(songs) for each repeat, so that every repeat has draws of its own.
         self.epoch_items = [
-            number + repeat * len(songs)
-            for number, song in enumerate(songs)
+            number + repeat * len(self.songs)
+            for number, song in enumerate(self.songs)
             for repeat in range(self.repeats.get(song, 0))
         ]
-        self.songs_per_update = config.batch_size * config.gradient_accumulation * process_info().world_size
-        self.updates_per_epoch = math.ceil(len(self.epoch_items) / self.songs_per_update)
-        # With no song held out, two learned ones show whether the adapter learns or is damaged.
-        self.validated = self.held_out or [group[0] for group in audio_groups(songs, config.seed)[:2]]
+        self.songs_per_update = split.size.songs_per_update
+        self.updates_per_epoch = split.size.updates_per_epoch
 
     def triggers(self) -> list[str]:
         return sorted({song.trigger for song in self.songs if song.trigger})
@@ -619,7 +700,7 @@ class Dataset:
         return tensors
 
     def examples(
-        self, song: Song, draws: int, stream: Stream, epoch: int, item: int, hint_ratio: float | None
+        self, song: Song, draws: int, stream: Stream, epoch: int, item: int, hint_ratio: float
     ) -> list[Example]:
         seed = self.config.seed
         read = functools.cache(functools.partial(self.read, song))
@@ -627,11 +708,11 @@ class Dataset:
         start = int(random_stream(seed, stream, epoch, item).integers(song.frames - frames + 1))
         examples = []
         for draw in range(1, draws + 1):
-            wants_hints = random_stream(seed, Stream.HINTS, epoch, item, draw).random() < (hint_ratio or 0)
+            wants_hints = random_stream(seed, Stream.HINTS, epoch, item, draw).random() < hint_ratio
             latents, context, condition = read(wants_hints and song.has_hints)
             rng = random_stream(seed, stream, epoch, item, draw)
             noise = rng.standard_normal((frames, LATENT_CHANNELS), dtype=np.float32)
-            is_dropped = rng.random() < (self.config.cfg_ratio or 0) and stream is Stream.TRAIN
+            is_dropped = rng.random() < self.config.cfg_ratio and stream is Stream.TRAIN
             example = Example(
                 song=song,
                 stream=stream,
@@ -674,64 +755,26 @@ class Dataset:
             yield [replace(one, t=timesteps[draw], place=slot * 8 + draw) for draw, one in enumerate(examples)]
 
 
-# What follows from the songs: the split, the run's length, and how often it is validated
+# What a run checks and records of its songs
 
 
-def check_hints(songs: list[Song], config: TrainConfig) -> None:
-    if config.hint_ratio and (lacking := [song.title for song in songs if not song.has_hints]):
+def check_hints(songs: list[Song], config: ResolvedConfig) -> None:
+    """Raise if hints are asked for and no song has any, and warn if only some songs lack them."""
+    lacking = [song.title for song in songs if not song.has_hints]
+    if not config.hint_ratio or not lacking:
+        return
+    remedy = "The `prepare` command makes them."
+    if config.tensor_dir:
         words = ["acestep-lora", "prepare", config.tensor_dir, "--tensor-dir", config.tensor_dir, "--hints"]
         words += ["--model", config.model or "turbo"]
         words += ["--checkpoint-dir", config.checkpoint_dir] if config.checkpoint_dir else []
         remedy = f"To make them, run:\n{format_command(words)}"
-        if len(lacking) == len(songs):
-            raise InputError(f"--hint-ratio is {config.hint_ratio:g}, but no song has hints. {remedy}")
-        warn(f"{listing(lacking, 50)} lack hints, and are always used without. {remedy}")
+    if len(lacking) == len(songs):
+        raise InputError(f"--hint-ratio is {config.hint_ratio:g}, but no song has hints. {remedy}")
+    warn(f"{listing(lacking, 50)} lack hints, and are always used without. {remedy}")
 
 
-def total_steps_of(config: TrainConfig, data: Dataset) -> int:
-    usual_epochs = min(max(round(2000 / data.updates_per_epoch), 10), 800)
-    return config.max_steps or (config.epochs or usual_epochs) * data.updates_per_epoch
-
-
-def validation_interval(config: TrainConfig, data: Dataset) -> int | None:
-    """The updates between validations at which they take a tenth of the run. None if that is too little for one."""
-    # Eight forward passes of a song are about the work of four training passes.
-    passes = 4 * sum(1 + song.has_hints for song in data.validated)
-    cost_in_updates = passes / (min(data.songs_per_update, len(data.epoch_items)) * config.noise_draws)
-    total_steps = total_steps_of(config, data)
-    affordable = math.floor(total_steps / 10 / cost_in_updates) - 1  # the base model is measured once too
-    if affordable > 0:
-        return config.val_every or math.ceil(total_steps / affordable)
-    is_asked_for = config.val_split or config.early_stop_patience
-    return config.val_every or (math.ceil(10 * cost_in_updates) if is_asked_for else None)
-
-
-def split_songs(
-    config: TrainConfig, songs: list[Song], dataset: Callable[[list[Song]], Dataset], before: Learned
-) -> Dataset:
-    """dataset: makes one with these songs held out."""
-    if config.val_split is not None:
-        data = dataset(choose_held_out(songs, config.val_split, config.seed, before) if config.val_split else [])
-        if config.val_split and not data.held_out:
-            warn("no song can be held out, since the adapter has learned them; add two or more new ones")
-        return data
-    distinct_songs = len(audio_groups(songs, config.seed))
-    if distinct_songs >= 10:
-        data = dataset(choose_held_out(songs, 0.1 * distinct_songs / len(songs), config.seed, before))
-        if validation_interval(config, data):
-            return data
-    return dataset([])
-
-
-def with_length(config: TrainConfig, data: Dataset) -> TrainConfig:
-    epochs = math.ceil(total_steps_of(config, data) / data.updates_per_epoch)
-    config = with_defaults(config, val_every=validation_interval(config, data))
-    config = with_defaults(config, epochs=epochs, save_every=max(10, math.ceil(epochs / 10)))
-    config = with_defaults(config, val_split=0.1 if data.held_out else 0.0)
-    return with_defaults(config, sample_every=config.save_every if config.sample_prompts else None)
-
-
-def identity_of(config: TrainConfig, data: Dataset, targets: list[str], before: Learned) -> dict[str, Any]:
+def identity_of(config: ResolvedConfig, data: Dataset, targets: list[str], before: LearnedRecord) -> RunIdentity:
     """What a checkpoint must share with the run that resumes it. The base model joins once it is loaded."""
     songs = {song.name: song for song in data.songs}
     songs |= {f"--preserve-dir's {song.name}": song for song in data.preserved}

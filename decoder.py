@@ -6,7 +6,7 @@ import inspect
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .checkpoint import SafetensorsFile, checksum
+from .checkpoint import BaseModelRecord, SafetensorsFile, checksum
 from .runtime import (
     DTYPES,
     InputError,
@@ -29,7 +29,7 @@ from .runtime import (
     user_path,
     warn,
 )
-from .settings import TrainConfig
+from .settings import ResolvedConfig, TrainConfig
 
 LATENT_CHANNELS = 64
 FRAMES_PER_SECOND = 25
@@ -317,6 +317,9 @@ class BaseModel:
     dtype: torch.dtype  # what autocast computes in
     weight_dtype: torch.dtype  # the same, unless the caller's weights are fp32
 
+    def record(self) -> BaseModelRecord:
+        return BaseModelRecord(name=self.name, family=self.sizes.family, fingerprint=self.fingerprint)
+
     def velocity(self, noisy: Tensor, t: Tensor, context: Tensor, conditions: Conditions) -> Tensor:
         """noisy and the fp32 result: [B, T, 64]; t: [B]; context: [B, T, 128]."""
         if isinstance(self.decoder, Decoder):
@@ -366,6 +369,11 @@ class Source:
 
     def __str__(self) -> str:
         return f"{self.name} ({self.repository} on the Hub)" if self.repository else str(self.path)
+
+    @property
+    def reference(self) -> str:
+        """Return what --model must be to find it again."""
+        return self.name if self.repository else str(self.path)
 
     def file(self, *names: str) -> Path:
         """The first of these files that the source has. The Hub is asked only for what its cache lacks."""
@@ -460,16 +468,42 @@ def install_folder(checkpoint_dir: str | None) -> Path:
     return user_path(checkpoint_dir or os.environ.get("ACESTEP_CHECKPOINTS_DIR") or default)
 
 
+def choose_model(
+    config: TrainConfig, origin_model: str | None, song_models: Iterable[str], find: Callable[[str, str | None], Source]
+) -> Source:
+    """Find the model of --model. Without that flag, take the first that is named of these:
+
+    origin_model: that of the checkpoint, or of the adapter of --init-from.
+    song_models: those for which the songs were prepared.
+    The last resort is turbo.
+    """
+    if config.model:
+        return find(config.model, config.checkpoint_dir)
+    names = [origin_model] if origin_model else sorted(set(filter(None, song_models)))
+    if len(names) > 1:
+        raise InputError(f"the songs were prepared for several models ({listing(names)}); choose one with --model")
+    name = names[0] if names else "turbo"
+    try:
+        return find(name, config.checkpoint_dir)
+    except InputError as error:
+        raise InputError(f"{error}. The songs or the adapter were made for {name}; give its path as --model") from error
+
+
+def local_model_path(model: str) -> Path | None:
+    """Return the file or folder that --model names, or None if it names a variant or nothing that exists."""
+    is_variant = model.lower().replace("_", "-") in VARIANTS
+    return user_path(model) if not is_variant and user_path(model).exists() else None
+
+
 def find_model(model: str, checkpoint_dir: str | None = None) -> Source:
     """A folder; or a variant, from an official install if it is there, and else from the Hub."""
-    path = user_path(model)
-    variant = model.lower().replace("_", "-")
-    if variant not in VARIANTS and path.is_file():
-        raise InputError(f"--model {path} is one file; name a model's folder, or copy the project's tools/ folder too")
-    if variant not in VARIANTS and path.exists():
+    if path := local_model_path(model):
+        if path.is_file():
+            remedy = "name a model's folder, or copy the project's tools/ folder too"
+            raise InputError(f"--model {path} is one file; {remedy}")
         return Source(path.resolve().name, path)
     install = install_folder(checkpoint_dir)
-    variant = variant.removeprefix("acestep-v15-")
+    variant = model.lower().replace("_", "-").removeprefix("acestep-v15-")
     folder = f"acestep-v15-{variant}" if variant in VARIANTS else model
     if (install / folder).is_dir():
         return Source(folder, install / folder)
@@ -585,7 +619,7 @@ def settings_for_external(decoder: nn.Module, config: TrainConfig) -> TrainConfi
     return dataclasses.replace(config, device=device, precision=precision)
 
 
-def wrap_external_decoder(decoder: nn.Module, null: Tensor | None, config: TrainConfig) -> BaseModel:
+def wrap_external_decoder(decoder: nn.Module, null: Tensor | None, config: ResolvedConfig) -> BaseModel:
     if config.cfg_ratio and null is None:
         raise InputError("condition dropout needs null_condition; pass the model's null_condition_emb, or cfg_ratio=0")
     sizes = external_config(decoder)

@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .checkpoint import AdapterWeights, Checkpoint, Factors, lycoris_options
+from .checkpoint import AdapterMetadata, AdapterWeights, Checkpoint, Factors, lycoris_options
 from .runtime import CPU, InputError, listing, suggestion
-from .settings import ATTENTION_TARGETS, Settings, TrainConfig, shape_of
+from .settings import ResolvedConfig, Settings, shape_of
 
 MLP_TARGETS = ("gate_proj", "up_proj", "down_proj")
 
@@ -102,9 +102,9 @@ def layer_numbers(text: str, last_layer: int) -> set[int]:
     return numbers
 
 
-def choose_targets(decoder: nn.Module, config: TrainConfig) -> list[str]:
+def choose_targets(decoder: nn.Module, config: ResolvedConfig) -> list[str]:
     names = list(linear_shapes(decoder))
-    wanted = config.target_modules or ATTENTION_TARGETS
+    wanted = config.target_modules
     for target in wanted:
         if not any(is_named(name, target) for name in names):
             leaves = sorted({name.rpartition(".")[2] for name in names}) or ["none"]
@@ -148,7 +148,7 @@ def match_modules(adapter: AdapterWeights, shapes: dict[str, tuple[int, ...]], o
 
 
 def targets_of(
-    decoder: nn.Module, config: TrainConfig, initial: AdapterWeights | None, resumed: Checkpoint | None
+    decoder: nn.Module, config: ResolvedConfig, initial: AdapterWeights | None, resumed: Checkpoint | None
 ) -> list[str]:
     """Those of --init-from, if it is given. Also gives the initial adapter's modules the decoder's names."""
     if initial:
@@ -163,7 +163,7 @@ def targets_of(
 # The adapted layers. Their factors are fp32, and are drawn on the CPU, so that every device starts alike.
 
 
-def inject_lora(decoder: nn.Module, targets: list[str], config: TrainConfig) -> dict[str, Factors]:
+def inject_lora(decoder: nn.Module, targets: list[str], config: ResolvedConfig) -> dict[str, Factors]:
     """Replaces the targets by PEFT's LoRA or DoRA layers."""
     from peft import LoraConfig, inject_adapter_in_model
     from peft.tuners import lora
@@ -247,7 +247,7 @@ class LokrLayer(nn.Module):
         return out + F.linear(x.to(out.dtype), change.to(out.dtype))
 
 
-def inject_lokr(decoder: nn.Module, targets: list[str], config: TrainConfig) -> dict[str, Factors]:
+def inject_lokr(decoder: nn.Module, targets: list[str], config: ResolvedConfig) -> dict[str, Factors]:
     modules = {}
     for name in targets:
         base_layer: Any = decoder.get_submodule(name)
@@ -263,7 +263,7 @@ INJECTORS = {"lora": inject_lora, "dora": inject_lora, "lokr": inject_lokr}
 class Adapter:
     """The adapted layers of one decoder: their weights, the gradient and the moving average."""
 
-    def __init__(self, layers: dict[str, Any], modules: dict[str, Factors], config: TrainConfig) -> None:
+    def __init__(self, layers: dict[str, Any], modules: dict[str, Factors], config: ResolvedConfig) -> None:
         self.layers = layers
         self.shape = shape_of(config)
         self.is_enabled = True
@@ -276,6 +276,9 @@ class Adapter:
             weight.grad = view.view_as(weight)
         self.ema_decay = config.ema_decay
         self.ema = {name: weight.detach().clone() for name, weight in self.weights.items() if config.ema_decay}
+
+    def zero_gradient(self) -> None:
+        self.gradient.zero_()
 
     def update_ema(self, step: int) -> None:
         # The warm-up keeps the untrained start from lingering in a short run.
@@ -312,7 +315,7 @@ class Adapter:
         """Files have alpha / rank multiplied into B, because ComfyUI and diffusers ignore their config."""
         return self.shape["alpha"] / self.shape["rank"] if part == "lora_B" else 1.0
 
-    def export(self, weights: dict[str, Tensor], about: dict[str, Any]) -> AdapterWeights:
+    def export(self, weights: dict[str, Tensor], about: AdapterMetadata) -> AdapterWeights:
         """A copy on the CPU. weights: under the names of `weights`, either as trained or averaged."""
         modules: dict[str, Factors] = {name: {} for name in self.layers}
         for key, weight in weights.items():
@@ -332,7 +335,7 @@ class Adapter:
 
 
 @contextlib.contextmanager
-def injected(decoder: nn.Module, targets: list[str], config: TrainConfig) -> Iterator[Adapter]:
+def injected(decoder: nn.Module, targets: list[str], config: ResolvedConfig) -> Iterator[Adapter]:
     """Puts a fresh adapter on the decoder, and takes it off afterwards."""
     base_layers = {name: decoder.get_submodule(name) for name in targets}
     try:

@@ -8,9 +8,10 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict
 
 import filelock
 
@@ -26,8 +27,13 @@ from .checkpoint import (
     TEMPORARY_MARK,
     UNFINISHED,
     AdapterWeights,
+    BaseModelRecord,
+    ChangedSongs,
     Checkpoint,
+    CheckpointRecord,
     DamagedCheckpoint,
+    LearnedRecord,
+    RunRecord,
     SafetensorsFile,
     State,
     atomic_write,
@@ -42,8 +48,17 @@ from .checkpoint import (
     write_tensors,
     write_text,
 )
-from .runtime import InputError, RunError, format_size, listing, read_json, retry_if_locked, say, warn
-from .settings import CONFIG_FILE, INFO_FILE, OPTIMIZER_BYTES, OPTIONS, TrainConfig, settings_of
+from .runtime import InputError, RunError, format_size, listing, on_rank_zero, read_json, retry_if_locked, say, warn
+from .settings import (
+    CONFIG_FILE,
+    INFO_FILE,
+    OPTIMIZER_BYTES,
+    OPTIONS,
+    ResolvedConfig,
+    Settings,
+    TrainConfig,
+    settings_of,
+)
 
 LOCK_FILE = ".lock"
 LONGEST_INNER_PATH = 70  # characters, of what a run writes inside its folder
@@ -57,61 +72,134 @@ RUN_FILES = [
 ]
 
 
+# The lines of metrics.jsonl, and the events that listeners get. docs/vendoring.md explains each key.
+
+
+class StepLine(TypedDict):
+    step: int
+    epoch: int
+    loss: float
+    lr: float
+    grad_norm: float
+    draws: list[list[Any]]  # [song, timestep, loss]
+    seconds: float
+    preserve_loss: NotRequired[float]
+
+
+class ValidationMetrics(TypedDict):
+    val_loss: float
+    base_val_loss: float
+    by_time: list[list[Any]]  # [timestep, loss, base loss]
+    by_song: list[list[Any]]  # [song, loss, base loss]
+    gain_error: float
+
+
+class ValidationLine(ValidationMetrics):
+    step: int
+    held_out: bool
+    hinted_val_loss: NotRequired[float]
+    hinted_base_val_loss: NotRequired[float]
+    hinted_gain_error: NotRequired[float]
+
+
+class SongSummary(TypedDict):
+    name: str
+    title: str
+    frames: int
+    caption: str
+    held_out: bool
+
+
+class RunSummary(TypedDict):
+    base_model: BaseModelRecord
+    total_steps: int
+    adapted_layers: int
+    parameters: int
+    songs_an_update: int
+    updates_an_epoch: int
+    trigger: str | None
+    triggers: list[str]
+    songs: list[SongSummary]
+    split_is_trusted: bool
+
+
+class RunInfo(RunSummary):
+    """The content of run_info.json when a run starts."""
+
+    derived: Settings  # the settings that were left open, with the values that they got
+    changed_songs: list[ChangedSongs]
+    learned: LearnedRecord
+
+
+class StartEvent(RunSummary):
+    event: Literal["start"]
+    step: int
+    epochs_done: float
+    settings: Settings
+
+
+class StepEvent(StepLine):
+    event: Literal["step"]
+
+
+class ValidationEvent(ValidationLine):
+    event: Literal["validation"]
+
+
+class SaveEvent(TypedDict):
+    event: Literal["save"]
+    step: int
+    kind: Literal["best", "final", "checkpoint"]
+    path: str
+
+
+class EpochEvent(TypedDict):
+    event: Literal["epoch"]
+    step: int
+    epoch: int
+    loss: float | None
+
+
+Outcome = Literal["finished", "stopped_early", "stopped", "failed"]
+
+
+class EndEvent(TypedDict):
+    event: Literal["end"]
+    step: int
+    outcome: Outcome
+    path: str | None
+    problem: str | None
+    skipped: int
+    best_step: int
+
+
+Event = StartEvent | StepEvent | ValidationEvent | SaveEvent | EpochEvent | EndEvent
+Listener = Callable[[Event], object]
+
+
+# Writing the folder
+
+
 class RunFolder:
     """Only the first process changes it, under the folder's lock. Nothing changes before `begin`."""
 
-    def __init__(self, config: TrainConfig) -> None:
+    def __init__(self, config: ResolvedConfig) -> None:
         self.config = config
         self.path = Path(config.output_dir)
         self.last_checkpoint: Path | None = None
         self.validations: list[dict[str, Any]] = []
         self.unlogged = ""
 
-    def own_files(self) -> list[Path]:
-        files = [file for pattern in RUN_FILES for file in self.path.glob(pattern)]
-        return files + [file for checkpoint in checkpoints_in(self.path) for file in checkpoint_files(checkpoint)]
-
-    def own_path_of(self, checkpoint: Checkpoint | None) -> Path | None:
-        """Its path in this folder, however it was named. None if it is another run's."""
-        same = (path for path in checkpoints_in(self.path) if checkpoint and path.samefile(checkpoint.path))
-        return next(same, None)
-
-    def starting_point(self) -> Checkpoint | None:
-        """The checkpoint to resume, if any. Refuses to start where that would replace a run unasked."""
-        wanted = self.config.resume_from
-        if wanted == "latest" and checkpoints_in(self.path):
-            return latest_valid_checkpoint(self.path)
-        resumed = None
-        if wanted and wanted != "latest":
-            if not Path(wanted).is_dir():
-                raise InputError(f"--resume-from {wanted} is not a folder; name a checkpoint, or `latest`")
-            resumed = (
-                latest_valid_checkpoint(Path(wanted)) if checkpoints_in(Path(wanted)) else read_checkpoint(Path(wanted))
-            )
-            if self.own_path_of(resumed):
-                return resumed
-        if wanted == "latest" and not saved_step(self.path / "final"):
-            say(f"{self.path} has no checkpoint yet; starting afresh")
-        elif self.own_files() and not self.config.overwrite:
-            resume = "" if wanted == "latest" else "give --resume-from latest to go on with it, "
-            raise InputError(
-                f"{self.path} already holds a run; {resume}add --overwrite, or choose another --output-dir"
-            )
-        first = self.config.init_from
-        if first and not resumed and run_dir_for_adapter(find_adapter(Path(first))) == self.path.resolve():
-            raise InputError(f"a new run here would replace {first}, which --init-from names; choose another folder")
-        return resumed
-
-    def begin(self, resumed: Checkpoint | None, record: dict[str, Any], info: dict[str, Any]) -> bool:
+    def begin(self, resumed: Checkpoint | None, record: RunRecord, info: RunInfo, asked_device: str) -> bool:
         """Makes the folder the history of this run alone, up to its starting point.
 
         record: what its checkpoints record beside the state. Returns whether best/ still counts.
         """
-        self.last_checkpoint = self.own_path_of(resumed)
+        self.last_checkpoint = path_inside(self.path, resumed)
         resumes_here = self.last_checkpoint is not None
         self.check_space(resumed.step if resumed else 0, info)
         rewritten = [self.path / name for name in (METRICS_FILE, CONFIG_FILE, INFO_FILE)]
-        check_not_locked(rewritten if resumes_here else self.own_files())
+        check_not_locked(rewritten if resumes_here else run_files(self.path))
         for leftover in [*self.path.glob(f"*{UNFINISHED}"), *self.path.glob(f"*/*{UNFINISHED}")]:
             with contextlib.suppress(PermissionError):
                 remove(leftover)
@@ -123,7 +211,7 @@ class RunFolder:
             self.set_aside(saves_after(self.path, resumed.step) + ([] if best_counts else [self.path / "best"]))
         else:
             self.set_aside([] if self.config.overwrite else [self.path / "best"])
-            remove_files(self.path, self.own_files())
+            remove_files(self.path, run_files(self.path))
             if best_counts and saved_step(origin / "best"):
                 with atomic_write(self.path / "best") as temporary:
                     shutil.copytree(origin / "best", temporary, copy_function=shutil.copyfile)
@@ -132,11 +220,11 @@ class RunFolder:
         write_text(self.path / METRICS_FILE, "".join(json.dumps(line) + "\n" for line in history))
         # The one-time orders are left out, so that passing this file to --config can never destroy a run.
         one_time = {"overwrite": False, "resume_from": None, "allow_changed_songs": False}
-        write_json(self.path / CONFIG_FILE, settings_of(self.config, OPTIONS) | one_time)
+        write_json(self.path / CONFIG_FILE, settings_of(self.config, OPTIONS) | one_time | {"device": asked_device})
         write_json(self.path / INFO_FILE, {"format_version": FORMAT_VERSION, **info})
         return best_counts
 
-    def check_space(self, step: int, info: dict[str, Any]) -> None:
+    def check_space(self, step: int, info: RunInfo) -> None:
         """By an upper estimate. A checkpoint is written before an older one is pruned."""
         config = self.config
         intervals = filter(None, [info["updates_an_epoch"] * (config.save_every or 0), config.save_every_steps])
@@ -150,7 +238,8 @@ class RunFolder:
         if needed > free:
             raise InputError(
                 f"{self.path} has room for {format_size(free)}, but up to {to_come} checkpoints need "
-                f"{format_size(needed)}; free some disk space, lower --keep-last or --keep-states, or raise --save-every"
+                f"{format_size(needed)}; "
+                "free some disk space, lower --keep-last or --keep-states, or raise --save-every"
             )
         say(f"Disk: up to {format_size(needed)} for {to_come} checkpoints")
 
@@ -174,10 +263,11 @@ class RunFolder:
         if not self.path.is_dir():
             raise RunError(f"{self.path} was renamed, moved or deleted during the run; resume it where it is now")
 
-    def log(self, line: dict[str, Any]) -> None:
+    def log(self, line: StepLine | ValidationLine) -> None:
         """A line that cannot be written now goes with the next one. The log never costs the run."""
         self.check_place()
-        self.validations += [line] if "val_loss" in line else []
+        if "val_loss" in line:
+            self.validations.append(dict(line))
         self.unlogged += json.dumps(line) + "\n"
         with contextlib.suppress(OSError):
             self.append_to_log()
@@ -194,7 +284,7 @@ class RunFolder:
         return self.path / name
 
     def save_checkpoint(
-        self, state: State, record: dict[str, Any], adapters: Iterable[tuple[str, AdapterWeights]], is_lasting: bool
+        self, state: State, record: RunRecord, adapters: Iterable[tuple[str, AdapterWeights]], temporary: bool
     ) -> bool:
         """adapters: each with its folder inside the checkpoint. Returns whether this made a new lasting checkpoint."""
         self.check_place()
@@ -204,43 +294,133 @@ class RunFolder:
         except OSError as error:
             warn(f"{METRICS_FILE} is behind ({error}); the next save tries again")
         path = self.path / "checkpoints" / f"step_{state.progress.step:06d}"
-        record = state.record() | record
+        content = CheckpointRecord(**state.record(), **record)
         is_new = path != self.last_checkpoint or is_temporary(path)
         if path != self.last_checkpoint:
             tensors = state.tensors()
             if not all(tensor.isfinite().all() for tensor in tensors.values()):
                 raise RunError("the weights or the optimizer hold NaN or infinity and were not saved; lower --lr")
-            with atomic_write(path) as temporary:
+            with atomic_write(path) as staging:
                 for subfolder, adapter in adapters:
-                    write_adapter(temporary / subfolder, adapter)
-                write_tensors(temporary / STATE_FILE, tensors, {"format": "pt"})
-                (temporary / RECORD_FILE).write_bytes(encode_with_digests(record, temporary))
-                if not is_lasting:
-                    (temporary / TEMPORARY_MARK).touch()
-        elif read_json(path / RECORD_FILE)["progress"] != record["progress"]:  # its validation has come since
-            with atomic_write(path / RECORD_FILE) as temporary:
-                temporary.write_bytes(encode_with_digests(record, path))
-        if is_lasting:
+                    write_adapter(staging / subfolder, adapter)
+                write_tensors(staging / STATE_FILE, tensors, {"format": "pt"})
+                (staging / RECORD_FILE).write_bytes(encode_with_digests(content, staging))
+                if temporary:
+                    (staging / TEMPORARY_MARK).touch()
+        elif read_json(path / RECORD_FILE)["progress"] != content["progress"]:  # its validation has come since
+            with atomic_write(path / RECORD_FILE) as staging:
+                staging.write_bytes(encode_with_digests(content, path))
+        if not temporary:
             remove(path / TEMPORARY_MARK)
         self.last_checkpoint = path
-        return is_lasting and is_new
+        return is_new and not temporary
 
     def prune(self) -> None:
-        lasting = 0
+        kept = 0
         for path in reversed(checkpoints_in(self.path)):
             if not checkpoint_files(path):  # it was pruned while another program held its folder
                 with contextlib.suppress(OSError):
                     path.rmdir()
                 continue
-            lasting += not is_temporary(path)
+            kept += not is_temporary(path)
             try:
                 is_replaced = is_temporary(path) and path != self.last_checkpoint
-                if is_replaced or lasting > (self.config.keep_last or lasting):
+                if is_replaced or kept > (self.config.keep_last or kept):
                     remove_files(self.path, checkpoint_files(path))
-                elif lasting > self.config.keep_states:
+                elif kept > self.config.keep_states:
                     remove_files(self.path, existing_files(path, [RECORD_FILE, STATE_FILE]))
             except OSError as error:
                 warn(f"could not prune {path} ({error}); the next save tries again")
+
+
+def run_files(run: Path) -> list[Path]:
+    """Return the files that a run has written in this folder. Whatever else is there belongs to the user."""
+    files = [file for pattern in RUN_FILES for file in run.glob(pattern)]
+    return files + [file for checkpoint in checkpoints_in(run) for file in checkpoint_files(checkpoint)]
+
+
+def path_inside(run: Path, checkpoint: Checkpoint | None) -> Path | None:
+    """Return a checkpoint's path in this run's folder, however it was named, or None if it is another run's."""
+    same = (path for path in checkpoints_in(run) if checkpoint and path.samefile(checkpoint.path))
+    return next(same, None)
+
+
+# Where a run starts from
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a run starts from: a checkpoint, the adapter of --init-from, or nothing."""
+
+    checkpoint: Checkpoint | None = None
+    adapter: AdapterWeights | None = None
+    run_dir: Path | None = None  # of the run that saved it
+    base_model: BaseModelRecord | None = None
+    learned: LearnedRecord | None = None  # None if that is not known
+    settings: Settings = field(default_factory=dict)  # those of the resumed run
+    fixed_settings: Settings = field(default_factory=dict)  # those that the adapter of --init-from dictates
+
+    @property
+    def model(self) -> str | None:
+        """Return its base model as --model would name it. An adapter holds no path, but its run's folder may."""
+        name = self.base_model and self.base_model.get("name")
+        if name and self.run_dir and (self.run_dir / CONFIG_FILE).is_file():
+            used = Path(str(read_json(self.run_dir / CONFIG_FILE).get("model")))
+            if used.is_absolute() and used.exists():
+                return str(used)
+        return Path(name).name if name else None
+
+
+def find_origin(config: TrainConfig, read_initial_adapter: Callable[[Path], AdapterWeights]) -> Origin:
+    """Read what the run starts from. A resumed run does not need the adapter of --init-from, which may be gone."""
+    if resumed := on_rank_zero(lambda: checkpoint_to_resume(config)):
+        identity = resumed.record["identity"]
+        return Origin(
+            checkpoint=resumed,
+            run_dir=run_dir_for_checkpoint(resumed.path),
+            base_model=identity["base_model"],
+            learned=identity.get("learned"),
+            settings=resumed.record["settings"],
+            fixed_settings=identity["shape"] if config.init_from else {},
+        )
+    if not config.init_from:
+        return Origin()
+    file = find_adapter(Path(config.init_from))
+    adapter = read_initial_adapter(file)
+    say(f"Starting from {file}, in its shape and with its targets")
+    run_dir = run_dir_for_adapter(file)
+    return Origin(
+        adapter=adapter,
+        run_dir=run_dir,
+        base_model=adapter.about.get("base_model"),
+        learned=learned_record(adapter, run_dir),
+        fixed_settings=adapter.shape,
+    )
+
+
+def checkpoint_to_resume(config: TrainConfig) -> Checkpoint | None:
+    """Return the checkpoint of --resume-from, or None for a new run. Raise if starting would replace a run unasked."""
+    run = Path(config.output_dir)
+    wanted = config.resume_from
+    if wanted == "latest" and checkpoints_in(run):
+        return latest_valid_checkpoint(run)
+    resumed = None
+    if wanted and wanted != "latest":
+        if not Path(wanted).is_dir():
+            raise InputError(f"--resume-from {wanted} is not a folder; name a checkpoint, or `latest`")
+        is_a_run = bool(checkpoints_in(Path(wanted)))
+        resumed = latest_valid_checkpoint(Path(wanted)) if is_a_run else read_checkpoint(Path(wanted))
+        if path_inside(run, resumed):
+            return resumed
+    if wanted == "latest" and not saved_step(run / "final"):
+        say(f"{run} has no checkpoint yet; starting afresh")
+    elif run_files(run) and not config.overwrite:
+        resume = "" if wanted == "latest" else "give --resume-from latest to go on with it, "
+        raise InputError(f"{run} already holds a run; {resume}add --overwrite, or choose another --output-dir")
+    first = config.init_from
+    if first and not resumed and run_dir_for_adapter(find_adapter(Path(first))) == run.resolve():
+        raise InputError(f"a new run here would replace {first}, which --init-from names; choose another folder")
+    return resumed
 
 
 # Which save to use
@@ -323,7 +503,7 @@ def run_dir_for_checkpoint(checkpoint: Path) -> Path:
     return as_named if (as_named / INFO_FILE).exists() else checkpoint.resolve().parent.parent
 
 
-def learned_record(adapter: AdapterWeights, run: Path | None) -> dict[str, Any] | None:
+def learned_record(adapter: AdapterWeights, run: Path | None) -> LearnedRecord | None:
     """The record of its songs, which is in its run's folder. The adapters of earlier releases hold it themselves."""
     return adapter.about.get("learned") or (read_json(run / INFO_FILE).get("learned") if run else None)
 
@@ -358,7 +538,7 @@ def saves_after(run: Path, step: int) -> list[Path]:
     return final + [path for path in numbered if step_of(path) > step]
 
 
-def is_best_comparable(run: Path, resumed: Checkpoint, record: dict[str, Any]) -> bool:
+def is_best_comparable(run: Path, resumed: Checkpoint, record: RunRecord) -> bool:
     """It does while best/ holds the checkpoint's best, and validation has the same songs and draws."""
     best_step = saved_step(run / "best")
     songs = changed_songs(resumed.record["identity"], record["identity"])

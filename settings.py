@@ -10,7 +10,7 @@ import pprint
 import re
 import tomllib
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -25,6 +25,7 @@ Settings = dict[str, Any]
 
 ATTENTION_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj")
 DEFAULT_LR = {"lora": 3e-4, "dora": 3e-4, "lokr": 1e-3}  # docs/recipes.md has the measurements
+DEFAULT_VAL_SPLIT = 0.1
 OPTIMIZER_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16}  # of state, for each weight
 MAX_REPEATS = 9_999
 MAX_COUNT = 2**63 - 1
@@ -43,7 +44,7 @@ def option(default: Any, help: str, **limits: float) -> Any:
 class TrainConfig:
     """The training flags, with underscores. Paths may be strings or path objects."""
 
-    tensor_dir: str = option(dataclasses.MISSING, "the folder of prepared songs")
+    tensor_dir: str | None = option(None, "the folder of prepared songs")
     model: str | None = option(None, "a variant's name, a model folder or a safetensors file (default: as recorded)")
     checkpoint_dir: str | None = option(None, "an official install's checkpoints folder, searched before the Hub")
     output_dir: str = option("lora_output", "the run's folder")
@@ -127,6 +128,23 @@ class TrainConfig:
             raise InputError(f"Prodigy finds its own rate, and --lr {self.lr:g} would only stifle it; leave --lr out")
 
 
+@dataclass(kw_only=True)
+class ResolvedConfig(TrainConfig):
+    """The settings of one run, with none left open. `resolve` makes it, and every part of the run shares it."""
+
+    target_modules: tuple[str, ...]
+    attention_type: Literal["self", "cross", "both"]
+    target_mlp: bool
+    lr: float
+    epochs: int
+    timestep_mode: Literal["discrete", "continuous"]
+    shift: float
+    cfg_ratio: float
+    hint_ratio: float
+    val_split: float
+    save_every: int
+
+
 OPTIONS = {field.name: field for field in dataclasses.fields(TrainConfig)}
 ADAPTER_SHAPE = {
     "lora": ["rank", "alpha"],
@@ -160,29 +178,99 @@ def shape_of(config: TrainConfig) -> Settings:
     return settings_of(config, ["adapter_type", *ADAPTER_SHAPE[config.adapter_type]])
 
 
-def with_defaults(config: TrainConfig, **defaults: Any) -> TrainConfig:
-    """A copy in which the settings that were left open have these values."""
-    return dataclasses.replace(config, **{name: one for name, one in defaults.items() if getattr(config, name) is None})
+# Resolving: what is given wins over what is inherited, and that wins over a default
+
+
+@dataclass(frozen=True)
+class SplitSize:
+    """The counts of a split that decide how long a run is, and how often it is validated."""
+
+    epoch_items: int = 1  # the songs that are trained on, with their repeats
+    held_out: int = 0
+    validation_items: int = 1  # the validated songs, where one with hints counts twice
+    songs_per_update: int = 1
+
+    @property
+    def updates_per_epoch(self) -> int:
+        return math.ceil(self.epoch_items / self.songs_per_update)
+
+
+@dataclass(frozen=True)
+class Facts:
+    """All that the defaults depend on, besides the other settings."""
+
+    model: str | None = None  # as --model would name it; None for a caller's decoder
+    model_name: str = ""
+    is_turbo: bool = True
+    device: str = "cpu"
+    precision: Precision = "fp32"
+    has_hints: bool = False
+    split: SplitSize = SplitSize()
+
+
+def inherit(given: TrainConfig, recorded: Settings, fixed: Settings) -> TrainConfig:
+    """Return the given settings, with the open ones taken from the run that is resumed.
+
+    recorded: that run's settings, or nothing for a new run.
+    fixed: what the adapter of --init-from dictates, such as its rank. This wins even over a given value.
+    """
+    names = DERIVED if given.epochs else [*DERIVED, "max_steps"]
+    inherited: Settings = {name: recorded.get(name) for name in names if getattr(given, name) is None}
+    return dataclasses.replace(given, **inherited | fixed)
+
+
+def resolve(chosen: TrainConfig, facts: Facts) -> ResolvedConfig:
+    """Return the settings with a default for each one that is still open. This reads nothing but its arguments."""
+    epochs = math.ceil(total_steps(chosen, facts.split) / facts.split.updates_per_epoch)
+    save_every = chosen.save_every or max(10, math.ceil(epochs / 10))
+    defaults: Settings = {
+        "lr": 1.0 if chosen.optimizer_type == "prodigy" else DEFAULT_LR[chosen.adapter_type],
+        "target_modules": ATTENTION_TARGETS,
+        "attention_type": "both",
+        "target_mlp": not (chosen.target_modules or chosen.attention_type),
+        "timestep_mode": "discrete" if facts.is_turbo else "continuous",
+        "shift": default_shift(facts.model_name),
+        "cfg_ratio": 0.0 if facts.is_turbo else 0.15,
+        "hint_ratio": 0.5 if facts.has_hints else 0.0,
+        "epochs": epochs,
+        "save_every": save_every,
+        "sample_every": save_every if chosen.sample_prompts else None,
+        "val_split": DEFAULT_VAL_SPLIT if facts.split.held_out else 0.0,
+        "val_every": validation_interval(chosen, facts.split),
+    }
+    settings = {name: getattr(chosen, name) for name in OPTIONS}
+    settings |= {name: default for name, default in defaults.items() if settings[name] is None}
+    settings |= {"model": facts.model or chosen.model, "device": facts.device, "precision": facts.precision}
+    return ResolvedConfig(**settings)
+
+
+def total_steps(config: TrainConfig, split: SplitSize) -> int:
+    """Return the run's length in updates. By default that is the whole number of epochs nearest to 2,000 updates."""
+    default_epochs = min(max(round(2000 / split.updates_per_epoch), 10), 800)
+    return config.max_steps or (config.epochs or default_epochs) * split.updates_per_epoch
+
+
+def validation_interval(config: TrainConfig, split: SplitSize) -> int | None:
+    """Return the updates between validations, chosen so that validating takes a tenth of the run's time.
+
+    A run that is too short for even one gets None, unless its settings ask for validation.
+    """
+    if config.val_every:
+        return config.val_every
+    # A song is validated at eight timesteps, which is about the work of four training passes.
+    passes_per_update = min(split.songs_per_update, split.epoch_items) * config.noise_draws
+    cost_in_updates = 4 * split.validation_items / passes_per_update
+    steps = total_steps(config, split)
+    affordable = math.floor(steps / 10 / cost_in_updates) - 1  # the base model is measured once too
+    if affordable > 0:
+        return math.ceil(steps / affordable)
+    is_asked_for = config.val_split or config.early_stop_patience
+    return math.ceil(10 * cost_in_updates) if is_asked_for else None
 
 
 def default_shift(model_name: str | None) -> float:
-    """The shift of the times at which a turbo model was distilled."""
+    """Return the shift of the timesteps at which a turbo model of this name was distilled."""
     return 1.0 if re.search(r"shift1(?!\d)", model_name or "") else 3.0
-
-
-def with_recipe(config: TrainConfig, is_turbo: bool, model_name: str, has_hints: bool) -> TrainConfig:
-    """The defaults that depend on other settings or on the model. data.py has those that depend on the songs."""
-    return with_defaults(
-        config,
-        lr=1.0 if config.optimizer_type == "prodigy" else DEFAULT_LR[config.adapter_type],
-        target_mlp=not (config.target_modules or config.attention_type),
-        target_modules=ATTENTION_TARGETS,
-        attention_type="both",
-        timestep_mode="discrete" if is_turbo else "continuous",
-        shift=default_shift(model_name),
-        cfg_ratio=0.0 if is_turbo else 0.15,
-        hint_ratio=0.5 if has_hints else 0.0,
-    )
 
 
 def with_absolute_paths(config: TrainConfig) -> TrainConfig:
@@ -288,8 +376,8 @@ def require_optimizer(config: TrainConfig) -> None:
         require_extra("prodigy", ["prodigyopt"], "--optimizer-type prodigy")
 
 
-def check_kernels(device: torch.device, config: TrainConfig) -> None:
-    if device.type != "mps":
+def check_kernels(config: ResolvedConfig) -> None:
+    if config.device != "mps":
         return
     if config.optimizer_type == "adamw8bit":
         raise InputError("--optimizer-type adamw8bit has no kernel for MPS; leave it out")
@@ -326,7 +414,7 @@ def training_parser() -> Parser:
         elif typing.get_origin(kind) is tuple:
             parser.add_argument(flag(name), help=meaning, nargs="+", metavar="NAME")
         else:
-            default = "" if field.default in (None, dataclasses.MISSING) else f" (default: {field.default})"
+            default = "" if field.default is None else f" (default: {field.default})"
             placeholder = {int: "N", float: "X", str: "TEXT"}.get(kind) or "|".join(typing.get_args(kind))
             parser.add_argument(flag(name), help=meaning + default, metavar=placeholder)
     return parser
@@ -373,7 +461,7 @@ def file_settings(path: Path, given: Settings) -> Settings:
     return settings
 
 
-def without(settings: Settings, names: Iterable[str]) -> Settings:
+def without(settings: Mapping[str, Any], names: Iterable[str]) -> Settings:
     unwanted = set(names)
     return {name: value for name, value in settings.items() if name not in unwanted}
 
@@ -399,7 +487,7 @@ def parse_flags(arguments: list[str]) -> TrainConfig:
     elif flags.get("resume_from"):
         stored = recipe_of_resumed(flags)
     settings = override_with_flags(stored, flags)
-    if "tensor_dir" not in settings:
+    if not settings.get("tensor_dir"):
         raise InputError("--tensor-dir is required; see --help")
     return TrainConfig(**settings)
 

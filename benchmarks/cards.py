@@ -5,6 +5,7 @@ import torch
 from acestep_lora import TrainConfig
 from acestep_lora.decoder import FRAMES_PER_SECOND, empty_decoder
 from acestep_lora.injection import choose_targets
+from acestep_lora.settings import Facts, resolve
 from acestep_lora.speed.batches import BatchSize
 from acestep_lora.speed.hardware import CUDA_RESERVE_BYTES
 from acestep_lora.speed.plan import choose_plan, training_estimate
@@ -19,7 +20,7 @@ SONGS = 20
 
 def choice(fields: dict, card_gib: int, target_mlp: bool) -> str:
     decoder = empty_decoder(config_of(fields))
-    config = TrainConfig(tensor_dir="unused", precision="bf16", target_mlp=target_mlp, val_every=1, sample_every=1)
+    config = resolve(TrainConfig(target_mlp=target_mlp, val_every=1, sample_every=1), Facts(precision="bf16"))
     batch = BatchSize(songs=1, frames=240 * FRAMES_PER_SECOND, rows=LIVE_ROWS)
     estimate = training_estimate(decoder, choose_targets(decoder, config), batch, SONGS, config, torch.device("cuda"))
     free = int((card_gib - OTHER_USE_GIB) * GIB) - CUDA_RESERVE_BYTES

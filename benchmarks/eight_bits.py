@@ -7,6 +7,7 @@ from acestep_lora.acestep_lora import make_optimizer
 from acestep_lora.data import unpadded_tensors
 from acestep_lora.injection import choose_targets, injected
 from acestep_lora.runtime import CPU
+from acestep_lora.settings import Facts, resolve
 from acestep_lora.speed.kernels import relative_distance
 from acestep_lora.speed.loading import load_packed
 from acestep_lora.tools.models import find_model, use_fast_kernels
@@ -30,11 +31,11 @@ def main() -> None:
     for name, truth in (("int8", "bf16"), ("int8", "fp32"), ("bf16", "fp32")):
         print(f"{name} against {truth}: relative L2 error {relative_distance(outputs[name], outputs[truth]):.2%}")
 
-    config = TrainConfig(tensor_dir="unused", device="cpu", lr=3e-4, target_mlp=True)
+    config = resolve(TrainConfig(), Facts())
     with injected(model.decoder, choose_targets(model.decoder, config), config) as adapter:
         adapter.gradient.fill_(1)
     for config.optimizer_type in ("adamw", "adamw8bit"):
-        optimizer = make_optimizer(list(adapter.weights.values()), config)
+        optimizer = make_optimizer(adapter.weights, config)
         optimizer.step()
         values = [value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
         print(f"{config.optimizer_type}: {sum(value.nbytes for value in values) / 2**20:.0f} MiB of state")

@@ -5,8 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from acestep_lora.data import song_paths
-from acestep_lora.song_files import trainable_songs
+from acestep_lora.data import check_songs, open_tensor_dir
 
 from .common import benchmark_parser, measured, one_song
 
@@ -17,7 +16,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.check:
         started = time.perf_counter()
-        trainable_songs(song_paths(options.check), None, skip_invalid=False)
+        check_songs(open_tensor_dir(str(options.check)))
         return print(time.perf_counter() - started)
     song, figures = next(one_song(options.work_dir, 240).glob("*.pt")), []
     for count in (200, 2000):

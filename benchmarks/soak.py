@@ -20,7 +20,7 @@ from pathlib import Path
 
 from acestep_lora import train
 from acestep_lora.checkpoint import UNFINISHED
-from acestep_lora.run_folder import checkpoints_in, read_history
+from acestep_lora.run_folder import Event, checkpoints_in, read_history
 from acestep_lora.runtime import retry_if_locked
 from acestep_lora.settings import CONFIG_FILE, parse_flags
 from acestep_lora.tools.synthetic import SMALL, write_model, write_songs
@@ -99,7 +99,7 @@ def interrupt(words: list[str], steps: int, delay: float) -> None:
     button = threading.Timer(delay, signal.raise_signal, [signal.SIGINT])
     seen = []
 
-    def count_steps(event: dict) -> None:
+    def count_steps(event: Event) -> None:
         if event["event"] == "step":
             seen.append(event["step"])
             if len(seen) == steps:

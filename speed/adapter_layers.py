@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from ..checkpoint import Factors
 from ..decoder import BaseModel
 from ..injection import Adapter, kronecker_factors, row_norms, weight_in_fp32
-from ..settings import TrainConfig
+from ..settings import ResolvedConfig
 
 MASK_SPACING = 16  # values between two layers' views of the dropout mask, which keeps each view aligned
 
@@ -173,7 +173,7 @@ class Lokr(Adapted):
 class SharedDropout:
     """One mask a pass, drawn before it, so that recomputing, compiling and graphs all see the same one."""
 
-    def __init__(self, adapter: Adapter, model: BaseModel, config: TrainConfig, tokens: int) -> None:
+    def __init__(self, adapter: Adapter, model: BaseModel, config: ResolvedConfig, tokens: int) -> None:
         """tokens: of the largest batch."""
         self.rate = config.dropout
         self.view_length = 0

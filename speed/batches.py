@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..data import Batch, Dataset, Example, Song, Stream
 from ..decoder import Conditions, ModelConfig
-from ..settings import TrainConfig
+from ..settings import ResolvedConfig
 from .padding import PaddedConditions
 
 PaddedRows = dict[tuple[Stream, Song], int]  # the size to which a song's condition is padded in each kind of pass
@@ -73,7 +73,7 @@ def tensors_of(batch: Batch) -> list[Tensor]:
 # The shapes that a run's passes can have
 
 
-def row_counts(song: Song, stream: Stream, config: TrainConfig) -> set[int]:
+def row_counts(song: Song, stream: Stream, config: ResolvedConfig) -> set[int]:
     """The sizes that the song's condition can have in this kind of pass."""
     counts = {song.rows}
     if song.has_hints and (config.hint_ratio or stream is Stream.VALIDATE):
@@ -83,7 +83,7 @@ def row_counts(song: Song, stream: Stream, config: TrainConfig) -> set[int]:
     return counts
 
 
-def groups_of_one_shape(data: Dataset, config: TrainConfig) -> list[tuple[Stream, list[Song]]]:
+def groups_of_one_shape(data: Dataset, config: ResolvedConfig) -> list[tuple[Stream, list[Song]]]:
     """The songs whose passes are of the same kind and length, and so differ at most in their conditions."""
     validated = data.validated if config.val_every else []
     groups = defaultdict(list)
@@ -102,7 +102,7 @@ def safe_for_cudnn(rows: int) -> int:
     return rows + 16 if rows % 128 == 64 else rows
 
 
-def padded_sizes(data: Dataset, config: TrainConfig) -> PaddedRows:
+def padded_sizes(data: Dataset, config: ResolvedConfig) -> PaddedRows:
     """Where such passes do differ, their conditions are padded to one of three sizes."""
     padded: PaddedRows = {}
     for stream, songs in groups_of_one_shape(data, config):
@@ -142,7 +142,7 @@ def heaviest_batch(data: Dataset) -> tuple[Song, BatchSize]:
     return max(largest_batches(data).items(), key=lambda item: (item[1].frames, item[1].rows))
 
 
-def count_shapes(data: Dataset, config: TrainConfig, padded: PaddedRows) -> int:
+def count_shapes(data: Dataset, config: ResolvedConfig, padded: PaddedRows) -> int:
     """At most so many graphs replay every pass of the run. A batch that is not full has a shape of its own."""
     batches = largest_batches(data)
     total = 0

@@ -1,18 +1,19 @@
 """The engine that `train` uses wherever this folder is present."""
 
 import contextlib
+import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from ..acestep_lora import Engine, LossFunction, Run, evaluating, flow_loss, training_pass, validation_pass
-from ..data import Batch, Dataset, Example, SongLoss, Stream
+from ..acestep_lora import Engine, LossFunction, OnePass, Trainer, flow_loss, training_pass, validation_pass
+from ..data import Dataset, Example, SongLoss, Stream
 from ..decoder import BaseModel, Source
 from ..runtime import DTYPES, InputError, RunError, is_out_of_memory, say, seeded
-from ..settings import OPTIMIZER_BYTES, TrainConfig
+from ..settings import OPTIMIZER_BYTES, ResolvedConfig
 from . import batches, hardware
 from .adapter_layers import SharedDropout, lean_layers
 from .graphs import graphs_apply
@@ -22,19 +23,15 @@ from .plan import plan_training, remedies
 from .runner import Runner, transformed
 from .torch_internals import is_compiler_error
 
-OnePass = Callable[[Run, Batch], Tensor]
-
 
 class FastEngine(Engine):
-    config: TrainConfig | None = None  # once there is a plan
+    config: ResolvedConfig | None = None  # once there is a plan
 
-    @contextlib.contextmanager
-    def use_device(self, device: torch.device) -> Iterator[None]:
-        with hardware.use_device(device), self.errors_explained(InputError, "while loading the model"):
-            yield
+    def use_device(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
+        return hardware.use_device(device)
 
     def plan(
-        self, config: TrainConfig, decoder: nn.Module, targets: list[str], data: Dataset, loss: LossFunction
+        self, config: ResolvedConfig, decoder: nn.Module, targets: list[str], data: Dataset, loss: LossFunction
     ) -> None:
         device = torch.device(config.device)
         self.config = config
@@ -46,38 +43,42 @@ class FastEngine(Engine):
         shapes = batches.count_shapes(data, config, self.padded_rows)
         self.memory_plan = plan_training(decoder, targets, data, config, shapes, with_graphs)
 
-    def load(self, source: Source, config: TrainConfig) -> BaseModel:
+    def load(self, source: Source, config: ResolvedConfig) -> BaseModel:
         device = torch.device(config.device)
         int8 = config.quantize == "int8"
         return load_packed(source, device, DTYPES[config.precision], int8, self.memory_plan.offloaded)
 
     @contextlib.contextmanager
-    def prepared(self, run: Run) -> Iterator[None]:
-        model = run.model
+    def prepared(self, trainer: Trainer) -> Iterator[None]:
+        model = trainer.model
         # A short song may have more condition rows than tokens.
-        tokens = max(max(batch.tokens(model.sizes), batch.rows) for batch in batches.largest_batches(run.data).values())
-        self.dropout = SharedDropout(run.adapter, model, run.config, tokens)
+        tokens = max(
+            max(batch.tokens(model.sizes), batch.rows) for batch in batches.largest_batches(trainer.data).values()
+        )
+        self.dropout = SharedDropout(trainer.adapter, model, trainer.config, tokens)
         self.runner = Runner(model, self.memory_plan, self.is_all_ours)
         with (
-            lean_layers(model.decoder, run.adapter, self.dropout),
-            transformed(model, self.runner, run.config.fast_kernels, run.config.compile),
+            lean_layers(model.decoder, trainer.adapter, self.dropout),
+            transformed(model, self.runner, trainer.config.fast_kernels, trainer.config.compile),
         ):
-            self.trial_step(dataclasses.replace(run, loss=flow_loss))  # a caller's loss sees only real steps
+            rehearsal = copy.copy(trainer)
+            rehearsal.loss = flow_loss  # a caller's loss sees only real steps
+            self.trial_step(rehearsal)
             say(f"Speed: {self.runner.kernels}, {'with' if self.runner.graphs.most else 'without'} CUDA graphs")
-            with self.errors_explained(RunError, "during training"):
-                yield
+            yield
 
     def prefetched(self, upcoming: Generator[list[Example], None, None]) -> Generator[list[Example], None, None]:
         return batches.prefetched(upcoming)
 
-    def run(self, one_pass: OnePass, run: Run, examples: list[Example]) -> list[SongLoss]:
-        in_batches = batches.in_batches(examples, run.config.batch_size)
-        return self.runner.retry_if_out_of_memory(lambda: self.run_batches(one_pass, run, in_batches))
+    def run(self, one_pass: OnePass, trainer: Trainer, examples: list[Example]) -> list[SongLoss]:
+        in_batches = batches.in_batches(examples, trainer.config.batch_size)
+        # An attempt that runs out of memory leaves a part of the gradient behind.
+        return self.runner.retry_if_out_of_memory(
+            lambda: self.run_batches(one_pass, trainer, in_batches), before_retry=trainer.adapter.zero_gradient
+        )
 
-    def run_batches(self, one_pass: OnePass, run: Run, in_batches: list[list[Example]]) -> list[SongLoss]:
-        model = run.model
-        if model.decoder.training:
-            run.adapter.gradient.zero_()  # an attempt that ran out of memory has left a part of it
+    def run_batches(self, one_pass: OnePass, trainer: Trainer, in_batches: list[list[Example]]) -> list[SongLoss]:
+        model = trainer.model
         losses = []
         for examples in in_batches:
             batch = batches.stacked(examples, model.null_condition, model.device, self.padded_rows)
@@ -86,15 +87,17 @@ class FastEngine(Engine):
             # A caller's loss or module may draw random numbers, which must come again on resuming.
             with seeded(model.device, examples[0].seed):
                 # The base model is measured only once, which is not worth a graph.
-                is_replayed = run.adapter.is_enabled
-                losses.append(self.runner.graphs.run(one_pass, run, batch) if is_replayed else one_pass(run, batch))
+                is_replayed = trainer.adapter.is_enabled
+                losses.append(
+                    self.runner.graphs.run(one_pass, trainer, batch) if is_replayed else one_pass(trainer, batch)
+                )
         # Reading a loss waits for the device, so it is done once all passes are on their way.
         values = [value for batch_losses in losses for value in batch_losses.tolist()]
         return [example.with_loss(value) for example, value in zip(itertools.chain(*in_batches), values, strict=True)]
 
-    def trial_step(self, run: Run) -> None:
+    def trial_step(self, trainer: Trainer) -> None:
         """Tries the heaviest batch, so that a song that cannot fit fails now and not an hour in. Then starts graphs."""
-        config, data, runner = run.config, run.data, self.runner
+        config, data, runner = trainer.config, trainer.data, self.runner
         song, heaviest = batches.heaviest_batch(data)
         draws = data.examples(song, 2, Stream.VALIDATE, 0, 0, config.hint_ratio)  # none of which drops its condition
         stream = Stream.TRAIN if song in data.repeats else Stream.PRESERVE  # or a graph would serve no later pass
@@ -107,22 +110,25 @@ class FastEngine(Engine):
             trained = [[first] * heaviest.songs, [other] * heaviest.songs]
             if data.preserved:
                 trained.append(data.examples(max(data.preserved, key=data.frames_used), 1, Stream.PRESERVE, 0, 0, 0))
-            losses = self.run_batches(training_pass, run, trained)
+            trainer.adapter.zero_gradient()
+            losses = self.run_batches(training_pass, trainer, trained)
             validated = next(data.validation_examples(hinted=False), []) if config.val_every else []
-            with evaluating(run, adapted=True):
-                losses += self.run_batches(validation_pass, run, batches.in_batches(validated, config.batch_size)[:2])
-            return [torch.tensor([one.loss for one in losses]), run.adapter.gradient.to("cpu", copy=True)]
+            with trainer.evaluating(adapted=True):
+                losses += self.run_batches(
+                    validation_pass, trainer, batches.in_batches(validated, config.batch_size)[:2]
+                )
+            return [torch.tensor([one.loss for one in losses]), trainer.adapter.gradient.to("cpu", copy=True)]
 
         with self.errors_explained(InputError, f"on the longest song, {song.name}"):
             # The optimizer makes its state at the first update, so a stand-in takes that memory until then.
-            future_bytes = run.adapter.gradient.numel() * OPTIMIZER_BYTES[config.optimizer_type]
+            future_bytes = trainer.adapter.gradient.numel() * OPTIMIZER_BYTES[config.optimizer_type]
             stand_in = torch.empty(
-                0 if run.state.optimizer.state else future_bytes, dtype=torch.uint8, device=runner.device
+                0 if trainer.optimizer.state else future_bytes, dtype=torch.uint8, device=runner.device
             )
             # A CPU takes minutes over a pass, so it skips the trial if the first update holds the longest song anyway.
             is_skipped = runner.device.type == "cpu" and data.updates_per_epoch == 1 and not config.compile
             if not is_skipped:
-                self.run(training_pass, run, [first] * heaviest.songs)
+                self.run(training_pass, trainer, [first] * heaviest.songs)
             if runner.plan.graphs and not runner.plan.offloaded:
                 runner.graphs.start(runner.plan.graphs, results_of_each_kind_of_pass)
             del stand_in

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..acestep_lora import Run
+from ..acestep_lora import Trainer
 from ..data import Batch
 from ..runtime import warn
-from ..settings import TrainConfig
+from ..settings import ResolvedConfig
 from .batches import tensors_of
 from .kernels import ROUNDING, first_line, is_all_ours, relative_distance
 from .torch_internals import release_graph_pool
 
 
-def graphs_apply(config: TrainConfig, device: torch.device, decoder: nn.Module, has_own_loss: bool) -> bool:
+def graphs_apply(config: ResolvedConfig, device: torch.device, decoder: nn.Module, has_own_loss: bool) -> bool:
     obstacles = {
         f"the device is {device}": device.type != "cuda",
         "the decoder has code that is not ours": not is_all_ours(decoder),
@@ -110,20 +110,20 @@ class Graphs:
                 torch.zeros(1, device="cuda")
             raise
 
-    def run(self, one_pass: Callable[[Run, Batch], Tensor], run: Run, batch: Batch) -> Tensor:
-        """The same as one_pass(run, batch)."""
+    def run(self, one_pass: Callable[[Trainer, Batch], Tensor], trainer: Trainer, batch: Batch) -> Tensor:
+        """The same as one_pass(trainer, batch)."""
         key = (one_pass, batch.is_preserved, *(tensor.shape for tensor in tensors_of(batch)))
         if needs_warm_up() and key not in self.warmed_up:
             self.warmed_up.add(key)
         elif key not in self.by_shape and len(self.by_shape) < self.most:
             try:
-                captured, result = self.capture(lambda: one_pass(run, batch))
+                captured, result = self.capture(lambda: one_pass(trainer, batch))
                 self.by_shape[key] = Graph(captured, batch, result)
             except RuntimeError as error:
                 # The end of a broken capture raises an error of its own, which hides the first.
                 self.stop(f"a capture failed ({first_line(error.__context__ or error)})")
         if key not in self.by_shape:
-            return one_pass(run, batch)
+            return one_pass(trainer, batch)
         graph = self.by_shape[key]
         for slot, tensor in zip(tensors_of(graph.inputs), tensors_of(batch), strict=True):
             slot.copy_(tensor)

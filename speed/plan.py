@@ -11,7 +11,7 @@ from ..data import Dataset
 from ..decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, Decoder, ModelConfig
 from ..injection import layer_number, linear_shapes, lokr_structure
 from ..runtime import CPU, DTYPES, InputError, format_size, say
-from ..settings import OPTIMIZER_BYTES, TrainConfig, shape_of
+from ..settings import OPTIMIZER_BYTES, ResolvedConfig, shape_of
 from .batches import BatchSize, heaviest_batch
 from .graphs import needs_warm_up
 from .hardware import free_memory, has_own_memory
@@ -101,7 +101,7 @@ def plain_layer_bytes(sizes: ModelConfig, batch: BatchSize, device: torch.device
     return in_fp32 * 4 + (values + small_values(sizes, tokens)) * dtype.itemsize
 
 
-def parameter_count(outputs: int, inputs: int, config: TrainConfig) -> int:
+def parameter_count(outputs: int, inputs: int, config: ResolvedConfig) -> int:
     """For one layer of this size, without the one value a row that weight decomposition adds."""
     if config.adapter_type != "lokr":
         return config.rank * (inputs + outputs)
@@ -111,7 +111,7 @@ def parameter_count(outputs: int, inputs: int, config: TrainConfig) -> int:
     return sum(factor.numel() for factor in structure.parameters())
 
 
-def adapter_values(name: str, shape: tuple[int, ...], tokens: int, rows: int, config: TrainConfig) -> int:
+def adapter_values(name: str, shape: tuple[int, ...], tokens: int, rows: int, config: ResolvedConfig) -> int:
     """The values that one adapted layer keeps for the backward pass, beside its factors."""
     outputs, inputs = shape
     shares_input = name.endswith(("k_proj", "v_proj", "up_proj"))  # with q_proj or gate_proj
@@ -143,7 +143,7 @@ def inference_estimate(
 
 
 def training_estimate(
-    decoder: Decoder, targets: list[str], batch: BatchSize, shapes: int, config: TrainConfig, device: torch.device
+    decoder: Decoder, targets: list[str], batch: BatchSize, shapes: int, config: ResolvedConfig, device: torch.device
 ) -> MemoryEstimate:
     dtype = DTYPES[config.precision]
     estimate = inference_estimate(decoder, batch, device, dtype, config.quantize == "int8")
@@ -207,7 +207,7 @@ def check_host_memory(estimate: MemoryEstimate, plan: Plan, device: torch.device
 
 
 def plan_training(
-    decoder: nn.Module, targets: list[str], data: Dataset, config: TrainConfig, shapes: int, graphs: bool
+    decoder: nn.Module, targets: list[str], data: Dataset, config: ResolvedConfig, shapes: int, graphs: bool
 ) -> Plan:
     """decoder: still empty, unless it is the caller's. shapes: of pass. graphs: whether they apply."""
     device = torch.device(config.device)
@@ -234,11 +234,11 @@ def plan_training(
     return plan
 
 
-def can_drop_mlp(config: TrainConfig) -> bool:
+def can_drop_mlp(config: ResolvedConfig) -> bool:
     return bool(config.target_mlp) and not config.init_from
 
 
-def remedies(config: TrainConfig, device: torch.device) -> str:
+def remedies(config: ResolvedConfig, device: torch.device) -> str:
     helpful = {
         "--gradient-checkpointing": config.gradient_checkpointing is False,
         "more --offload-layers": config.offload_layers is not None and has_own_memory(device),

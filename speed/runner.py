@@ -51,7 +51,7 @@ class Runner:
         # No layer of ours draws random numbers, and a capture would refuse to save their state.
         return checkpoint(frugal_forward, *inputs, use_reentrant=False, preserve_rng_state=not self.is_all_ours)
 
-    def retry_if_out_of_memory(self, compute: Callable[[], Result]) -> Result:
+    def retry_if_out_of_memory(self, compute: Callable[[], Result], before_retry: Callable[[], None]) -> Result:
         """If the estimate was too low, or another program took the memory, computes again with a leaner plan."""
         while True:
             try:
@@ -62,6 +62,7 @@ class Runner:
             gc.collect()
             torch.cuda.empty_cache()  # cuBLAS and cuDNN cannot use what torch has cached
             self.offload_as_planned()
+            before_retry()
 
     def reduce_memory(self) -> bool:
         """Returns False when there is nothing left to give up."""

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import acestep_lora
-from acestep_lora import TrainConfig, load_decoder, train
+from acestep_lora import TrainConfig, Trainer, load_decoder, train
 from acestep_lora.tools.synthetic import write_audio_models, write_model, write_songs
 from helpers import SONG_FRAMES, TINY, TINY_XL, Outcome, decoder_inputs, distance, output_of
 
@@ -147,13 +147,12 @@ def prepared(cli, install, tmp_path):
 
 
 @pytest.fixture
-def inside(configure, monkeypatch):
-    """Sets a run up, and calls a function with its parts in place of the loop."""
+def inside(configure):
+    """Sets a run up, and calls a function with its trainer in place of the loop."""
 
     def run(function, **changes):
-        with monkeypatch.context() as patch:
-            patch.setattr(acestep_lora, "fit", function)
-            return train(configure("inside", overwrite=True, **changes))
+        with Trainer(configure("inside", overwrite=True, **changes)) as trainer:
+            return function(trainer)
 
     return run
 

@@ -20,6 +20,7 @@ from safetensors.torch import load_file
 from acestep_lora import load_adapter, load_decoder
 from acestep_lora.decoder import empty_decoder
 from acestep_lora.run_folder import find_adapter
+from acestep_lora.settings import Facts, TrainConfig, resolve
 from acestep_lora.tools.models import fill, find_model
 from acestep_lora.tools.synthetic import SMALL
 
@@ -265,3 +266,13 @@ class Command:
     def status(self):
         self.process.join()
         return self.process.exitcode
+
+
+def first_update(data, epoch=0):
+    """The examples of an epoch's first update."""
+    return data.training_examples(data.shuffled_items(epoch)[: data.songs_per_update], epoch, 0)
+
+
+def resolved(**settings):
+    """Settings with every default, as for a turbo model."""
+    return resolve(TrainConfig(**settings), Facts(precision=settings.get("precision", "fp32")))

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 import acestep_lora
-from acestep_lora import InputError, RunError, TrainConfig, load_adapter, load_decoder, train
-from acestep_lora.acestep_lora import accumulate, add_noise, flow_loss, make_schedule, min_snr_weight, updates
+from acestep_lora import InputError, RunError, load_adapter, load_decoder, train
+from acestep_lora.acestep_lora import add_noise, flow_loss, make_schedule, min_snr_weight
 from acestep_lora.data import Stream
 from acestep_lora.run_folder import latest_valid_checkpoint
 from acestep_lora.tools.adapters.reading import read_adapter
@@ -24,10 +24,12 @@ from helpers import (
     distance,
     edit_song,
     expected_rate,
+    first_update,
     metrics,
     output_of,
     plain_decoder,
     plain_loss,
+    resolved,
     same_adapter,
     stop_after,
 )
@@ -188,7 +190,7 @@ def test_gradscalers_calibration_is_no_streak(configure, tmp_path):
 
 @pytest.mark.official_versions
 @pytest.mark.parametrize("kind", ["lora", "dora"])
-def test_training_equals_a_textbook_loop_on_stock_peft(fit, dataset, model, tmp_path, kind):
+def test_training_equals_a_textbook_loop_on_stock_peft(fit, inside, model, tmp_path, kind):
     from peft import LoraConfig, get_peft_model
 
     settings = {"adapter_type": kind, "dropout": 0, "max_grad_norm": 0.05, "weight_decay": 0.5, "noise_draws": 2}
@@ -202,7 +204,7 @@ def test_training_equals_a_textbook_loop_on_stock_peft(fit, dataset, model, tmp_
     optimizer = torch.optim.AdamW(weights, weight_decay=0.5)
     lines = metrics(tmp_path / "run")
     assert [len(line["draws"]) for line in lines] == [4, 4, 2] * 2
-    for line, examples in zip(lines, updates(dataset(**settings), 0, 0), strict=False):
+    for line, examples in zip(lines, inside(lambda run: run.examples_by_update(), **settings), strict=False):
         loss = torch.stack([plain_loss(theirs, example) for example in examples]).mean()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(weights, 0.05)
@@ -217,7 +219,7 @@ def test_training_equals_a_textbook_loop_on_stock_peft(fit, dataset, model, tmp_
 @pytest.mark.parametrize(("total", "warmup"), [(1, 100), (1, 0), (2, 100), (9, 3), (200, 5), (200, 0), (1500, 100)])
 @pytest.mark.parametrize("kind", ["cosine", "linear", "constant"])
 def test_the_schedule_from_the_start_and_resumed(total, warmup, kind):
-    config = TrainConfig(tensor_dir="unused", lr=0.5, warmup_steps=warmup, scheduler_type=kind)
+    config = resolved(lr=0.5, warmup_steps=warmup, scheduler_type=kind)
     for start in (0, total // 2):
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)
         scheduler = make_schedule(optimizer, config, total, start)
@@ -292,8 +294,8 @@ def test_preservation_adds_the_weighted_distance_to_the_base(inside, model, tmp_
         weights = list(run.adapter.weights.values())
         for weight in weights:
             weight.data += 0.05 * torch.randn_like(weight)
-        examples = next(updates(run.data, 0, 0))
-        accumulate(run, examples)
+        examples = first_update(run.data)
+        run.accumulate(examples)
         assert [example.stream is Stream.PRESERVE for example in examples] == [False, False, True, True]
         loss = sum(plain_loss(run.model.decoder, example) for example in examples[:2]) / 2
         for example in examples[2:]:

@@ -14,13 +14,13 @@ import pytest
 import torch
 
 from acestep_lora import InputError, RunError, TrainConfig, load_decoder, train
-from acestep_lora.acestep_lora import updates
 from acestep_lora.data import (
     NOTHING_LEARNED,
     UNFINISHED_PREPARE,
     check_songs,
     choose_held_out,
     draw_timestep,
+    open_tensor_dir,
     song_paths,
     unpadded_tensors,
     validation_timesteps,
@@ -28,7 +28,7 @@ from acestep_lora.data import (
 from acestep_lora.decoder import ModelConfig
 from acestep_lora.tools.readers import is_being_read
 from acestep_lora.tools.songs.facts import stored_sizes
-from helpers import SCRIPT, checkpoint_steps, edit_song, metrics, python, same_adapter, stop_after
+from helpers import SCRIPT, checkpoint_steps, edit_song, first_update, metrics, python, same_adapter, stop_after
 
 SIZES = ModelConfig(64, 64, 1, 1, 1)
 NAMES = [f"song_000{i}.pt" for i in range(5)]
@@ -187,7 +187,7 @@ def test_any_caption_on_a_cp1252_console(flags, songs, tmp_path):
 
 
 def test_the_reference_tensors_are_good(reference):
-    songs, problems = check_songs(song_paths(reference / "tensors"), 64)
+    songs, problems, _ = check_songs(open_tensor_dir(reference / "tensors"))
     assert len(songs) == 6 and not problems and all(song.rows < stored_sizes(song).rows == 769 for song in songs)
 
 
@@ -255,7 +255,7 @@ def test_a_run_marks_its_folders_as_in_use_and_leaves_nothing_there(configure, s
 
 
 def test_noise_draws_are_fresh_draws_of_the_same_song(dataset):
-    single, several = (next(updates(dataset(noise_draws=draws), 0, 0)) for draws in (1, 3))
+    single, several = (first_update(dataset(noise_draws=draws)) for draws in (1, 3))
     examples = [example for example in several if example.song == single[0].song]
     assert len({example.noise.sum().item() for example in examples}) == 3
     assert all(torch.equal(example.clean, single[0].clean) for example in examples)
@@ -268,8 +268,8 @@ def test_a_chunk_crops_latents_and_context_together(dataset, songs):
     data = dataset(chunk_duration=1.0, gradient_accumulation=5)
     starts = set()
     for epoch in range(4):
-        for example in next(updates(data, epoch, 0)):
-            whole = unpadded_tensors(torch.load(example.song.path))
+        for example in first_update(data, epoch):
+            whole = unpadded_tensors(torch.load(example.song.location))
             start = int(example.context[0, 0])
             assert len(example.clean) == min(25, len(whole.latents))
             assert torch.equal(example.clean, whole.latents[start : start + 25])
@@ -296,7 +296,7 @@ def test_the_same_audio_is_never_on_both_sides_of_a_split(dataset, songs, capsys
 
 def test_a_songs_repeat_counts_only_when_asked_and_each_has_fresh_draws(dataset, songs):
     def epoch(**changes):
-        return next(updates(dataset(gradient_accumulation=99, **changes), 0, 0))
+        return first_update(dataset(gradient_accumulation=99, **changes))
 
     edit_song(songs / NAMES[1], metadata={"repeat": 3})
     assert len(epoch()) == 5 and len(epoch(dataset_repeats=2)) == 10

@@ -1,14 +1,16 @@
 """Choosing the device and the precision, from stand-ins for a device's answers."""
 
+import dataclasses
 import shutil
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from acestep_lora import InputError, TrainConfig
+from acestep_lora import InputError
 from acestep_lora.runtime import choose_device, choose_precision
 from acestep_lora.settings import check_kernels
+from helpers import resolved
 
 MPS = torch.device("mps")
 CUDA_12_8 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
@@ -129,7 +131,7 @@ def test_without_bf16_xl_gets_fp16_only_when_asked(with_card, monkeypatch, kind)
 
 def test_what_a_mac_lacks_is_told_before_training(monkeypatch):
     def check(**changes):
-        check_kernels(MPS, TrainConfig(tensor_dir="unused", **changes))
+        check_kernels(dataclasses.replace(resolved(**changes), device="mps"))
 
     monkeypatch.setattr(torch._C, "_dispatch_has_kernel_for_dispatch_key", lambda name, key: False)
     check(precision="bf16")

@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import acestep_lora
 from acestep_lora import load_decoder, train
-from acestep_lora.acestep_lora import Engine
+from acestep_lora.acestep_lora import Engine, Trainer
 from acestep_lora.runtime import choose_device
 from acestep_lora.speed import kernels
 from acestep_lora.speed.trainer_hooks import HOOKS
@@ -29,13 +29,13 @@ BRIEFLY = {"max_steps": 2, "target_modules": ["self_attn.q_proj", "cross_attn.v_
 def engines(monkeypatch):
     """The engine of each run so far."""
     made = []
-    fit = acestep_lora.fit
+    fit = Trainer.fit
 
-    def watched(run):
-        made.append(run.engine)
-        return fit(run)
+    def watched(trainer):
+        made.append(trainer.engine)
+        return fit(trainer)
 
-    monkeypatch.setattr(acestep_lora, "fit", watched)
+    monkeypatch.setattr(Trainer, "fit", watched)
     return made
 
 

@@ -7,11 +7,10 @@ import pytest
 import torch
 
 from acestep_lora import InputError, load_adapter, load_decoder, train
-from acestep_lora.acestep_lora import updates
 from acestep_lora.data import unpadded_tensors
 from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.synthetic import write_songs
-from helpers import ROOT, SONG_FRAMES, edit_song, metrics, plain_loss, same_adapter, snapshot, stop_after
+from helpers import ROOT, SONG_FRAMES, edit_song, first_update, metrics, plain_loss, same_adapter, snapshot, stop_after
 
 HINTED_KEYS = ["hinted_context_latents", "hinted_encoder_hidden_states", "hinted_encoder_attention_mask"]
 
@@ -38,7 +37,7 @@ def test_with_ratio_0_the_run_is_that_without_hints(fit, hinted, tmp_path):
 @pytest.mark.parametrize("ratio", [None, 0.2, 1])
 def test_hints_come_at_their_rate_cropped_with_the_latents_and_change_no_other_draw(dataset, hinted, ratio):
     settings = {"tensor_dir": hinted, "chunk_duration": 0.8, "noise_draws": 80, "gradient_accumulation": 5}
-    ours, plain = (next(updates(dataset(hint_ratio=one, **settings), 0, 0)) for one in (ratio, 0))
+    ours, plain = (first_update(dataset(hint_ratio=one, **settings)) for one in (ratio, 0))
     with_hints = {path.name: unpadded_tensors(torch.load(path), hinted=True) for path in hinted.glob("*.pt")}
     count = 0
     for example, without in zip(ours, plain, strict=True):

@@ -6,14 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from acestep_lora import TrainConfig, load_decoder, train
+from acestep_lora import load_decoder, train
 from acestep_lora.decoder import Decoder
 from acestep_lora.injection import choose_targets, injected
-from acestep_lora.settings import with_recipe
 from acestep_lora.speed.adapter_layers import KroneckerProduct, Lora, SharedDropout, lean_layers
 from acestep_lora.speed.plan import parameter_count
 from acestep_lora.tools.synthetic import REAL_2B, config_of
-from helpers import assert_alike, decoder_inputs, distance, output_of, same_adapter
+from helpers import assert_alike, decoder_inputs, distance, output_of, resolved, same_adapter
 
 pytestmark = pytest.mark.official_versions
 
@@ -88,7 +87,7 @@ def assert_same_pass(ours, theirs, inputs):
 def test_the_size_of_the_official_adapter_and_of_our_default(target_mlp, count):
     with torch.device("meta"):
         decoder = Decoder(config_of(REAL_2B))
-    config = with_recipe(TrainConfig(tensor_dir="unused", target_mlp=target_mlp), True, "turbo", False)
+    config = resolved(target_mlp=target_mlp)
     shapes = [decoder.get_submodule(name).weight.shape for name in choose_targets(decoder, config)]
     assert sum(parameter_count(*shape, config) for shape in shapes) == count
 

@@ -99,7 +99,7 @@ assert not {{"av", "bitsandbytes", "diffusers"}} & set(sys.modules)
     assert python("-c", code, "--not-a-flag", cwd=tmp_path) == (0, "", "") and not os.listdir(tmp_path)
 
 
-def test_the_six_files_import_no_framework():
+def test_the_top_level_files_import_no_framework():
     lines = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("*.py"))
     imported = set(re.findall(r"(?m)^\s*(?:from|import) (\w+)", lines)) - sys.stdlib_module_names
     assert imported == {
@@ -124,7 +124,7 @@ def test_the_docs_name_every_flag_and_their_links_hold():
 
 
 def test_imports_point_one_way():
-    order = ["acestep_lora", "injection", "data", "decoder", "checkpoint", "settings"]
+    order = ["acestep_lora", "injection", "data", "decoder", "run_folder", "checkpoint", "settings", "runtime"]
     assert set(order) == {file.stem for file in ROOT.glob("*.py")} - {"__init__"}
     for place, name in enumerate(order):
         imported = re.findall(r"(?m)^\s*from \.(\w*)", (ROOT / f"{name}.py").read_text("utf-8"))

@@ -10,6 +10,7 @@ import torch
 
 import acestep_lora
 from acestep_lora import InputError, train
+from acestep_lora.acestep_lora import Trainer
 from acestep_lora.tools.synthetic import write_model, write_songs
 from helpers import (
     TINY,
@@ -156,12 +157,12 @@ def test_on_resuming_what_is_unset_comes_from_the_checkpoint(configure, fit, tmp
 @pytest.mark.parametrize(
     ("owner", "name", "call", "saved_step"),
     [
-        (acestep_lora, "accumulate", 4, 3),
+        (Trainer, "accumulate", 4, 3),
         pytest.param(torch.amp.GradScaler, "step", 3, 3, marks=pytest.mark.operating_system),
         (acestep_lora, "step_line", 2, 2),
         (acestep_lora, "validation_pass", 19, 2),
-        (acestep_lora, "save_adapter", 2, 2),
-        pytest.param(acestep_lora, "save_checkpoint", 1, 2, marks=pytest.mark.operating_system),
+        (Trainer, "save_adapter", 2, 2),
+        pytest.param(Trainer, "save_checkpoint", 1, 2, marks=pytest.mark.operating_system),
     ],
 )
 def test_ctrl_c_anywhere_saves_a_whole_step_that_resumes_exactly(
@@ -239,7 +240,9 @@ class Slowing(torch.optim.RMSprop):
 
 
 def test_any_optimizer_put_into_the_loop_resumes_exactly(configure, fit, monkeypatch):
-    monkeypatch.setattr(acestep_lora, "make_optimizer", lambda weights, config: Slowing(weights, 1e-3, momentum=0.9))
+    monkeypatch.setattr(
+        acestep_lora, "make_optimizer", lambda weights, config: Slowing(weights.values(), 1e-3, momentum=0.9)
+    )
     train(configure(), listeners=[stop_after(3)])
     assert same_adapter(fit(resume_from="latest").adapter_path, fit("unbroken").adapter_path)
 

@@ -15,7 +15,7 @@ import pytest
 
 import acestep_lora
 from acestep_lora import InputError, RunError, checkpoint, train
-from acestep_lora.acestep_lora import flow_loss
+from acestep_lora.acestep_lora import Trainer, flow_loss
 from acestep_lora.checkpoint import read_checkpoint
 from acestep_lora.run_folder import RunFolder
 from acestep_lora.tools.adapters.reading import read_adapter
@@ -53,7 +53,7 @@ def test_a_kill_at_any_write_leaves_a_run_that_resumes_exactly(configure, fit, t
     settings = {"max_steps": 3, "save_every_steps": 1, "keep_last": 1, "val_split": 0.2, "val_every": 2}
     settings |= {"layers": "1", "target_modules": ["q_proj"], "gradient_accumulation": 1}
     moments = []
-    monkeypatch.setitem(HOOKS, "listeners_for", lambda config, evaluating: [])  # whose files are no part of the run
+    monkeypatch.setitem(HOOKS, "listeners_for", lambda data, evaluating: [])  # whose files are no part of the run
 
     def copying_first(function):
         def call(*arguments, **options):
@@ -336,7 +336,7 @@ def test_every_saved_file_is_on_the_disk_before_it_gets_its_name(fit, tmp_path, 
         synced.difference_update(file.stat().st_ino for file in [old, *old.rglob("*"), new.parent])
         replace(old, new)
 
-    monkeypatch.setitem(HOOKS, "listeners_for", lambda config, evaluating: [])  # whose files are no part of the run
+    monkeypatch.setitem(HOOKS, "listeners_for", lambda data, evaluating: [])  # whose files are no part of the run
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
     monkeypatch.setattr(os, "replace", check_and_replace)
     fit(max_steps=1)
@@ -508,17 +508,17 @@ def test_a_run_resumed_into_a_new_folder_takes_its_best_along(configure, fit, tm
 
 def test_a_best_that_could_not_be_written_does_not_keep_a_later_one_out(configure, tmp_path, monkeypatch):
     losses = iter([1.0, 0.5, 0.7, 0.9])
-    validation_metrics, save_adapter = acestep_lora.validation_metrics, acestep_lora.save_adapter
+    validation_metrics, save_adapter = acestep_lora.validation_metrics, Trainer.save_adapter
 
     def held_at_step_2(run, name):
-        if run.state.progress.step == 2:
+        if run.progress.step == 2:
             raise PermissionError
         save_adapter(run, name)
 
     monkeypatch.setattr(
         acestep_lora, "validation_metrics", lambda *both: validation_metrics(*both) | {"val_loss": next(losses)}
     )
-    monkeypatch.setattr(acestep_lora, "save_adapter", held_at_step_2)
+    monkeypatch.setattr(Trainer, "save_adapter", held_at_step_2)
     assert read_adapter(train(configure(val_every=1, max_steps=4)).adapter_path).about["step"] == 3
 
 

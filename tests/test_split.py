@@ -7,7 +7,7 @@ import pytest
 
 from acestep_lora import InputError, train
 from acestep_lora.checkpoint import write_adapter
-from acestep_lora.data import NOTHING_LEARNED, choose_held_out, read_songs
+from acestep_lora.data import NOTHING_LEARNED, check_songs, choose_held_out, open_tensor_dir
 from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.synthetic import write_songs
 from helpers import edit_song, stop_after
@@ -172,7 +172,7 @@ def test_what_shares_audio_stays_on_one_side(songs, pair):
     names = ["song_0000.pt", "song_0001.pt"]
     for name, metadata in zip(names, SHARING_AUDIO[pair], strict=True):
         edit_song(songs / name, metadata=metadata)
-    checked, _ = read_songs(songs)
+    checked = check_songs(open_tensor_dir(songs)).good
     splits = [choose_held_out(checked, share, seed, NOTHING_LEARNED) for seed in range(20) for share in (0.2, 0.4)]
     assert all(len({song.name for song in split} & set(names)) != 1 for split in splits)
 

@@ -8,15 +8,15 @@ import torch
 from .. import acestep_lora
 from ..acestep_lora import run_training
 from ..data import song_paths
-from ..decoder import Decoder
+from ..decoder import Decoder, choose_model
 from ..injection import choose_targets
-from ..run_folder import RunFolder, checkpoints_in, find_adapter, locked
+from ..run_folder import checkpoint_to_resume, checkpoints_in, find_origin, locked
 from ..runtime import RunError, Signals, format_command, say, warn
-from ..settings import TrainConfig, parse_flags, require_optimizer, with_absolute_paths
-from .adapters.facts import base_model_for
-from .adapters.reading import read_adapter
+from ..settings import Facts, TrainConfig, parse_flags, require_optimizer, resolve, with_absolute_paths
+from .adapters.reading import read_initial_adapter
 from .describe import drafts
 from .listeners import require_extras
+from .models import find_model
 from .songs import prepare
 from .sound.prompt import read_prompts
 from .synthetic import REAL_XL, config_of
@@ -27,10 +27,12 @@ def check_training(config: TrainConfig) -> None:
     require_optimizer(config)
     require_extras(config)
     with torch.device("meta"):
-        choose_targets(Decoder(config_of(REAL_XL)), config)  # no model has other names, or more layers
+        choose_targets(
+            Decoder(config_of(REAL_XL)), resolve(config, Facts())
+        )  # no model has other names, or more layers
     with locked(Path(config.output_dir)):
         if config.resume_from != "latest":
-            RunFolder(config).starting_point()
+            checkpoint_to_resume(config)
     if config.preserve_dir:
         song_paths(Path(config.preserve_dir))
     if config.sample_prompts:
@@ -42,9 +44,8 @@ def model_of_first_adapter(config: TrainConfig) -> str | None:
     resumes = config.resume_from and (config.resume_from != "latest" or checkpoints_in(Path(config.output_dir)))
     if not config.init_from or resumes:
         return None
-    file = find_adapter(Path(config.init_from))
-    source = base_model_for(file, read_adapter(file), config.model, config.checkpoint_dir)
-    return source.name if source.repository else str(source.path)
+    origin = find_origin(config, read_initial_adapter)
+    return choose_model(config, origin.model, [], find_model).reference if origin.model else None
 
 
 def run_stages(lines: list[list[str]], typed: list[str], signals: Signals) -> int:

@@ -1,7 +1,7 @@
 """Says at the start of a run what it will learn, and how."""
 
-from ..acestep_lora import Event
 from ..decoder import FRAMES_PER_SECOND
+from ..run_folder import Event
 from ..runtime import listing, say
 from ..settings import TrainConfig
 

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import torch
 
-from ..acestep_lora import Event, Listener
+from ..acestep_lora import Evaluating
+from ..data import Dataset
+from ..run_folder import Event, Listener
 from ..runtime import require_extra, say, warn
 from ..settings import TrainConfig
 from .adapters.export import Export
@@ -17,7 +19,7 @@ from .readers import being_read
 from .report.history import History, add_to_info
 from .report.page import write_report
 from .report.verdict import choice_by_ear, verdict
-from .sound.previews import Evaluating, Previews
+from .sound.previews import Previews
 
 REPORT_SECONDS = 30
 REPORT_TIME_SHARE = 0.02  # of the run's time, at most
@@ -108,8 +110,9 @@ def require_extras(config: TrainConfig) -> None:
         require_extra("tensorboard", ["tensorboard"], "--tensorboard")
 
 
-def listeners_for(config: TrainConfig, evaluating: Evaluating) -> list[Listener]:
+def listeners_for(data: Dataset, evaluating: Evaluating) -> list[Listener]:
     """Is called before the model loads, so that previews can check their input and use the empty device."""
+    config = data.config
     require_extras(config)
     device = torch.device(config.device)
     listeners: list[Listener] = [
@@ -118,7 +121,7 @@ def listeners_for(config: TrainConfig, evaluating: Evaluating) -> list[Listener]
         harmless(PeakMemory(device), "measuring the memory"),
     ]
     if config.sample_every:
-        previews = Previews(config, device)
+        previews = Previews(data, device)
         listeners.append(harmless(lambda event: previews.listen(event, evaluating), "a preview"))
     if config.tensorboard:
         listeners.append(harmless(TensorBoard(config), "writing to TensorBoard"))

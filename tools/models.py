@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from .. import decoder
-from ..acestep_lora import extensions
-from ..decoder import INDEX_FILE, VARIANTS, WEIGHTS_FILE, ModelConfig, set_frozen, stored_weights
-from ..runtime import InputError, inline, listing, say, user_path
+from ..acestep_lora import find_hooks
+from ..decoder import INDEX_FILE, WEIGHTS_FILE, ModelConfig, local_model_path, set_frozen, stored_weights
+from ..runtime import InputError, inline, listing, say
 from .tensor_file import TensorFile
 
 COMFY_PREFIX = "model.diffusion_model."
@@ -74,8 +74,7 @@ def refuse_other_formats(path: Path) -> None:
 
 
 def find_model(model: str, checkpoint_dir: str | None = None) -> Source:
-    path = user_path(model)
-    if model.lower().replace("_", "-") not in VARIANTS and path.exists():
+    if path := local_model_path(model):
         is_official_weights = re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", path.name)
         if is_official_weights and path.with_name("config.json").is_file():
             path = path.parent
@@ -106,4 +105,4 @@ def fill(module: nn.Module, source: Source, prefix: str, device: torch.device, d
 
 def use_fast_kernels(module: nn.Module) -> None:
     """Those of speed/, if it is there."""
-    extensions().use_fast_kernels(module)
+    find_hooks().use_fast_kernels(module)

@@ -5,7 +5,7 @@ import sys
 import psutil
 import torch
 
-from ..acestep_lora import Event
+from ..run_folder import Event
 from ..runtime import format_size, say
 
 

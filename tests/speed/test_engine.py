@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_leaves
 
 import acestep_lora
 from acestep_lora import InputError, load_decoder, train
-from acestep_lora.acestep_lora import Engine, training_pass, updates, validation_pass
+from acestep_lora.acestep_lora import Engine, training_pass, validation_pass
 from acestep_lora.decoder import Attend, Layer, Mlp, Norm
 from acestep_lora.speed import kernels
 from acestep_lora.speed.batches import stacked
 from acestep_lora.speed.trainer_hooks import HOOKS
-from helpers import adapter_vector, distance, edit_song, metrics, same_adapter
+from helpers import adapter_vector, distance, edit_song, first_update, metrics, same_adapter
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_no_pass_touches_the_cpu_or_waits_for_the_device(inside, monkeypatch, ki
         run.model = dataclasses.replace(run.model, decoder=run.model.decoder.to(meta), device=meta)
         for layer in run.adapter.layers.values():
             layer.mask = run.engine.dropout.mask.to(meta)
-        batch = stacked(next(updates(run.data, 0, 0))[:2], run.model.null_condition, meta, {})
+        batch = stacked(first_update(run.data)[:2], run.model.null_condition, meta, {})
         with OneDevice() as watched:
             assert training_pass(run, batch).is_meta
             assert training_pass(run, batch._replace(is_preserved=True)).is_meta

@@ -6,14 +6,12 @@ import re
 import pytest
 import torch
 
-import acestep_lora
 from acestep_lora import InputError, RunError, TrainConfig, train
-from acestep_lora.acestep_lora import predict, updates
+from acestep_lora.acestep_lora import Trainer, predict
 from acestep_lora.data import to_batch
 from acestep_lora.decoder import empty_decoder
 from acestep_lora.injection import choose_targets
 from acestep_lora.runtime import CPU
-from acestep_lora.settings import with_recipe
 from acestep_lora.speed import plan as planning
 from acestep_lora.speed.batches import BatchSize
 from acestep_lora.speed.plan import Plan, check_host_memory, choose_plan, remedies, training_estimate
@@ -21,7 +19,7 @@ from acestep_lora.speed.runner import Runner
 from acestep_lora.tools.models import find_model
 from acestep_lora.tools.synthetic import REAL_2B, REAL_XL, SMALL, config_of, write_model, write_songs
 from benchmarks import cards
-from helpers import ROOT, same_adapter
+from helpers import ROOT, first_update, resolved, same_adapter
 
 GIB = 2**30
 
@@ -40,7 +38,7 @@ def test_checkpointed_equals_plain(fit, precision, kind):
 
 def real_estimate(fields, shapes=20, **changes):
     decoder = empty_decoder(config_of(fields))
-    config = with_recipe(TrainConfig(tensor_dir="unused", precision="bf16", **changes), True, "turbo", False)
+    config = resolved(precision="bf16", **changes)
     batch = BatchSize(songs=1, frames=6000, rows=300)
     return training_estimate(decoder, choose_targets(decoder, config), batch, shapes, config, torch.device("cuda"))
 
@@ -129,7 +127,7 @@ def test_the_estimate_is_a_little_above_what_a_layer_keeps(inside, deep_model, t
         return tensor
 
     def ratio(run):
-        batch = to_batch(next(updates(run.data, 0, 0))[0], None, CPU)
+        batch = to_batch(first_update(run.data)[0], None, CPU)
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             predict(run.model, batch)
         for weight in run.model.decoder.parameters():
@@ -192,18 +190,16 @@ def test_adamw8bit_is_not_advised_on_a_mac():
     [{}, {"target_mlp": False}, {"adapter_type": "lokr", "ema_decay": 0.9}, {"optimizer_type": "prodigy", "lr": 1}],
     ids=str,
 )
-def test_the_estimate_counts_the_adapter_and_all_of_its_optimizers_state(configure, monkeypatch, kind):
+def test_the_estimate_counts_the_adapter_and_all_of_its_optimizers_state(configure, kind):
     if kind.get("optimizer_type"):
         pytest.importorskip("prodigyopt")
-    runs = []
-    fit = acestep_lora.fit
-    monkeypatch.setattr(acestep_lora, "fit", lambda run: runs.append(run) or fit(run))
-    train(configure(max_steps=1, **kind))
-    adapter, config = runs[0].adapter, runs[0].config
-    state = [one for values in runs[0].state.optimizer.state.values() for one in values.values()]
+    with Trainer(configure(max_steps=1, **kind)) as trainer:
+        trainer.step()
+    adapter, config = trainer.adapter, trainer.config
+    state = [one for values in trainer.optimizer.state.values() for one in values.values()]
     tensors = [*adapter.weights.values(), adapter.gradient, *adapter.ema.values(), *state]
     held = sum(one.nbytes for one in tensors if torch.is_tensor(one) and one.ndim)
-    empty = empty_decoder(runs[0].model.sizes)
+    empty = empty_decoder(trainer.model.sizes)
     estimate = training_estimate(empty, list(adapter.layers), BatchSize(1, 56, 14), 1, config, CPU)
     assert 1 <= estimate.adapter / held < 1.15  # Prodigy keeps no copy of a weight that starts as zeros
 

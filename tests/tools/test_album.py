@@ -93,7 +93,7 @@ def test_a_stop_in_each_stage_prints_the_command_that_goes_on_and_repeats_no_wor
     stop_before_the_second(captioning.Captioner, "caption")
     stop_before_the_second(lyrics.Whisper(), "hear")
     stop_before_the_second(preparation, "encode")
-    stop_before_the_second(acestep_lora, "train_step")
+    stop_before_the_second(acestep_lora.Trainer, "train_step")
     words = line = without_caption(line)
     for _ in range(4):
         status, out, err = cli(*words)

@@ -7,7 +7,7 @@ from huggingface_hub import ModelCard
 
 import acestep_lora
 from acestep_lora import load_decoder, train
-from acestep_lora.acestep_lora import extensions, flow_loss
+from acestep_lora.acestep_lora import find_hooks, flow_loss
 from acestep_lora.tools.adapters import export
 from acestep_lora.tools.adapters.facts import module_change
 from acestep_lora.tools.adapters.reading import read_adapter
@@ -48,9 +48,9 @@ def test_the_file_for_comfyui_goes_by_the_models_own_weights(fit, cli, tmp_path,
 
 @pytest.mark.parametrize("kind", ["dora", "decomposed lokr"])
 def test_any_module_is_exported_with_the_plain_engine_too(configure, tmp_path, monkeypatch, kind):
-    hooks = extensions()
+    hooks = find_hooks()
     hooks.Engine = hooks.Engine.__base__
-    monkeypatch.setattr(acestep_lora, "extensions", lambda: hooks)
+    monkeypatch.setattr(acestep_lora, "find_hooks", lambda: hooks)
     decoder = Foreign()
     save = train(configure(**FOREIGN, **KINDS[kind]), decoder).adapter_path
     adapter = read_adapter(save)

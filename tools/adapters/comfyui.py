@@ -12,10 +12,10 @@ from ...checkpoint import (
     FORMAT_VERSION,
     PEFT_STEM,
     AdapterWeights,
-    adapter_metadata,
     atomic_write,
     lycoris_tensors,
     peft_tensors,
+    safetensors_metadata,
     write_tensors,
 )
 from ...decoder import empty_decoder
@@ -62,7 +62,7 @@ def comfyui_tensors(adapter: AdapterWeights, lengths: dict[str, Tensor]) -> dict
 
 
 def comfyui_metadata(adapter: AdapterWeights) -> dict[str, str]:
-    metadata = adapter_metadata(adapter)
+    metadata = safetensors_metadata(adapter)
     if not adapter.is_decomposed:
         return metadata
     # The trained values travel in the metadata, since ComfyUI complains of every tensor that it does not know.

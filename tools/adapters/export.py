@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from ...acestep_lora import Event
+from ...acestep_lora import Evaluating
 from ...checkpoint import (
     ADAPTER_FILES,
     AdapterWeights,
@@ -19,12 +19,11 @@ from ...checkpoint import (
     write_json,
     write_text,
 )
-from ...run_folder import checkpoints_in, remove_files
+from ...run_folder import Event, checkpoints_in, remove_files
 from ...runtime import InputError, inline, read_json, say
 from ...settings import TrainConfig
 from ..models import find_model
 from ..report.history import add_to_info
-from ..sound.previews import Evaluating
 from .card import CARD_FILE, card_of
 from .comfyui import base_weights, write_for_comfyui
 from .facts import planning_for, recorded

@@ -6,12 +6,13 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...checkpoint import AdapterWeights, Factors, atomic_write
+from ...checkpoint import AdapterWeights, BaseModelRecord, Factors, atomic_write
 from ...decoder import empty_decoder
 from ...injection import changed_shape, kronecker_factors, match_modules
 from ...runtime import InputError, inline, progress_bar, release_freed_memory, say, user_path, warn
@@ -147,7 +148,9 @@ def write_mix(chosen: list[ChosenAdapter], options: argparse.Namespace, folder: 
     mix = AdapterWeights({"adapter_type": "lora", "rank": rank, "alpha": rank}, {}, about_the_mix(chosen))
     if base and any(one.weights.is_decomposed for one in chosen) and recorded(mix, "name") != base.source.name:
         # The change was computed on this model, so the mix is right on no other.
-        mix.about["base_model"] = {"name": base.source.name, "family": base.source.config.family}
+        mix.about["base_model"] = cast(
+            BaseModelRecord, {"name": base.source.name, "family": base.source.config.family}
+        )  # the weights may not have been read
     with atomic_write(folder) as draft:
         write_lora(draft, mix, shapes, mixed_modules(ingredients, list(shapes), rank, base))
     tell_result(ingredients, mix, folder)

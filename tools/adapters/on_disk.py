@@ -15,10 +15,10 @@ from ...checkpoint import (
     LORA_FILE,
     AdapterWeights,
     Factors,
-    adapter_metadata,
     peft_config,
     peft_tensors,
     safetensors_header,
+    safetensors_metadata,
     write_json,
     write_tensors,
 )
@@ -83,7 +83,7 @@ def write_lora(
     outline = dataclasses.replace(adapter, modules=empty)
     folder.mkdir()
     write_json(folder / LORA_CONFIG, peft_config(outline))
-    places = reserve(folder / LORA_FILE, peft_tensors(outline), adapter_metadata(outline)).spans
+    places = reserve(folder / LORA_FILE, peft_tensors(outline), safetensors_metadata(outline)).spans
     with (folder / LORA_FILE).open("r+b") as file:
         for module, factors in modules:
             for key, tensor in peft_tensors(AdapterWeights(adapter.shape, {module: factors})).items():

@@ -1,9 +1,8 @@
 """Whether adapters belong to one model, and what a mix of them records."""
 
 import itertools
-from typing import Any
 
-from ...checkpoint import AdapterWeights
+from ...checkpoint import AdapterMetadata, AdapterWeights
 from ...injection import changed_shape
 from ...runtime import InputError, inline
 from ..synthetic import REAL_XL
@@ -45,11 +44,11 @@ def check_same_model(chosen: list[ChosenAdapter]) -> None:
             raise InputError(f"{both} ({difference}); to hear them on one all the same, use `merge` with --model")
 
 
-def about_the_mix(chosen: list[ChosenAdapter]) -> dict[str, Any]:
+def about_the_mix(chosen: list[ChosenAdapter]) -> AdapterMetadata:
     """Like any adapter's record, it holds no paths."""
     adapters = [adapter.weights for adapter in chosen]
     ratios = [hint_ratio_of(adapter) for adapter in adapters]
-    about: dict[str, Any] = {
+    about: AdapterMetadata = {
         "mix": [{"adapter_type": one.weights.shape["adapter_type"], "strength": one.strength} for one in chosen],
         # The advice on the planner has to suit every part, and one that never saw hints decides it.
         "settings": {"hint_ratio": max(ratios) if all(ratios) else 0},

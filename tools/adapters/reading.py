@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
-from ...checkpoint import ABOUT_KEY, CONVOLUTION, TRIGGER_KEY, AdapterWeights, Factors, read_metadata
+from ...checkpoint import ABOUT_KEY, CONVOLUTION, TRIGGER_KEY, AdapterMetadata, AdapterWeights, Factors, read_metadata
 from ...injection import changed_shape
 from ...run_folder import find_adapter
 from ...runtime import InputError, listing
@@ -54,7 +54,7 @@ def read_initial_adapter(location: str | os.PathLike[str]) -> AdapterWeights:
     return rebuildable(read_adapter(location))
 
 
-def lora_from(stored_modules: dict[str, StoredModule], about: dict[str, Any]) -> AdapterWeights:
+def lora_from(stored_modules: dict[str, StoredModule], about: AdapterMetadata) -> AdapterWeights:
     rank = max(len(stored.factors["lora_A"]) for stored in stored_modules.values())
     adapter = AdapterWeights({}, {}, about)
     for name, stored in stored_modules.items():
@@ -72,7 +72,9 @@ def lora_from(stored_modules: dict[str, StoredModule], about: dict[str, Any]) ->
     return adapter
 
 
-def lokr_from(stored_modules: dict[str, StoredModule], about: dict[str, Any], config: dict[str, Any]) -> AdapterWeights:
+def lokr_from(
+    stored_modules: dict[str, StoredModule], about: AdapterMetadata, config: dict[str, Any]
+) -> AdapterWeights:
     shape = {name: config.get(name.removeprefix("lokr_"), OPTIONS[name].default) for name in ADAPTER_SHAPE["lokr"]}
     modules = {name: stored.factors for name, stored in stored_modules.items()}
     adapter = AdapterWeights({"adapter_type": "lokr", **shape}, modules, about)

@@ -9,13 +9,24 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...acestep_lora import flow_loss, predict, validation_metrics
-from ...data import Dataset, Song, SongLoss, read_songs, song_fingerprints, to_batch, usable_songs
+from ...acestep_lora import all_finite, flow_loss, predict, validation_metrics
+from ...data import (
+    NOTHING_LEARNED,
+    Dataset,
+    Song,
+    SongLoss,
+    Split,
+    check_songs,
+    open_tensor_dir,
+    song_fingerprints,
+    to_batch,
+    usable_songs,
+)
 from ...decoder import BaseModel
 from ...injection import attach
-from ...run_folder import find_adapter, learned_record, run_dir_for_adapter
+from ...run_folder import ValidationMetrics, find_adapter, learned_record, run_dir_for_adapter
 from ...runtime import RunError, choose_device, inline, is_out_of_memory, listing, progress_bar, say, user_path
-from ...settings import OPTIONS, TrainConfig, with_recipe
+from ...settings import OPTIONS, Facts, TrainConfig, resolve
 from ..arguments import add_model_flags, command_parser, number
 from ..report.history import Score
 from ..sound.model import add_decoder_flags, inference_model
@@ -26,8 +37,8 @@ from .facts import recorded
 class Result(NamedTuple):
     adapter: ChosenAdapter
     learned: list[Song]
-    on_all: dict[str, Any] | None  # as a validation's line; None if a loss is not finite
-    on_others: dict[str, Any] | None  # the same without the learned songs, if there are both kinds
+    on_all: ValidationMetrics | None  # as a validation's line; None if a loss is not finite
+    on_others: ValidationMetrics | None  # the same without the learned songs, if there are both kinds
 
 
 @torch.no_grad()
@@ -41,16 +52,12 @@ def losses_of(model: BaseModel, data: Dataset, description: str) -> list[SongLos
     return losses
 
 
-def is_finite(losses: list[SongLoss]) -> bool:
-    return all(math.isfinite(one.loss) for one in losses)
-
-
 def result_of(adapter: ChosenAdapter, model: BaseModel, data: Dataset, base_losses: list[SongLoss]) -> Result:
-    record = learned_record(adapter.weights, run_dir_for_adapter(find_adapter(adapter.path))) or {"songs": []}
+    record = learned_record(adapter.weights, run_dir_for_adapter(find_adapter(adapter.path))) or NOTHING_LEARNED
     learned = [song for song in data.songs if not song_fingerprints([song]).isdisjoint(record["songs"])]
     with attach(model.decoder, adapter.weights, adapter.strength, adapter.path):
         losses = losses_of(model, data, inline(adapter.path.name))
-    if not is_finite(losses):
+    if not all_finite(losses):
         return Result(adapter, learned, None, None)
     others = {song.name for song in data.songs if song not in learned}
     ours, base = ([one for one in both if one.song in others] for both in (losses, base_losses))
@@ -64,23 +71,24 @@ def result_of(adapter: ChosenAdapter, model: BaseModel, data: Dataset, base_loss
 
 def results_for(options: argparse.Namespace) -> list[Result]:
     config = TrainConfig(tensor_dir=options.tensor_dir, seed=options.seed, chunk_duration=options.chunk_duration)
-    songs, problems = read_songs(config.tensor_dir)
+    checked_songs = check_songs(open_tensor_dir(str(options.tensor_dir)))
     weights = {path: read_chosen(path) for path in dict.fromkeys(adapter_paths(options))}
     strengths = dict.fromkeys(options.strength or [1.0])
     adapters = [ChosenAdapter(path, strength, weights[path]) for path in weights for strength in strengths]
     model_name = options.model
     if not model_name and not any(recorded(one, "name") for one in weights.values()):
-        model_name = next((song.model for song in songs if song.model), None)
+        model_name = next((song.model for song in checked_songs.good if song.model), None)
     source = fitting_base_model(adapters, model_name, options.checkpoint_dir)
-    songs = usable_songs(config.tensor_dir, songs, problems, source.config, options.skip_invalid)
-    data = Dataset(songs, songs, [], source.config, with_recipe(config, source.config.is_turbo, source.name, False))
+    songs = usable_songs(checked_songs, source.config, options.skip_invalid)
+    resolved = resolve(config, Facts(model_name=source.name, is_turbo=source.config.is_turbo))
+    data = Dataset(Split(songs, songs, resolved), [], source.config, resolved, silence=None)
 
     frames = max(map(data.frames_used, songs))
     rows = max(song.rows for song in songs)
     with inference_model(source, choose_device(options.device), options, frames, rows) as model:
         check_fingerprints(adapters, source, model.fingerprint)
         base_losses = losses_of(model, data, "Base model")
-        if not is_finite(base_losses):
+        if not all_finite(base_losses):
             raise RunError("the base model's loss is not finite; try --precision fp32")
         results = [result_of(adapter, model, data, base_losses) for adapter in adapters]
     return sorted(results, key=lambda result: result.on_all["val_loss"] if result.on_all else math.inf)
@@ -98,7 +106,7 @@ def as_json(result: Result) -> dict[str, Any]:
     }
 
 
-def gain_text(line: dict[str, Any] | None) -> str:
+def gain_text(line: ValidationMetrics | None) -> str:
     return f"{Score.of(line).gain:+.2%} (noise ±{Score.of(line).noise:.2%})" if line else "not finite"
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -33,7 +33,7 @@ class Score(NamedTuple):
     error: float = 0.0  # the standard error of their difference, where it was recorded
 
     @classmethod
-    def of(cls, line: dict[str, Any], mode: str = "") -> "Score":
+    def of(cls, line: Mapping[str, Any], mode: str = "") -> "Score":
         return cls(line[f"{mode}val_loss"], line[f"{mode}base_val_loss"], line.get(f"{mode}gain_error", 0.0))
 
     @property

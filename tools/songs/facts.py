@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from ...data import (
     UNFINISHED_PREPARE,
     Song,
+    TensorFiles,
     check_songs,
     listed_songs,
-    load_pickle,
     one_line,
     song_warnings,
     tensor_files_in,
@@ -25,7 +25,7 @@ EDITING_NOTE = "Captions and lyrics are encoded in the tensors. After editing on
 
 
 def learned_from(song: Song) -> Learned:
-    metadata = stored_metadata(song.path)
+    metadata = stored_metadata(Path(song.location))
     values, _ = read_values({name: metadata.get(name) for name in ("lyrics", "bpm")})
     text = SongText(
         caption=song.caption,
@@ -37,7 +37,7 @@ def learned_from(song: Song) -> Learned:
     )
     recorded = part_of(part_of(metadata, "prepared"), "sources") or dict.fromkeys(SHOWN_FIELDS, STORED)
     sources = {str(name): str(source) for name, source in recorded.items()}
-    return Learned(song.title, song.frames / FRAMES_PER_SECOND, text, sources, latents_fingerprint(song.path))
+    return Learned(song.title, song.frames / FRAMES_PER_SECOND, text, sources, latents_fingerprint(Path(song.location)))
 
 
 class StoredSizes(NamedTuple):
@@ -49,7 +49,7 @@ class StoredSizes(NamedTuple):
 
 
 def stored_sizes(song: Song) -> StoredSizes:
-    stored = load_pickle(song.path)
+    stored = song.load()
     return StoredSizes(stored["attention_mask"].numel(), *stored["encoder_hidden_states"].shape[-2:])
 
 
@@ -78,7 +78,7 @@ class TensorFacts:
         if is_unfinished and not tensor_files_in(folder):
             raise InputError(f"{inline(folder)}: {UNFINISHED}")
         paths, doubts = listed_songs(folder)
-        self.songs, self.problems = check_songs(paths, None)
+        self.songs, self.problems, _ = check_songs(TensorFiles(folder, paths))
         self.learned = [learned_from(song) for song in self.songs]
         self.sizes = {song: stored_sizes(song) for song in self.songs}
         self.width = mode(sizes.width for sizes in self.sizes.values()) if self.songs else None

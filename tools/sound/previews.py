@@ -2,19 +2,17 @@
 
 import hashlib
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ...acestep_lora import Event
+from ...acestep_lora import Evaluating
 from ...checkpoint import remove
-from ...data import load_pickle, normalize_name, tensor_files_in, unpadded_tensors
-from ...decoder import FRAMES_PER_SECOND, BaseModel
+from ...data import Dataset, unpadded_tensors
+from ...decoder import FRAMES_PER_SECOND
+from ...run_folder import Event
 from ...runtime import CPU, inline, is_out_of_memory, say
-from ...settings import TrainConfig
 from ..encoders.conditioning import Conditioner
 from ..encoders.parts import VAE_FOLDER, find_part
 from ..encoders.vae import decode, load_half
@@ -25,8 +23,6 @@ from .sampler import Inputs, Sampling, generate, seeded_noise
 from .wav import write_wav
 
 CAPTION_IN_NAME = 40  # characters
-# Lends the model for generating: with the run's adapter, or as the base model.
-Evaluating = Callable[[bool], AbstractContextManager[BaseModel]]
 
 
 def name_of(number: int, prompt: Prompt) -> str:
@@ -37,8 +33,9 @@ def name_of(number: int, prompt: Prompt) -> str:
 
 
 class Previews:
-    def __init__(self, config: TrainConfig, device: torch.device) -> None:
-        self.config = config
+    def __init__(self, data: Dataset, device: torch.device) -> None:
+        self.data = data
+        self.config = config = data.config
         self.device = device
         self.folder = Path(config.output_dir) / "samples"
         self.vae: Source | None = None
@@ -63,16 +60,14 @@ class Previews:
         for name, prompt in zip(names, self.prompts, strict=True):
             self.headings[name] = f"{prompt.text.caption} (seed {prompt.seed})"
 
-    def take_songs(self, songs: list[dict]) -> None:
-        """Two songs: one that is trained on, and one that is held out if there is any."""
-        files = {normalize_name(path.name): path for path in tensor_files_in(Path(self.config.tensor_dir))}
-        held_out = [number for number, song in enumerate(songs) if song["held_out"]]
-        trained = [number for number, song in enumerate(songs) if not song["held_out"]]
-        for number in (held_out[:1] + trained)[:2]:
-            stored = unpadded_tensors(load_pickle(files[songs[number]["name"]]))
+    def take_songs(self) -> None:
+        """Take two songs: one that is trained on, and one that is held out if there is any."""
+        for song in (self.data.held_out[:1] + list(self.data.repeats))[:2]:
+            number = self.data.songs.index(song)
+            stored = unpadded_tensors(song.load())
             context = stored.context[: DEFAULT_SECONDS * FRAMES_PER_SECOND]
             self.inputs[f"song_{number}"] = Inputs(seeded_noise(len(context), number), context, stored.condition)
-            self.headings[f"song_{number}"] = songs[number]["title"]
+            self.headings[f"song_{number}"] = song.title
 
     def listen(self, event: Event, evaluating: Evaluating) -> None:
         version = f"step_{event['step']:06d}"
@@ -80,7 +75,7 @@ class Previews:
             for prompt in self.prompts:
                 prompt.mention_missing(", ".join(event["triggers"]))
             if not self.prompts:
-                self.take_songs(event["songs"])
+                self.take_songs()
             add_to_info(self.folder.parent, previews=self.headings)
             # A kill may have come between this step's checkpoint and its previews.
             if event["step"] and self.is_due(event["epochs_done"]):

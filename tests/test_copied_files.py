@@ -1,4 +1,4 @@
-"""The six files, copied alone to an empty folder, are a whole trainer."""
+"""The top-level files, copied alone to an empty folder, are a whole trainer."""
 
 import importlib
 import shlex
@@ -28,13 +28,13 @@ CTRL_C_AT_STEP_6 = """
 import signal, tqdm
 tqdm.tqdm.update = lambda bar, n=1, calls=[]: calls.append(n) or len(calls) == 6 and signal.raise_signal(signal.SIGINT)
 """
-SIX = ["acestep_lora", "data", "injection", "checkpoint", "decoder", "settings"]
 
 
-def copy_of_the_six(folder, *more):
+def copy_of_the_trainer(folder, *more):
     folder.mkdir()
-    for name in SIX:
-        shutil.copy(ROOT / f"{name}.py", folder)
+    for file in ROOT.glob("*.py"):
+        if file.name != "__init__.py":  # they work without it too
+            shutil.copy(file, folder)
     for name in more:
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     return folder
@@ -45,7 +45,7 @@ def imported(tmp_path, monkeypatch):
     """A copy as a library, with these folders of the project beside it."""
 
     def make(*more):
-        copy_of_the_six(tmp_path / "copied", *more)
+        copy_of_the_trainer(tmp_path / "copied", *more)
         monkeypatch.syspath_prepend(tmp_path)
         return importlib.import_module("copied.acestep_lora")
 
@@ -69,7 +69,7 @@ def fit_plainly(plain, configure):
 
 @posix_only
 def test_as_a_script_it_trains_validates_stops_and_resumes(flags, tmp_path):
-    script = copy_of_the_six(tmp_path / "alone") / "acestep_lora.py"
+    script = copy_of_the_trainer(tmp_path / "alone") / "acestep_lora.py"
     words = [*flags, "--epochs", 20, "--val-split", 0.2, "--val-every", 4]
     command = Command(words, tmp_path / "log", setup=CTRL_C_AT_STEP_6, script=script)
     assert command.status() == 128 + signal.SIGINT and "step 4: held-out loss" in command.output, command.output
