@@ -49,7 +49,7 @@ from torch.utils.checkpoint import checkpoint as recomputed  # importing our che
 
 from .checkpoint import (
     AdapterWeights, Checkpoint, Progress, RunIdentity, RunRecord, State, accept_resume, adapter_metadata,
-    check_same_run, read_adapter,
+    check_same_optimizer, check_same_run, read_adapter,
 )  # fmt: skip
 from .data import (
     Batch, Dataset, Example, SongLoss, SongMapping, Split, check_family, check_hints, check_songs, identity_of,
@@ -123,6 +123,7 @@ class Trainer:
     listeners: list[Listener]
     upcoming: Iterator[list[Example]]  # the examples of each further update
     base_losses: "ValidationLosses | None" = None  # measured at the first validation
+    has_updated: bool = False  # in this process
     skips_in_a_row: int = 0
     listener_wants_stop: bool = False
     is_stopping: bool = False  # the same on all processes
@@ -173,7 +174,7 @@ class Trainer:
                 result.epoch_loss = self.progress.end_epoch()
             if grad_norm is not None:
                 line = step_line(result, grad_norm, losses, seconds=time.perf_counter() - started)
-                self.adapter.update_ema(self.progress.step)
+                self.after_update()
                 self.log(line)
 
         if grad_norm is None:
@@ -207,7 +208,7 @@ class Trainer:
 
         Return the gradient's norm before clipping, or None if the update was skipped because it is not finite.
         """
-        weights = list(self.adapter.weights.values())
+        weights = optimized_weights(self.optimizer)
         self.scaler.unscale_(self.optimizer)
         if not losses_are_finite:
             # The scale stays, since the fault is in the forward pass. Halving it each time would end in zero gradients.
@@ -220,14 +221,24 @@ class Trainer:
         if self.config.max_grad_norm:
             nn.utils.clip_grads_with_norm_(weights, self.config.max_grad_norm, grad_norm)
         self.scaler.step(self.optimizer)
+        self.adapter.restore_storage()
         self.scaler.update()
         self.scheduler.step()
         return float(grad_norm)
 
+    def after_update(self) -> None:
+        if not self.has_updated:  # an optimizer makes its state at its first step
+            self.state.check_can_be_saved()
+            self.has_updated = True
+        if self.adapter.ema:
+            with optimizer_in_eval_mode(self.optimizer):
+                self.adapter.update_ema(self.progress.step)
+
     def current_lr(self) -> float:
         """Return the learning rate of the optimizer's first group."""
         group = self.optimizer.param_groups[0]
-        return float(group["lr"] * group.get("d", 1))  # Prodigy's rate multiplies its own step size, d
+        is_prodigy = type(self.optimizer).__name__ == "Prodigy"  # its rate multiplies the step size that it finds
+        return float(group["lr"] * (group["d"] if is_prodigy else 1))
 
     def report_skip(self, bad_songs: list[str]) -> None:
         """Say that an update was skipped, and end the run after too many in a row."""
@@ -293,8 +304,9 @@ class Trainer:
         weights = self.adapter.using_ema() if adapted else self.adapter.disabled()
         self.model.decoder.eval()
         try:
-            with weights, torch.no_grad(), autocast(self.model), seeded(self.model.device, 0):
-                yield self.model
+            with optimizer_in_eval_mode(self.optimizer), weights:
+                with torch.no_grad(), autocast(self.model), seeded(self.model.device, 0):
+                    yield self.model
         finally:
             self.model.decoder.train()
 
@@ -334,7 +346,8 @@ class Trainer:
         """Return a copy of the trained weights, or of their moving average, as an adapter's file holds them."""
         metadata = self.metadata.copy()
         metadata["step"] = self.progress.step
-        return self.adapter.export(self.adapter.ema if ema else self.adapter.weights, metadata)
+        with optimizer_in_eval_mode(self.optimizer):
+            return self.adapter.export(self.adapter.ema if ema else self.adapter.weights, metadata)
 
     # Ending
 
@@ -535,6 +548,16 @@ class Trainer:
         """Make the optimizer, the schedule and the GradScaler, and restore a checkpoint's state into them."""
         self.progress = Progress(**resumed.record["progress"]) if resumed else Progress()
         self.optimizer = optimizer_function(dict(self.adapter.weights), self.config)
+        check_optimizer(self.optimizer, self.adapter.weights)
+        self.record["optimizer"] = describe_optimizer(self.optimizer)
+        if resumed:
+            # A checkpoint that does not name its optimizer is from a release, in which make_optimizer made them all.
+            then = resumed.record.get("optimizer") or describe_optimizer(
+                make_optimizer(self.adapter.weights, self.config)
+            )
+            check_same_optimizer(resumed, then, self.record["optimizer"])
+        if has_eval_mode(self.optimizer):
+            self.optimizer.train()  # type: ignore[attr-defined]
         self.scheduler = make_schedule(self.optimizer, self.config, self.record["total_steps"], self.progress.step)
         self.scaler = make_scaler(self.model.device, self.config)
         self.state = State(self.adapter.weights, self.adapter.ema, self.optimizer, self.scaler, self.progress)
@@ -768,13 +791,59 @@ def make_optimizer(weights: dict[str, Tensor], config: ResolvedConfig) -> Optimi
     return AdamW(parameters, lr=config.lr, weight_decay=config.weight_decay, fused=fused)
 
 
+def optimized_weights(optimizer: Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def check_optimizer(optimizer: Optimizer, weights: dict[str, Tensor]) -> None:
+    """Raise if the loop cannot drive this optimizer, and say which weights it leaves as they are."""
+    if not isinstance(optimizer, Optimizer) or any(group.get("lr") is None for group in optimizer.param_groups):
+        raise InputError("`optimizer` must return a torch.optim.Optimizer whose groups each have an lr")
+    optimized = set(optimized_weights(optimizer))
+    if not optimized or not optimized <= set(weights.values()):
+        raise InputError("the optimizer must hold the weights that `optimizer` was given, and no other tensors")
+    if left_out := [name for name, weight in weights.items() if weight not in optimized]:
+        warn(f"the optimizer does not train {listing(left_out, 3)}")
+
+
+def describe_optimizer(optimizer: Optimizer) -> str:
+    """Return what must stay the same for a checkpoint's optimizer state to fit."""
+    sizes = " + ".join(str(len(group["params"])) for group in optimizer.param_groups)
+    return f"{type(optimizer).__name__} on {sizes} tensors"
+
+
+def has_eval_mode(optimizer: Optimizer) -> bool:
+    """Return whether it trains at other weights than it recommends, as schedule-free optimizers do."""
+    return hasattr(optimizer, "train") and hasattr(optimizer, "eval")
+
+
+@contextmanager
+def optimizer_in_eval_mode(optimizer: Any) -> Iterator[None]:
+    """Give the weights the values of the optimizer's `eval()` inside the block, if it has that method."""
+    if not has_eval_mode(optimizer):
+        yield
+        return
+    # Going there and back rounds the weights. They are put back exactly, so that a save does not change the run.
+    copies = [(weight, weight.detach().clone()) for weight in optimized_weights(optimizer)]
+    try:
+        optimizer.eval()
+        yield
+    finally:
+        with defer_interrupt():
+            optimizer.train()
+            for weight, values in copies:
+                weight.detach().copy_(values)
+
+
 def make_schedule(optimizer: Optimizer, config: ResolvedConfig, total_steps: int, steps_done: int) -> LRScheduler:
     """The rate rises from a tenth of its peak, and then falls to a hundredth."""
     warmup_steps = min(config.warmup_steps, max(1, total_steps // 10))
     later_steps = max(1, total_steps - warmup_steps)
     scheduler: LRScheduler
     if config.scheduler_type == "cosine":
-        scheduler = CosineAnnealingLR(optimizer, T_max=later_steps, eta_min=0.01 * config.lr)
+        # All groups share one floor, so it comes from the lowest rate. Above that rate, the cosine would rise.
+        lowest_lr = min(float(group["lr"]) for group in optimizer.param_groups)
+        scheduler = CosineAnnealingLR(optimizer, T_max=later_steps, eta_min=0.01 * lowest_lr)
     elif config.scheduler_type == "linear":
         scheduler = LinearLR(optimizer, start_factor=1.0, end_factor=0.01, total_iters=later_steps)
     else:

@@ -75,6 +75,7 @@ class RunRecord(TypedDict):
     settings: Settings  # those of RECIPE
     total_steps: int
     changed_songs: list[ChangedSongs]  # one entry for each resume with --allow-changed-songs
+    optimizer: NotRequired[str]  # its class and its groups; the releases did not record it
 
 
 class StateRecord(TypedDict):
@@ -369,6 +370,9 @@ class State:
     progress: Progress
     is_updating: bool = False
 
+    def __post_init__(self) -> None:
+        self.initial_groups = [dict(group) for group in self.optimizer.param_groups]
+
     @contextlib.contextmanager
     def updating(self) -> Iterator[None]:
         """Mark a change in progress. After an error inside the block the mark stays, and this state is never saved."""
@@ -383,9 +387,25 @@ class State:
             entries |= {f"optimizer/{name}/{key}": one for key, one in self.optimizer.state.get(weight, {}).items()}
         for number, group in enumerate(self.optimizer.param_groups):
             for key, value in group.items():
-                if key not in ("params", "lr", "initial_lr") and value is not self.optimizer.defaults.get(key):
+                if key not in ("params", "lr", "initial_lr") and (
+                    isinstance(value, Tensor) or value is not self.initial_groups[number].get(key)
+                ):
                     entries[f"optimizer_groups/{number}/{key}"] = value
         return entries
+
+    def check_can_be_saved(self) -> None:
+        """Raise if the optimizer has state that a checkpoint would lose, since the run could then never resume."""
+        weights = set(self.weights.values())
+        unsaveable = [f"state[{key!r:.40}]" for key in self.optimizer.state if key not in weights]
+        for key, value in self.optimizer_entries().items():
+            parts = value if isinstance(value, list | tuple) else [value]
+            if not isinstance(value, Tensor) and not all(isinstance(part, int | float | str | None) for part in parts):
+                unsaveable.append(key)
+        if unsaveable:
+            raise RunError(
+                f"the state of {type(self.optimizer).__name__} cannot be saved ({listing(unsaveable, 3)}); "
+                "keep it as tensors and numbers, in state[weight] or in a group"
+            )
 
     def tensors(self) -> dict[str, Tensor]:
         tensors = {f"weights/{name}": weight for name, weight in self.weights.items()}
@@ -496,6 +516,18 @@ def changed_songs(then: RunIdentity, now: RunIdentity) -> list[str]:
     return sorted({name for old, new in pairs for name, checksum in new.items() if old.get(name, checksum) != checksum})
 
 
+def different_run(resumed: Checkpoint, reasons: list[str]) -> InputError:
+    return InputError(
+        f"{resumed.path} belongs to a different run: {'; '.join(reasons)}. "
+        "Resume with its settings (--config run_config.json), or start a new run from it with --init-from."
+    )
+
+
+def check_same_optimizer(resumed: Checkpoint, then: str, now: str) -> None:
+    if then != now:
+        raise different_run(resumed, [f"the optimizer was {then}, and is now {now}"])
+
+
 def check_same_run(resumed: Checkpoint, now: RunIdentity, allow_changed_songs: bool) -> None:
     then = resumed.record["identity"]
     reasons = differences(then["shape"] | then["fixed"], now["shape"] | now["fixed"])
@@ -513,10 +545,7 @@ def check_same_run(resumed: Checkpoint, now: RunIdentity, allow_changed_songs: b
     if "base_model" in now and then["base_model"]["fingerprint"] != now["base_model"]["fingerprint"]:
         reasons.append(f"the base model was {then['base_model']['name']} and now has other weights")
     if reasons:
-        raise InputError(
-            f"{resumed.path} belongs to a different run: {'; '.join(reasons)}. "
-            "Resume with its settings (--config run_config.json), or start a new run from it with --init-from."
-        )
+        raise different_run(resumed, reasons)
     if (changed := changed_songs(then, now)) and not allow_changed_songs:
         raise InputError(
             f"since {resumed.path} was saved, these songs changed: {listing(changed)}. If they were only prepared "

@@ -271,14 +271,26 @@ class Adapter:
         # Every .grad is a view of one tensor, which torchrun's processes exchange in one call.
         sizes = [weight.numel() for weight in self.weights.values()]
         self.gradient = torch.zeros(sum(sizes), device=config.device, dtype=torch.float32)
+        self.storage = []  # each weight, with the tensors that hold its values and its gradient
         for weight, view in zip(self.weights.values(), self.gradient.split(sizes), strict=True):
             weight.data = weight.data.to(config.device)
             weight.grad = view.view_as(weight)
+            self.storage.append((weight, weight.data, weight.grad))
         self.ema_decay = config.ema_decay
         self.ema = {name: weight.detach().clone() for name, weight in self.weights.items() if config.ema_decay}
 
     def zero_gradient(self) -> None:
+        """Clear the gradient, and attach it again to each weight whose `.grad` was replaced or set to None."""
         self.gradient.zero_()
+        for weight, _, grad in self.storage:
+            if weight.grad is not grad:
+                weight.grad = grad
+
+    def restore_storage(self) -> None:
+        """Move each weight that an optimizer gave a new `.data` back to its own memory, where CUDA graphs read it."""
+        for weight, values, _ in self.storage:
+            if weight.data_ptr() != values.data_ptr():
+                weight.data = values.copy_(weight.data)
 
     def update_ema(self, step: int) -> None:
         # The warm-up keeps the untrained start from lingering in a short run.

@@ -49,16 +49,7 @@ from .checkpoint import (
     write_text,
 )
 from .runtime import InputError, RunError, format_size, listing, on_rank_zero, read_json, retry_if_locked, say, warn
-from .settings import (
-    CONFIG_FILE,
-    INFO_FILE,
-    OPTIMIZER_BYTES,
-    OPTIONS,
-    ResolvedConfig,
-    Settings,
-    TrainConfig,
-    settings_of,
-)
+from .settings import CONFIG_FILE, INFO_FILE, OPTIONS, ResolvedConfig, Settings, TrainConfig, settings_of
 
 LOCK_FILE = ".lock"
 LONGEST_INNER_PATH = 70  # characters, of what a run writes inside its folder
@@ -230,7 +221,7 @@ class RunFolder:
         intervals = filter(None, [info["updates_an_epoch"] * (config.save_every or 0), config.save_every_steps])
         to_come = 1 + sum((info["total_steps"] - step) // interval for interval in intervals)
         weights_bytes = info["parameters"] * (8 if config.ema_decay else 4)
-        state_bytes = weights_bytes + info["parameters"] * OPTIMIZER_BYTES[config.optimizer_type]
+        state_bytes = weights_bytes + info["parameters"] * config.optimizer_bytes
         states_held = len(list(self.path.glob(f"checkpoints/*/{STATE_FILE}")))
         needed = weights_bytes * (min(to_come, (config.keep_last or to_come) + 1) + 4)  # best/, final/ and export/
         needed += state_bytes * min(to_come, max(1, config.keep_states + 1 - states_held))

@@ -144,6 +144,11 @@ class ResolvedConfig(TrainConfig):
     val_split: float
     save_every: int
 
+    @property
+    def optimizer_bytes(self) -> int:
+        """Return the bytes of optimizer state for each trained value. An unknown optimizer counts as AdamW."""
+        return OPTIMIZER_BYTES.get(self.optimizer_type, OPTIMIZER_BYTES["adamw"])
+
 
 OPTIONS = {field.name: field for field in dataclasses.fields(TrainConfig)}
 ADAPTER_SHAPE = {

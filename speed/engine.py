@@ -13,7 +13,7 @@ from ..acestep_lora import Engine, LossFunction, OnePass, Trainer, flow_loss, tr
 from ..data import Dataset, Example, SongLoss, Stream
 from ..decoder import BaseModel, Source
 from ..runtime import DTYPES, InputError, RunError, is_out_of_memory, say, seeded
-from ..settings import OPTIMIZER_BYTES, ResolvedConfig
+from ..settings import ResolvedConfig
 from . import batches, hardware
 from .adapter_layers import SharedDropout, lean_layers
 from .graphs import graphs_apply
@@ -121,7 +121,7 @@ class FastEngine(Engine):
 
         with self.errors_explained(InputError, f"on the longest song, {song.name}"):
             # The optimizer makes its state at the first update, so a stand-in takes that memory until then.
-            future_bytes = trainer.adapter.gradient.numel() * OPTIMIZER_BYTES[config.optimizer_type]
+            future_bytes = trainer.adapter.gradient.numel() * config.optimizer_bytes
             stand_in = torch.empty(
                 0 if trainer.optimizer.state else future_bytes, dtype=torch.uint8, device=runner.device
             )

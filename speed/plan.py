@@ -11,7 +11,7 @@ from ..data import Dataset
 from ..decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, Decoder, ModelConfig
 from ..injection import layer_number, linear_shapes, lokr_structure
 from ..runtime import CPU, DTYPES, InputError, format_size, say
-from ..settings import OPTIMIZER_BYTES, ResolvedConfig, shape_of
+from ..settings import ResolvedConfig, shape_of
 from .batches import BatchSize, heaviest_batch
 from .graphs import needs_warm_up
 from .hardware import free_memory, has_own_memory
@@ -164,7 +164,7 @@ def training_estimate(
         estimate,
         layer_kept=layer_kept,
         layer_input=tokens * decoder.config.hidden_size * stream_bytes,
-        adapter=parameters * 4 * copies + parameters * OPTIMIZER_BYTES[config.optimizer_type],
+        adapter=parameters * 4 * copies + parameters * config.optimizer_bytes,
         shapes=shapes,
         graph=GRAPH_BYTES + batch_values * 4,
         between_passes=max(PREVIEW_BYTES if config.sample_every else 0, layer_kept if config.val_every else 0),
