@@ -278,7 +278,9 @@ class Trainer:
         if is_best:
             try:
                 self.save_adapter("best")
-            except PermissionError as error:  # on Windows, while the user listens to it
+            except RunError as error:
+                if not isinstance(error.__cause__, PermissionError):  # on Windows, while the user listens to it
+                    raise
                 warn(f"best/ could not be replaced at step {progress.step}: {error}")
                 is_best = False
         is_saved_as_best = all(all_gather([is_best]))
@@ -414,11 +416,7 @@ class Trainer:
                 self.emit_end("failed", None, str(error))
             else:
                 self.emit_end("stopped", last)
-        kept = f"The last checkpoint is {last}." if last else "Nothing was saved."
-        if isinstance(error, OSError):
-            advice = "" if isinstance(error, PermissionError) else "; check the disk's free space, then resume"
-            raise RunError(f"{error}{advice}. {kept}") from error
-        error.add_note(kept)
+        error.add_note(f"The last checkpoint is {last}." if last else "Nothing was saved.")
 
     def close(self) -> None:
         """Finish the run if it has not ended, unlock its folder and take the adapter off the decoder."""

@@ -417,6 +417,8 @@ def reread(song: Song, hinted: bool) -> SongTensors:
         tensors = unpadded_tensors(song.load(), hinted=hinted)
     except InputError as error:
         raise RunError(f"{song.location} was good at the start, but now {error}") from error
+    except PermissionError as error:
+        raise RunError(str(error)) from error
     if tensors.checksum() != (song.hinted_checksum if hinted else song.checksum):
         raise RunError(f"{song.location} changed during the run; put it back, or resume with --allow-changed-songs")
     return tensors

@@ -171,6 +171,17 @@ Listener = Callable[[Event], object]
 # Writing the folder
 
 
+@contextlib.contextmanager
+def disk_errors_explained() -> Iterator[None]:
+    """Turn a failure to write the run's own files into a RunError with its remedy."""
+    try:
+        yield
+    except PermissionError as error:  # its message has the remedy
+        raise RunError(str(error)) from error
+    except OSError as error:
+        raise RunError(f"{error}; check the disk's free space, then resume") from error
+
+
 class RunFolder:
     """Only the first process changes it, under the folder's lock. Nothing changes before `begin`."""
 
@@ -268,12 +279,14 @@ class RunFolder:
             file.write(self.unlogged.encode())
         self.unlogged = ""
 
+    @disk_errors_explained()
     def save_adapter(self, name: str, adapter: AdapterWeights) -> Path:
         self.check_place()
         with atomic_write(self.path / name) as temporary:
             write_adapter(temporary, adapter)
         return self.path / name
 
+    @disk_errors_explained()
     def save_checkpoint(
         self, state: State, record: RunRecord, adapters: Iterable[tuple[str, AdapterWeights]], temporary: bool
     ) -> bool:

@@ -512,7 +512,7 @@ def test_a_best_that_could_not_be_written_does_not_keep_a_later_one_out(configur
 
     def held_at_step_2(run, name):
         if run.progress.step == 2:
-            raise PermissionError
+            raise RunError from PermissionError()
         save_adapter(run, name)
 
     monkeypatch.setattr(

@@ -106,3 +106,13 @@ def test_all_parts_share_the_resolved_settings_and_the_start_event_has_them(conf
     assert (given.lr, given.epochs) == (None, None)
     assert (events[0]["settings"]["lr"], events[0]["settings"]["epochs"]) == (3e-4, 667)
     assert events[0]["settings"] == json.loads((tmp_path / "run/run_config.json").read_text())
+
+
+def test_a_listeners_own_error_comes_back_as_it_is_after_the_save(configure, tmp_path):
+    def upload(event):
+        if event["step"] == 2:
+            raise ConnectionError("the server is away")
+
+    with pytest.raises(ConnectionError, match="^the server is away\nThe last checkpoint is"):
+        train(configure(), listeners=[upload])
+    assert checkpoint_steps(tmp_path / "run") == [2]
