@@ -49,7 +49,7 @@ from torch.utils.checkpoint import checkpoint as recomputed  # importing our che
 
 from .checkpoint import (
     AdapterWeights, Checkpoint, Progress, RunIdentity, RunRecord, State, accept_resume, adapter_metadata,
-    check_same_optimizer, check_same_run, read_adapter,
+    check_can_inherit, check_same_optimizer, check_same_run, read_adapter,
 )  # fmt: skip
 from .data import (
     Batch, Dataset, Example, SongLoss, SongMapping, Split, check_family, check_hints, check_songs, identity_of,
@@ -59,7 +59,7 @@ from .decoder import (
     BaseModel, Decoder, Source, choose_model, empty_decoder, external_config, find_model, frozen, load_model,
     settings_for_external, wrap_external_decoder,
 )  # fmt: skip
-from .injection import Adapter, attach, injected, targets_of
+from .injection import Adapter, attach, choose_targets, inherited_targets, injected, settings_for_targets
 from .run_folder import (
     EndEvent, EpochEvent, Event, Listener, Origin, Outcome, RunFolder, RunInfo, RunSummary, SaveEvent, SongSummary,
     StartEvent, StepEvent, StepLine, ValidationEvent, ValidationLine, ValidationMetrics, find_adapter, find_origin,
@@ -67,8 +67,8 @@ from .run_folder import (
 )  # fmt: skip
 from .runtime import (
     DTYPES, TRAINS_ALONE, InputError, RunError, Signals, all_gather, choose_device, choose_precision, defer_interrupt,
-    format_command, join_processes, listing, on_rank_zero, process_info, progress_bar, release_freed_memory, say,
-    seeded, select_device, user_path, warn, write_line,
+    format_command, inline, join_processes, listing, on_rank_zero, process_info, progress_bar, release_freed_memory,
+    say, seeded, select_device, user_path, warn, write_line,
 )  # fmt: skip
 from .settings import (
     CONFIG_FILE, DERIVED, OPTIONS, RECIPE, Facts, ResolvedConfig, TrainConfig, __version__, check_kernels, flag,
@@ -531,6 +531,7 @@ class Trainer:
         identity["base_model"] = self.model.record()
         settings = settings_of(config, RECIPE)
         self.record = RunRecord(identity=identity, settings=settings, total_steps=plan.total_steps, changed_songs=[])
+        self.record["engine"] = self.engine.name
         check_processes_agree(self.record)
         if origin.checkpoint:
             self.record["changed_songs"] = accept_resume(origin.checkpoint, self.record, config.allow_changed_songs)
@@ -541,6 +542,10 @@ class Trainer:
         self.model.decoder.train()
         if origin.adapter:
             self.adapter.start_from(origin.adapter.modules)
+            its_base = origin.base_model
+            if its_base and its_base.get("fingerprint", self.model.fingerprint) != self.model.fingerprint:
+                theirs = inline(its_base.get("name") or "a caller's decoder")
+                warn(f"the adapter of --init-from was trained on {theirs}, whose weights differ from this model's")
 
     def set_up_optimizer(self, resumed: Checkpoint | None, optimizer_function: OptimizerFunction) -> None:
         """Make the optimizer, the schedule and the GradScaler, and restore a checkpoint's state into them."""
@@ -875,6 +880,8 @@ OnePass = Callable[[Trainer, Batch], Tensor]  # training_pass or validation_pass
 class Engine:
     """Runs the passes in plain PyTorch, one song at a time. Its subclass in speed/ is faster and needs less memory."""
 
+    name = "plain"
+
     def use_device(self, device: torch.device) -> AbstractContextManager[None]:
         """Set the device up for as long as the run lasts."""
         return select_device(device)
@@ -1026,14 +1033,19 @@ def plan_run(
         preserved = usable_songs(check_songs(open_tensor_dir(config.preserve_dir)), sizes, config.skip_invalid)
 
     # The split decides the run's length, and with that the last defaults.
+    if resumed:
+        check_can_inherit(resumed, config)
     chosen = inherit(config, origin.settings, origin.fixed_settings)
+    targets = inherited_targets(decoder, chosen, origin.adapter, resumed)
+    if targets and config.init_from:
+        chosen = dataclasses.replace(chosen, **settings_for_targets(decoder, targets))
     learned_before = learned_before_run(origin.learned, is_fresh=not config.init_from)
     if resumed:  # it goes on as it began, even with songs that a new run would refuse or repair
         began_as = resumed.record["identity"]
         split = Split(usable, [song for song in usable if song.name in began_as["held_out"]], chosen)
         silence = silence_for(usable + preserved, source) if began_as["repairs_contexts"] else None
     else:
-        check_family(usable, sizes)
+        check_family(usable + preserved, sizes)
         split = split_songs(usable, chosen, learned_before)
         silence = silence_for(usable + preserved, source)
     facts = Facts(
@@ -1050,7 +1062,7 @@ def plan_run(
     check_kernels(resolved)
     check_hints(usable, resolved)
     data = Dataset(split, preserved, sizes, resolved, silence)
-    identity = identity_of(resolved, data, targets_of(decoder, resolved, origin.adapter, resumed), learned_before)
+    identity = identity_of(resolved, data, targets or choose_targets(decoder, resolved), learned_before)
     if resumed:
         check_same_run(resumed, identity, resolved.allow_changed_songs)
     say(f"Device: {device}, in {precision} ({reason})")

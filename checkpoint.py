@@ -22,7 +22,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from .runtime import InputError, RunError, is_lfs_pointer, listing, read_json, retry_if_locked, say
-from .settings import ADAPTER_SHAPE, OPTIONS, Settings, flag
+from .settings import ADAPTER_SHAPE, OPTIONS, Settings, TrainConfig, flag, settings_of
 
 FORMAT_VERSION = 1
 UNFINISHED = ".__writing__"
@@ -76,6 +76,7 @@ class RunRecord(TypedDict):
     total_steps: int
     changed_songs: list[ChangedSongs]  # one entry for each resume with --allow-changed-songs
     optimizer: NotRequired[str]  # its class and its groups; the releases did not record it
+    engine: NotRequired[str]  # plain or fast; they did not record this either
 
 
 class StateRecord(TypedDict):
@@ -523,6 +524,16 @@ def different_run(resumed: Checkpoint, reasons: list[str]) -> InputError:
     )
 
 
+def check_can_inherit(resumed: Checkpoint, given: TrainConfig) -> None:
+    """Raise if a given setting contradicts what the run would inherit, and name the setting that the caller changed."""
+    then = resumed.record["identity"]
+    reasons = differences(then["fixed"], settings_of(given, ["optimizer_type"]))
+    if given.early_stop_patience and not then["held_out"]:
+        reasons.append("it holds no song out, which --early-stop-patience needs")
+    if reasons:
+        raise different_run(resumed, reasons)
+
+
 def check_same_optimizer(resumed: Checkpoint, then: str, now: str) -> None:
     if then != now:
         raise different_run(resumed, [f"the optimizer was {then}, and is now {now}"])
@@ -564,6 +575,11 @@ def accept_resume(resumed: Checkpoint, record: RunRecord, allow_changed_songs: b
         say(f"The schedule changes from {planned_steps} to {total_steps} updates; the rate follows the new one")
     for change in differences(resumed.record["settings"], record["settings"]):
         say(f"Note: {change}")
+    if resumed.record.get("engine", record["engine"]) != record["engine"] and record["settings"].get("dropout"):
+        engines = f"the {resumed.record['engine']} engine and goes on in the {record['engine']} one"
+        say(
+            f"Note: the run began in {engines}, which draws other dropout masks, so it will differ from an unbroken run"
+        )
     changed = changed_songs(resumed.record["identity"], record["identity"])
     if not changed:
         return resumed.record["changed_songs"]

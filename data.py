@@ -57,7 +57,13 @@ MANIFEST_FILE = "manifest.json"
 UNFINISHED_PREPARE = ".unfinished"  # `prepare` keeps this folder among the tensors until it has finished
 MAX_FRAMES = 65_536
 MAX_CONDITION_ROWS = 8_192
+MAX_WIDTH = 8_192  # the published models' conditions are 2,048 wide
 MAX_EPOCH_ITEMS = 10_000_000
+# What training reads of a song's metadata.
+METADATA_TEXTS = (
+    "filename", "caption", "custom_tag", "repeat", "model", "model_family", "preprocess_mode",
+    "song_id", "song_group", "recording_id",
+)  # fmt: skip
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff")
 
 
@@ -252,6 +258,8 @@ def stored_tensor(stored: Mapping[str, Any], key: str, axes: int) -> Tensor:
     limit, unit = (MAX_CONDITION_ROWS, "rows") if "encoder" in key else (MAX_FRAMES, "frames")
     if len(tensor) > limit:
         raise InputError(f"{key} has {len(tensor):,} {unit}, over the limit of {limit:,}; split or shorten the song")
+    if axes == 2 and tensor.shape[1] > MAX_WIDTH:
+        raise InputError(f"{key} is {tensor.shape[1]:,} wide, over the limit of {MAX_WIDTH:,}; make it again")
     return tensor.detach().cpu()
 
 
@@ -311,6 +319,8 @@ def check_song(songs: SongMapping, name: str) -> Song:
     has_hints = any(str(key).startswith("hinted_") for key in stored)
     hinted = unpadded_tensors(stored, live.condition.shape[1], hinted=True) if has_hints else None
     metadata = metadata_of(stored)
+    if wrong := [key for key in METADATA_TEXTS if isinstance(metadata.get(key), Tensor | np.ndarray)]:
+        raise InputError(f"its metadata has an array as {listing(wrong)}, where text belongs; make it again")
     context_is_target = bool(live.latents.any()) and torch.equal(live.context[:, :LATENT_CHANNELS], live.latents)
     return Song(
         load=lambda: songs[name],
@@ -686,7 +696,8 @@ class Dataset:
         self.updates_per_epoch = split.size.updates_per_epoch
 
     def triggers(self) -> list[str]:
-        return sorted({song.trigger for song in self.songs if song.trigger})
+        """Return the trigger words of the songs that are trained on."""
+        return sorted({song.trigger for song in self.repeats if song.trigger})
 
     def shuffled_items(self, epoch: int) -> list[int]:
         return random_stream(self.config.seed, Stream.ORDER, epoch).permutation(self.epoch_items).tolist()

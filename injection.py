@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from .checkpoint import AdapterMetadata, AdapterWeights, Checkpoint, Factors, lycoris_options
 from .runtime import CPU, InputError, listing, suggestion
-from .settings import ResolvedConfig, Settings, shape_of
+from .settings import TARGET_SETTINGS, ResolvedConfig, Settings, TrainConfig, settings_of, shape_of
 
 MLP_TARGETS = ("gate_proj", "up_proj", "down_proj")
 
@@ -147,17 +147,31 @@ def match_modules(adapter: AdapterWeights, shapes: dict[str, tuple[int, ...]], o
     raise InputError(f"{origin} changes {listing(lacking)}, which cannot be adapted in this decoder; use another")
 
 
-def targets_of(
-    decoder: nn.Module, config: ResolvedConfig, initial: AdapterWeights | None, resumed: Checkpoint | None
-) -> list[str]:
-    """Those of --init-from, if it is given. Also gives the initial adapter's modules the decoder's names."""
-    if initial:
-        names = match_modules(initial, linear_shapes(decoder), config.init_from)
-        initial.modules = {names[module]: factors for module, factors in initial.modules.items()}
-        return [name for name in linear_shapes(decoder) if name in initial.modules]
-    if resumed and config.init_from:
-        return resumed.record["identity"]["targets"]
-    return choose_targets(decoder, config)
+def inherited_targets(
+    decoder: nn.Module, config: TrainConfig, adapter: AdapterWeights | None, resumed: Checkpoint | None
+) -> list[str] | None:
+    """Return the layers that the run's origin dictates, or None if the settings choose them.
+
+    This also renames the modules of --init-from's adapter to the decoder's names.
+    """
+    if adapter:
+        names = match_modules(adapter, linear_shapes(decoder), config.init_from)
+        adapter.modules = {names[module]: factors for module, factors in adapter.modules.items()}
+        return [name for name in linear_shapes(decoder) if name in adapter.modules]
+    if not resumed:
+        return None
+    # The releases did not make the settings follow --init-from's adapter, so unchanged settings keep the targets.
+    asked = settings_of(config, TARGET_SETTINGS)
+    is_unchanged = all(resumed.record["settings"].get(name) == value for name, value in asked.items())
+    return resumed.record["identity"]["targets"] if config.init_from or is_unchanged else None
+
+
+def settings_for_targets(decoder: nn.Module, targets: list[str]) -> Settings:
+    """Return settings that choose exactly these layers, by short names if those suffice."""
+    short_names = dict.fromkeys(re.sub(r"^layers\.\d+\.", "", name) for name in targets)
+    matched = {name for name in linear_shapes(decoder) if any(is_named(name, short) for short in short_names)}
+    names = short_names if matched == set(targets) else targets
+    return {"target_modules": tuple(names), "attention_type": "both", "target_mlp": False, "layers": None}
 
 
 # The adapted layers. Their factors are fp32, and are drawn on the CPU, so that every device starts alike.

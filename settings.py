@@ -156,15 +156,16 @@ ADAPTER_SHAPE = {
     "dora": ["rank", "alpha"],
     "lokr": [name for name in OPTIONS if name.startswith("lokr_")],
 }
-# These decide what is learned and name no path, so adapters record them and a resumed run reports their changes.
-RECIPE = [
-    *ADAPTER_SHAPE["lora"], *ADAPTER_SHAPE["lokr"], "adapter_type", "dropout",
-    "target_modules", "target_mlp", "attention_type", "layers",
-    "lr", "weight_decay", "max_grad_norm", "warmup_steps", "scheduler_type", "epochs", "max_steps",
-    "batch_size", "gradient_accumulation", "song_repeats", "dataset_repeats", "chunk_duration", "noise_draws",
-    "timestep_mode", "shift", "cfg_ratio", "hint_ratio", "loss_weighting", "snr_gamma", "preserve_weight", "ema_decay",
-    "seed", "val_split", "val_every", "early_stop_patience", "precision", "quantize", "optimizer_type",
+# These say where and how a run works, and not what it learns. A new setting that names a path belongs here.
+NOT_RECIPE = [
+    "tensor_dir", "model", "checkpoint_dir", "output_dir", "preserve_dir", "resume_from", "init_from",
+    "device", "gradient_checkpointing", "offload_layers", "cuda_graphs", "fast_kernels", "compile",
+    "save_every", "save_every_steps", "keep_last", "keep_states", "log_every", "sample_every", "sample_prompts",
+    "tensorboard", "overwrite", "skip_invalid", "allow_changed_songs",
 ]  # fmt: skip
+# Adapters record all the other settings, and a resumed run keeps them or reports their changes.
+RECIPE = [name for name in OPTIONS if name not in NOT_RECIPE]
+TARGET_SETTINGS = ["target_modules", "attention_type", "target_mlp", "layers"]
 # When these are not given, a new run works them out, and a resumed one keeps what it began with.
 DERIVED = [
     "lr", "target_modules", "attention_type", "target_mlp", "epochs", "save_every",
@@ -413,7 +414,7 @@ def training_parser() -> Parser:
     parser.add_argument("--config", metavar="FILE", help="TOML or JSON of these names with underscores; flags win")
     for name, field in OPTIONS.items():
         kind, _ = option_type(name)
-        meaning = field.metadata["help"]
+        meaning = field.metadata.get("help", "")
         if kind is bool:
             parser.add_argument(flag(name), help=meaning, action=argparse.BooleanOptionalAction)
         elif typing.get_origin(kind) is tuple:

@@ -25,6 +25,7 @@ from .torch_internals import is_compiler_error
 
 
 class FastEngine(Engine):
+    name = "fast"
     config: ResolvedConfig | None = None  # once there is a plan
 
     def use_device(self, device: torch.device) -> contextlib.AbstractContextManager[None]:

@@ -13,6 +13,7 @@ MARK = ".reading-"
 @contextlib.contextmanager
 def being_read(folder: Path) -> Iterator[None]:
     """Each run holds a lock of its own in the folder. One that cannot be written to needs none."""
+    remove_stale_marks(folder)
     mark = folder / f"{MARK}{uuid.uuid4().hex[:8]}"
     with contextlib.ExitStack() as undo:
         undo.callback(forget, mark)
@@ -26,12 +27,21 @@ def forget(mark: Path) -> None:
         mark.unlink()
 
 
-def is_being_read(folder: Path) -> bool:
+def remove_stale_marks(folder: Path) -> list[Path]:
+    """Remove the marks that killed runs left, and return those of the runs that are alive."""
+    alive = []
     for mark in folder.glob(f"{MARK}*"):
         try:
-            with contextlib.suppress(PermissionError), filelock.FileLock(mark, timeout=0):
+            with filelock.FileLock(mark, timeout=0):
                 pass
         except filelock.Timeout:
-            return True
-        forget(mark)  # a killed run left it
-    return False
+            alive.append(mark)
+        except (OSError, NotImplementedError):  # the folder cannot be written to
+            continue
+        else:
+            forget(mark)
+    return alive
+
+
+def is_being_read(folder: Path) -> bool:
+    return bool(remove_stale_marks(folder))
