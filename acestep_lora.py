@@ -227,6 +227,7 @@ class Trainer:
         return float(grad_norm)
 
     def after_update(self) -> None:
+        """Check the optimizer's state once, and update the moving average of the weights."""
         if not self.has_updated:  # an optimizer makes its state at its first step
             self.state.check_can_be_saved()
             self.has_updated = True
@@ -304,17 +305,24 @@ class Trainer:
     def evaluating(self, adapted: bool) -> Iterator[BaseModel]:
         """Lend the model for inference: with the adapter as it would be saved now, or as the base model."""
         weights = self.adapter.using_ema() if adapted else self.adapter.disabled()
-        self.model.decoder.eval()
+        model = self.model
+        model.decoder.eval()
         try:
-            with optimizer_in_eval_mode(self.optimizer), weights:
-                with torch.no_grad(), autocast(self.model), seeded(self.model.device, 0):
-                    yield self.model
+            with (
+                optimizer_in_eval_mode(self.optimizer),
+                weights,
+                torch.no_grad(),
+                autocast(model),
+                seeded(model.device, 0),
+            ):
+                yield model
         finally:
             self.model.decoder.train()
 
     # Saving
 
     def save_if_due(self, result: "StepResult") -> None:
+        """Save a checkpoint if the settings ask for one now, or a temporary one if the last is nine minutes old."""
         config, step = self.config, self.progress.step
         is_due_by_steps = not result.skipped and config.save_every_steps and step % config.save_every_steps == 0
         is_due_by_epochs = result.ends_epoch and result.epoch % config.save_every == 0
@@ -679,13 +687,14 @@ def training_pass(trainer: Trainer, batch: Batch) -> Tensor:
 
 
 def predict(model: BaseModel, batch: Batch) -> Tensor:
-    """The velocity from the clean latents towards the noise, as the model sees it: [B, T, 64] in fp32."""
+    """Return the velocity that the model predicts from the noised latents, [B, T, 64] in fp32."""
     with autocast(model):
         noisy = add_noise(batch.clean, batch.noise, batch.t)
         return model.velocity(noisy, batch.t, batch.context, batch.conditions)
 
 
 def autocast(model: BaseModel) -> torch.autocast:
+    """Return the mixed-precision context for the model's dtype. It is off in fp32."""
     if model.dtype == torch.float32:
         return torch.autocast(model.device.type, enabled=False)
     # A CUDA graph cannot use autocast's cache of converted weights.
@@ -693,7 +702,7 @@ def autocast(model: BaseModel) -> torch.autocast:
 
 
 def min_snr_weight(t: Tensor, gamma: float) -> Tensor:
-    """min(snr, gamma) / snr, written so that it is 1 at t = 1, where the snr is 0."""
+    """Return the Min-SNR loss weight, min(snr, gamma) / snr. It is 1 at t = 1, where the snr is 0."""
     snr = ((1 - t) / t).square()
     return (gamma / snr).clamp(max=1)
 
@@ -839,7 +848,7 @@ def optimizer_in_eval_mode(optimizer: Any) -> Iterator[None]:
 
 
 def make_schedule(optimizer: Optimizer, config: ResolvedConfig, total_steps: int, steps_done: int) -> LRScheduler:
-    """The rate rises from a tenth of its peak, and then falls to a hundredth."""
+    """Return the learning rate schedule: a linear warm-up from a tenth of the peak, then a decay to a hundredth."""
     warmup_steps = min(config.warmup_steps, max(1, total_steps // 10))
     later_steps = max(1, total_steps - warmup_steps)
     scheduler: LRScheduler
@@ -862,9 +871,9 @@ def make_schedule(optimizer: Optimizer, config: ResolvedConfig, total_steps: int
 
 
 def make_scaler(device: torch.device, config: ResolvedConfig) -> GradScaler:
-    """Small gradients vanish in fp16, the default on MPS and older cards, unless the loss is scaled up.
+    """Return the GradScaler, which scales the loss up so that small gradients do not vanish in fp16.
 
-    In bf16 and fp32 the scaler is disabled, and its calls pass straight through.
+    fp16 is the default on MPS and on older cards. In bf16 and fp32 the scaler is disabled, and its calls do nothing.
     """
     scaler = GradScaler(device.type, enabled=config.precision == "fp16")
     # It sets itself up at its first use, which must also happen in a process whose first update holds no song.
@@ -928,6 +937,7 @@ class Engine:
 
 @contextmanager
 def replace_forward(layer: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Give a layer another `forward` inside the block."""
     hosts_own = vars(layer).get("forward")
     layer.forward = forward
     try:
@@ -1124,7 +1134,7 @@ def train(
 def load_decoder(
     model: str | os.PathLike[str], device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32
 ) -> nn.Module:
-    """The frozen decoder of a variant or a model folder, and with tools/ also of a ComfyUI file."""
+    """Load the frozen decoder of a variant or a model folder. With tools/, a ComfyUI file works too."""
     hooks = find_hooks()
     decoder = load_model(hooks.find_model(os.fspath(model), None), torch.device(device), dtype).decoder
     hooks.use_fast_kernels(decoder)
@@ -1132,7 +1142,7 @@ def load_decoder(
 
 
 def load_adapter(decoder: AnyModule, path: str | os.PathLike[str] | None, strength: float = 1.0) -> AnyModule:
-    """Applies a LoRA, DoRA or LoKr to the decoder, for inference, and returns the decoder."""
+    """Apply a LoRA, DoRA or LoKr to the decoder for inference, and return the decoder."""
     if path is None:
         raise InputError("the run gave no adapter, since every save is worse than the base model; try a lower lr")
     if not math.isfinite(strength):
@@ -1215,7 +1225,7 @@ def run_training(arguments: list[str], signals: Signals) -> int:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """Returns the exit status: 0 done, 1 a failed run, 2 wrong input, or 128 plus the signal that stopped the run."""
+    """Run the command line. Return 0 when done, 1 for a failed run, 2 for wrong input, or 128 plus a signal."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(
             stream, io.TextIOWrapper

@@ -1,4 +1,4 @@
-"""A run on disk: atomic writes, adapters as safetensors, the state that resumes it, and its folder.
+"""Saving and loading one adapter or one checkpoint, and checking that a checkpoint belongs to a run.
 
 docs/formats.md has the keys of each file.
 """
@@ -150,17 +150,18 @@ class AdapterWeights:
         return ", ".join(map(str, several)) if isinstance(several, list) else str(self.about.get("trigger") or "")
 
     def scale(self, module: str) -> float:
-        """What the product of this module's factors is still to be multiplied by."""
+        """Return the number by which the product of this module's factors must still be multiplied."""
         if split_ranks(self.modules[module]):
             return self.shape["lokr_linear_alpha"] / self.shape["lokr_linear_dim"]
         return 1.0
 
     def not_finite(self) -> list[str]:
+        """Return the modules that hold NaN or infinity."""
         return [name for name, factors in self.modules.items() if not all(t.isfinite().all() for t in factors.values())]
 
 
 def split_ranks(factors: Factors) -> list[int]:
-    """Of those LoKr factors that are stored as a product of two."""
+    """Return the inner rank of each LoKr factor that is stored as a product of two."""
     return [len(factors[part]) for part in ("lokr_w1_b", "lokr_w2_b") if part in factors]
 
 
@@ -177,7 +178,7 @@ def adapter_metadata(record: RunRecord, song_count: int, triggers: list[str]) ->
 
 
 def write_adapter(folder: Path, adapter: AdapterWeights) -> None:
-    """The folder is a temporary one of `atomic_write`."""
+    """Write an adapter's files into a folder. The caller makes that atomic."""
     if adapter.not_finite():
         raise RunError("the adapter holds NaN or infinity and was not saved; resume with a lower --lr")
     folder.mkdir(parents=True, exist_ok=True)
@@ -220,6 +221,7 @@ def lycoris_options(shape: Settings) -> dict[str, Any]:
 
 
 def safetensors_metadata(adapter: AdapterWeights) -> dict[str, str]:
+    """Return the text entries for the header of an adapter's file."""
     # By `learned`, which earlier releases put here, anyone who has a recording could prove that it was trained on.
     public = {name: value for name, value in adapter.about.items() if name != "learned"}
     about = json.dumps({"format_version": FORMAT_VERSION, **public})
@@ -243,7 +245,7 @@ def read_metadata(file: Any, key: str = ABOUT_KEY) -> Any:
 
 
 def read_adapter(path: Path) -> AdapterWeights:
-    """Ours, and others' in the same two forms. tools/ has the reader of all other forms."""
+    """Read an adapter's file in PEFT's or LyCORIS's form. tools/ has the reader of all other forms."""
     file = SafetensorsFile(path)
     try:
         about = read_metadata(file)
@@ -311,7 +313,7 @@ CHECKPOINT_FILES = [RECORD_FILE, STATE_FILE, *ADAPTER_FILES, *(f"ema/{name}" for
 
 @dataclass
 class Progress:
-    """Where a run stands. The schedule and every random draw follow from this, and are not saved."""
+    """Where a run stands. The schedule and every random draw follow from this, so they need not be saved."""
 
     step: int = 0  # updates made
     epoch: int = 0  # epochs finished
@@ -362,7 +364,7 @@ class Progress:
 
 @dataclass
 class State:
-    """All that changes in a run."""
+    """All that changes during a run, which is what a checkpoint saves and a resume restores."""
 
     weights: dict[str, Tensor]
     ema: dict[str, Tensor]  # the weights' moving average, which is empty without --ema-decay
@@ -382,7 +384,9 @@ class State:
         self.is_updating = False
 
     def optimizer_entries(self) -> dict[str, Any]:
-        """Each weight's state, and what the optimizer has changed in its groups, such as Prodigy's step size."""
+        """Return each weight's optimizer state, and what the optimizer has changed in its groups, such as Prodigy's
+        step size.
+        """
         entries: dict[str, Any] = {}
         for name, weight in self.weights.items():
             entries |= {f"optimizer/{name}/{key}": one for key, one in self.optimizer.state.get(weight, {}).items()}
@@ -433,6 +437,7 @@ class State:
 
     @torch.no_grad()
     def load(self, checkpoint: "Checkpoint") -> None:
+        """Restore the weights, their moving average, the optimizer's state and the GradScaler from a checkpoint."""
         device = next(iter(self.weights.values())).device
         for key, value in (checkpoint.tensors | checkpoint.record["optimizer_counters"]).items():
             group, name, *part = key.split("/")
@@ -471,14 +476,14 @@ def record_digest(record: Mapping[str, object]) -> str:
 
 
 def encode_with_digests(record: CheckpointRecord, folder: Path) -> bytes:
-    """The content of state.json, with the digests by which damage to it or to the files beside it shows."""
+    """Return the content of state.json, with digests that reveal damage to it or to the files beside it."""
     files = {name: file_digest(folder / name) for name in CHECKPOINT_FILES[1:] if (folder / name).exists()}
     content = {"format_version": FORMAT_VERSION, **record, "files": files}
     return json_text(content | {"sha256": record_digest(content)}).encode("utf-8", "backslashreplace")
 
 
 def read_record(path: Path) -> CheckpointRecord:
-    """A checkpoint's state.json, once all its files have been found whole."""
+    """Read a checkpoint's state.json, after checking that none of its files is damaged."""
     if not (path / RECORD_FILE).exists():
         raise DamagedCheckpoint(f"{path} has no resume state ({RECORD_FILE}); if it is an adapter, use --init-from")
     try:
@@ -506,6 +511,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def differences(old: Settings, new: Settings) -> list[str]:
+    """Return a sentence for each setting whose value has changed."""
     return [
         f"{flag(name)} was {old[name]} and is now {new[name]}" for name in new if old.get(name, new[name]) != new[name]
     ]
@@ -540,6 +546,7 @@ def check_same_optimizer(resumed: Checkpoint, then: str, now: str) -> None:
 
 
 def check_same_run(resumed: Checkpoint, now: RunIdentity, allow_changed_songs: bool) -> None:
+    """Raise if the run differs from the checkpoint's in a way that resuming cannot bridge."""
     then = resumed.record["identity"]
     reasons = differences(then["shape"] | then["fixed"], now["shape"] | now["fixed"])
     if then["window_size"] != now["window_size"]:
@@ -565,7 +572,7 @@ def check_same_run(resumed: Checkpoint, now: RunIdentity, allow_changed_songs: b
 
 
 def accept_resume(resumed: Checkpoint, record: RunRecord, allow_changed_songs: bool) -> list[ChangedSongs]:
-    """The checks that need the loaded model, and a note of all that differs. Returns the record's changed_songs."""
+    """Make the checks that need the loaded model, and print all that differs. Return the record's changed_songs."""
     check_same_run(resumed, record["identity"], allow_changed_songs)
     total_steps = record["total_steps"]
     if resumed.step > total_steps:
@@ -591,7 +598,7 @@ def accept_resume(resumed: Checkpoint, record: RunRecord, allow_changed_songs: b
 
 
 def upgraded(record: dict[str, Any]) -> CheckpointRecord:
-    """Fills in what the runs of earlier releases did, where their records do not say."""
+    """Return a record with the keys filled in that earlier releases did not write."""
     settings = {"scheduler_type": "cosine", "shift": 3.0, "loss_weighting": "none", "hint_ratio": 0.0}
     identity = {"hints": {}, "repeats": {}, "repairs_contexts": False} | record["identity"]
     if "held_out" not in identity:  # the seed alone decided
@@ -610,7 +617,7 @@ def upgraded(record: dict[str, Any]) -> CheckpointRecord:
 
 
 def safetensors_header(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
-    """For a file that holds the tensors in this order."""
+    """Return the header of a safetensors file that holds the tensors in this order."""
     header: dict[str, Any] = {"__metadata__": dict(sorted(metadata.items()))}
     end = 0
     for name, tensor in tensors.items():
@@ -624,7 +631,9 @@ def safetensors_header(tensors: dict[str, Tensor], metadata: dict[str, str]) -> 
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    """As safetensors. The library's writer renames a hidden file, which fails if a virus scanner has opened it."""
+    """Write a safetensors file. The library's own writer renames a hidden file, which fails if a virus scanner has
+    opened it.
+    """
     widest_first = dict(sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0])))  # so all are aligned
     with path.open("wb") as file:
         file.write(safetensors_header(widest_first, metadata))
@@ -642,7 +651,7 @@ class StoredTensor(NamedTuple):
 
 
 class SafetensorsFile:
-    """It is open only while it is read, and gives copies, because a mapped file stays locked on Windows."""
+    """A reader that holds its file open only while reading, and returns copies. A mapped file stays locked on Windows."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -689,7 +698,7 @@ def file_digest(path: Path) -> str:
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, for a file or a folder, which gets the real name once it is on the disk."""
+    """Yield a temporary path for a file or a folder, and give it the real name once it is on the disk."""
     temporary = temporary_for(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     remove(temporary)
@@ -717,7 +726,9 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def temporary_for(path: Path) -> Path:
-    """A folder that exists may be a disk of its own, so its temporary one lies inside it."""
+    """Return the temporary path for writing this one. An existing folder may be a disk of its own, so its temporary
+    path lies inside it.
+    """
     return path / UNFINISHED if path.is_dir() else path.with_name(f".{path.name}{UNFINISHED}")
 
 

@@ -1,4 +1,4 @@
-"""From a tensor folder to examples: listing and checking the songs, the split, and every random draw.
+"""Turning songs into examples: listing and checking them, the split, and every random draw.
 
 Each draw follows from the seed and the position in the run, so none needs saving.
 """
@@ -71,7 +71,7 @@ SongMapping = Mapping[str, Any]  # from a song's name to a dict with the keys of
 
 
 class SongTensors(NamedTuple):
-    """The live frames and rows only, in fp32."""
+    """A song's tensors without their padding, in fp32."""
 
     latents: Tensor  # [T, 64]
     context: Tensor  # [T, 128]
@@ -83,7 +83,7 @@ class SongTensors(NamedTuple):
 
 @dataclass(frozen=True)
 class Song:
-    """What stays in memory of a checked song."""
+    """What stays in memory of a checked song. Its tensors are read again for each use."""
 
     load: Callable[[], Any] = field(compare=False)  # returns its tensors and metadata
     location: str  # its file, or its place in the caller's mapping
@@ -115,12 +115,12 @@ class Song:
 
 
 def normalize_name(name: str) -> str:
-    """macOS stores accents apart from their letters, and a name need not be valid Unicode on Linux."""
+    """Return a name in one Unicode form. macOS stores accents apart from their letters, and Linux allows invalid bytes."""
     return unicodedata.normalize("NFC", name).encode("utf-8", "replace").decode()
 
 
 def manifest_entry_name(entry: str) -> str:
-    """A manifest's entries are often paths from another machine, so only the last part counts."""
+    """Return the file name in a manifest's entry, which is often a path from another machine."""
     return normalize_name(re.split(r"[\\/]", entry.strip())[-1])
 
 
@@ -158,7 +158,9 @@ def manifest_names(manifest: Path) -> list[str]:
 
 
 def listed_songs(folder: Path) -> tuple[list[Path], list[str]]:
-    """The files that count, and a line for each thing in the folder that may not be as its owner thinks."""
+    """Return a folder's tensor files, as its manifest chooses them, and a warning for each thing that may surprise its
+    owner.
+    """
     try:
         present = {normalize_name(path.name): path for path in tensor_files_in(folder)}
     except OSError as error:
@@ -229,7 +231,9 @@ def open_tensor_dir(tensor_dir: str) -> TensorFiles:
 
 
 def load_pickle(path: Path) -> Any:
-    """Mapped rather than read, so that shapes can be judged before any value is in memory."""
+    """Load a tensor file without running code. It is memory-mapped, so that shapes can be judged before any value is
+    read.
+    """
     try:
         # While it is open here, no other program can shut readers out.
         with retry_if_locked(path.open, "rb"), warnings.catch_warnings(action="ignore"):
@@ -248,6 +252,7 @@ def load_pickle(path: Path) -> Any:
 
 
 def stored_tensor(stored: Mapping[str, Any], key: str, axes: int) -> Tensor:
+    """Return one tensor of a song, after checking its type and size."""
     tensor = stored.get(key)
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
         raise InputError(f"it has no tensor {key}; make it again")
@@ -264,6 +269,7 @@ def stored_tensor(stored: Mapping[str, Any], key: str, axes: int) -> Tensor:
 
 
 def unpadded_values(stored: Mapping[str, Any], key: str, mask_key: str, width: int | None) -> Tensor:
+    """Return the rows of a song's tensor that its mask marks as real, in fp32."""
     values = stored_tensor(stored, key, axes=2)
     mask = stored_tensor(stored, mask_key, axes=1).float()
     if width and values.shape[1] != width:
@@ -305,7 +311,9 @@ def has_trigger(caption: str, trigger: str) -> bool:
 
 
 def caption_of(metadata: dict[str, Any]) -> str:
-    """The official app keeps the trigger word inside the caption. Its command line and Side-Step keep it apart."""
+    """Return the caption with its trigger word. The official app stores them together, but its command line and Side-
+    Step store them apart.
+    """
     caption = str(metadata.get("caption") or "").strip()
     trigger = str(metadata.get("custom_tag") or "").strip()
     if not trigger or has_trigger(caption, trigger):
@@ -379,7 +387,7 @@ def song_warnings(songs: list[Song]) -> list[str]:
 
 
 def usable_songs(checked: CheckedSongs, model: ModelConfig, skip: bool) -> list[Song]:
-    """Those that fit the model. skip: whether bad files are left out, and not refused."""
+    """Return the songs that fit the model. Bad songs are an error, unless `skip` says to leave them out."""
     songs, problems, description = checked
     file_count = len(songs) + len(problems)
     fitting = [song for song in songs if model.condition_width in (0, song.condition_width)]
@@ -405,6 +413,7 @@ def usable_songs(checked: CheckedSongs, model: ModelConfig, skip: bool) -> list[
 
 
 def check_family(songs: list[Song], model: ModelConfig) -> None:
+    """Raise if songs were prepared for 2B and the model is XL, or the reverse."""
     if model.hidden_size and (others := [song for song in songs if song.family not in (None, model.family)]):
         raise InputError(
             f"{listing(song.name for song in others)} came from the {others[0].family} model, but this one is "
@@ -413,7 +422,7 @@ def check_family(songs: list[Song], model: ModelConfig) -> None:
 
 
 def silence_for(songs: list[Song], source: Source | None) -> Tensor | None:
-    """The model's latents of silence, [frames, 64], if they must replace a context that leaks the target."""
+    """Return the model's latents of silence, [frames, 64], if they must replace a context that leaks the target."""
     if not any(song.leaks_target for song in songs):
         return None
     if source is None or source.path.is_file():
@@ -423,6 +432,7 @@ def silence_for(songs: list[Song], source: Source | None) -> Tensor | None:
 
 
 def reread(song: Song, hinted: bool) -> SongTensors:
+    """Read a song's tensors for use, and raise if they have changed since the run checked them."""
     try:
         tensors = unpadded_tensors(song.load(), hinted=hinted)
     except InputError as error:
@@ -458,20 +468,23 @@ def sigmoid(x: float) -> float:
 
 
 def turbo_timesteps(shift: float) -> list[float]:
-    """The eight of its sampler, from pure noise down."""
+    """Return the eight timesteps of turbo's sampler, from pure noise down."""
     even = [step / 8 for step in range(8, 0, -1)]
     return [shift * u / (1 + (shift - 1) * u) for u in even]
 
 
 def draw_timestep(rng: np.random.Generator, config: ResolvedConfig, model: ModelConfig) -> float:
-    """One of turbo's eight, or the larger of two logit-normal draws, which is how the model was trained."""
+    """Draw one of turbo's eight timesteps, or the larger of two logit-normal samples, as in the model's own training."""
     if config.timestep_mode == "discrete":
         return turbo_timesteps(config.shift)[rng.integers(8)]
     return sigmoid(rng.normal(model.timestep_mu, model.timestep_sigma, 2).max())
 
 
 def validation_timesteps(config: ResolvedConfig, model: ModelConfig) -> list[float]:
-    """Eight that each stand for an eighth of the draws."""
+    """Return eight fixed timesteps that represent the training distribution.
+
+    They are turbo's own, or the median of each of eight equally likely ranges.
+    """
     if config.timestep_mode == "discrete":
         return sorted(turbo_timesteps(config.shift))
     # The larger of two draws has the square of one draw's distribution function.
@@ -489,22 +502,25 @@ def fingerprints(*facts: object) -> set[str]:
 
 
 def song_fingerprints(songs: list[Song]) -> set[str]:
-    """By these a song is known again under any name."""
+    """Return the fingerprints by which these songs are recognised under any name."""
     return {mark for song in songs for mark in fingerprints(song.audio_checksum, song.song_id)}
 
 
 def audio_fingerprints(songs: list[Song]) -> set[str]:
-    """Songs that have one of these in common share audio. Without a song_group, a.mp3 counts as a copy of a.flac."""
+    """Return fingerprints that songs have in common if they share audio. Without a song_group, a.mp3 counts as a copy
+    of a.flac.
+    """
     groups = [song.song_group or re.sub(r"\.\w+$", "", song.title.casefold()) for song in songs]
     return song_fingerprints(songs) | fingerprints(*groups)
 
 
 def recording_fingerprints(songs: list[Song]) -> set[str]:
+    """Return the fingerprints of the whole recordings from which these tracks were cut."""
     return fingerprints(*(song.recording_id for song in songs))
 
 
 def audio_groups(songs: list[Song], seed: int) -> list[list[Song]]:
-    """The songs in the split's random order, with all that share audio together."""
+    """Return the songs in the split's random order, grouped so that all that share audio are together."""
     leaders: dict[str, str] = {}
 
     def leader_of(mark: str) -> str:
@@ -570,7 +586,7 @@ def split_songs(songs: list[Song], config: TrainConfig, before: LearnedRecord) -
 
 
 def choose_held_out(songs: list[Song], share: float, seed: int, before: LearnedRecord) -> list[Song]:
-    """An earlier split is kept, and new songs are split by the same share. At least one of them is trained on."""
+    """Return the songs to hold out. An earlier split is kept, and of new songs this share is held out, but never all."""
     learned = set(before["songs"])
     recordings = set(before["recordings"])
     once_held_out = set(before["held_out"])
@@ -605,6 +621,7 @@ def learned_before_run(recorded: LearnedRecord | None, is_fresh: bool) -> Learne
 
 
 def learned_after(training: list[Song], held_out: list[Song], before: LearnedRecord) -> LearnedRecord:
+    """Return the record of what the adapter will have learned, once it has trained on these songs too."""
     songs = audio_fingerprints(training).union(before["songs"])
     # Songs from other tools have no song_id, so we cannot recognise one that is prepared again under another name.
     without_id = song_fingerprints([song for song in training if not song.song_id]).union(before["without_id"])
@@ -625,7 +642,7 @@ def learned_after(training: list[Song], held_out: list[Song], before: LearnedRec
 
 @dataclass
 class Example:
-    """One draw of noise and timestep for one song, on the CPU."""
+    """One song with one sample of noise and one timestep, on the CPU."""
 
     song: Song
     stream: Stream  # TRAIN, PRESERVE or VALIDATE
@@ -643,7 +660,7 @@ class Example:
 
 
 class SongLoss(NamedTuple):
-    """What became of an example. Sorted, those of all processes are in the order of their update."""
+    """The loss of one example. Sorting puts those of all processes into the order of their update."""
 
     place: int
     song: str
@@ -653,7 +670,7 @@ class SongLoss(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """What one pass computes, on the device and in fp32. No frame is padding."""
+    """The input of one pass, on the device and in fp32. No frame is padding."""
 
     clean: Tensor  # [B, T, 64]
     context: Tensor  # [B, T, 128]
@@ -672,7 +689,7 @@ def to_batch(example: Example, null_condition: Tensor | None, device: torch.devi
 
 
 class Dataset:
-    """The run's songs, and the examples that they give at each position."""
+    """The run's songs, and the examples that they give at each position of each epoch."""
 
     def __init__(
         self, split: Split, preserved: list[Song], model: ModelConfig, config: ResolvedConfig, silence: Tensor | None
@@ -703,6 +720,7 @@ class Dataset:
         return random_stream(self.config.seed, Stream.ORDER, epoch).permutation(self.epoch_items).tolist()
 
     def frames_used(self, song: Song) -> int:
+        """Return how many of a song's frames an example holds, which is fewer with --chunk-duration."""
         seconds = self.config.chunk_duration
         return min(song.frames, round(seconds * FRAMES_PER_SECOND)) if seconds else song.frames
 
@@ -715,6 +733,7 @@ class Dataset:
     def examples(
         self, song: Song, draws: int, stream: Stream, epoch: int, item: int, hint_ratio: float
     ) -> list[Example]:
+        """Return `draws` examples of one song. They share one crop, and each has its own noise and timestep."""
         seed = self.config.seed
         read = functools.cache(functools.partial(self.read, song))
         frames = self.frames_used(song)
@@ -740,7 +759,7 @@ class Dataset:
         return examples
 
     def training_examples(self, items: list[int], epoch: int, position: int) -> list[Example]:
-        """This process's share of one update. position: how many of the epoch's items came before these."""
+        """Return this process's share of one update's examples. position: how many of the epoch's items came before."""
         draws = self.config.noise_draws
         hint_ratio = self.config.hint_ratio
         examples = []
@@ -756,12 +775,13 @@ class Dataset:
         return examples + preserved
 
     def preserved_partner(self, items_before: int) -> Song:
+        """Return the song of --preserve-dir that goes with a training song. They take turns, in a new order each lap."""
         lap, place = divmod(items_before, len(self.preserved))
         order = random_stream(self.config.seed, Stream.PRESERVE_ORDER, lap).permutation(len(self.preserved))
         return self.preserved[order[place]]
 
     def validation_examples(self, hinted: bool) -> Iterator[list[Example]]:
-        """Song by song, with the same noise and timesteps at every validation, and with hints or without."""
+        """Yield each validated song's examples, with the same noise and timesteps at every validation."""
         timesteps = validation_timesteps(self.config, self.model)
         for slot, song in shard_for_rank([song for song in self.validated if song.has_hints or not hinted]):
             examples = self.examples(song, len(timesteps), Stream.VALIDATE, 0, self.songs.index(song), float(hinted))
@@ -788,7 +808,7 @@ def check_hints(songs: list[Song], config: ResolvedConfig) -> None:
 
 
 def identity_of(config: ResolvedConfig, data: Dataset, targets: list[str], before: LearnedRecord) -> RunIdentity:
-    """What a checkpoint must share with the run that resumes it. The base model joins once it is loaded."""
+    """Return what a checkpoint must share with the run that resumes it. The base model is added once it is loaded."""
     songs = {song.name: song for song in data.songs}
     songs |= {f"--preserve-dir's {song.name}": song for song in data.preserved}
     return {

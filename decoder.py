@@ -67,13 +67,13 @@ class ModelConfig:
         return "XL" if self.encoder_hidden_size else "2B"
 
     def attention_window(self, layer: int) -> int | None:
-        """How many tokens to each side a layer's self-attention sees. None is all of them."""
+        """Return how many tokens to each side a layer's self-attention sees, or None if it sees all."""
         slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else layer % 2 == 0
         return self.sliding_window if slides else None
 
 
 class RotaryEmbedding(NamedTuple):
-    """The rotary positions of one length. They are made once a pass and shared by the layers."""
+    """The rotary position embedding (RoPE) for one length. It is made once in a pass, and the layers share it."""
 
     cos: Tensor  # [T, 1, head_dim]
     sin: Tensor  # the same, with the first half negated
@@ -83,7 +83,7 @@ Conditions = Tensor | Sequence[Tensor]  # one [rows, width] for each song of a b
 
 
 def rotary_embedding(x: Tensor, config: ModelConfig) -> RotaryEmbedding:
-    """x: [B, T, width]."""
+    """Return the rotary embedding for the tokens x, [B, T, width]."""
     rates = config.rope_theta ** (-torch.arange(0, config.head_dim, 2, device=x.device) / config.head_dim)
     angles = torch.arange(x.shape[1], device=x.device)[:, None, None] * rates
     cos = angles.cos().to(x.dtype)
@@ -92,13 +92,13 @@ def rotary_embedding(x: Tensor, config: ModelConfig) -> RotaryEmbedding:
 
 
 def apply_rotary(x: Tensor, rotation: RotaryEmbedding) -> Tensor:
-    """x: [B, T, heads, d]. Channel i turns together with channel i + d/2."""
+    """Rotate x, [B, T, heads, d], by its positions. Channel i turns together with channel i + d/2."""
     partners = x.roll(x.shape[-1] // 2, -1)
     return torch.addcmul(x * rotation.cos, partners, rotation.sin)
 
 
 class Norm(nn.Module):
-    """RMS norm, optionally modulated by the time."""
+    """An RMS norm, which the timestep may shift and scale."""
 
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
@@ -138,7 +138,7 @@ class Attend(nn.Module):
         self.attention_window = attention_window
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        """q and the result: [B, T, heads, d]; k, v: [B, S, shared heads, d]. Only cross-attention gives a mask."""
+        """Attend from q, [B, T, heads, d], to k and v, [B, S, shared heads, d]. Only cross-attention gives a mask."""
         if self.attention_window is not None:
             places = torch.arange(q.shape[1], device=q.device)
             mask = (places[:, None] - places).abs() <= self.attention_window
@@ -180,7 +180,7 @@ class SelfAttention(Attention):
 
 class CrossAttention(Attention):
     def forward(self, x: Tensor, condition: Tensor, rows: list[int]) -> Tensor:
-        """condition: [1, rows, width], the songs' conditions end to end. Each song attends only to its own."""
+        """Let each song attend to its own condition. condition: [1, rows, width], all songs' conditions end to end."""
         q, k, v = self.heads(x, condition)
         return self.o_proj(self.attend_by_song(q, k, v, rows).flatten(2))
 
@@ -221,9 +221,9 @@ class TimeEmbedder(nn.Module):
         self.time_proj = nn.Linear(width, 6 * width)
 
     def forward(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        """t: [B], in the compute dtype, because generation rounds 1000·t in it: in bf16, 954.5 is seen as 952.
+        """Return the embedding of t, [B, 1, width], and the layers' modulation, [B, 6, width].
 
-        Returns the embedding [B, 1, width] and the layers' modulation [B, 6, width].
+        t: [B], in the compute dtype, because generation rounds 1000·t in it: in bf16, 954.5 is seen as 952.
         """
         rates = torch.exp(-math.log(10000) * torch.arange(128, device=t.device) / 128)
         angles = (t * 1000).float()[:, None] * rates
@@ -262,7 +262,9 @@ class Decoder(nn.Module):
         encoder_attention_mask: Tensor | None = None,
         context_latents: Tensor,
     ) -> tuple[Tensor]:
-        """The official signature. Each song gets the velocity it would get alone, and zeros at its masked frames."""
+        """Predict the velocity, with the official signature. Each song gets what it would get alone, and zeros at
+        masked frames.
+        """
         dtype = self.scale_shift_table.dtype
         frames = torch.cat([context_latents.to(dtype), hidden_states.to(dtype)], -1)
         t = timestep.to(dtype).expand(len(frames))
@@ -284,7 +286,7 @@ class Decoder(nn.Module):
         return self.condition_embedder(end_to_end[None]), [len(one) for one in conditions]
 
     def velocity(self, frames: Tensor, t: Tensor, r: Tensor, conditions: Conditions) -> Tensor:
-        """frames: [B, T, 192], unpadded; t, r: [B]."""
+        """Predict the velocity of unpadded songs, [B, T, 64]. frames: [B, T, 192]; t, r: [B]."""
         embedding, time = self.time_embed(t)
         embedding_r, time_r = self.time_embed_r(t - r)
         time = time + time_r
@@ -321,7 +323,7 @@ class BaseModel:
         return BaseModelRecord(name=self.name, family=self.sizes.family, fingerprint=self.fingerprint)
 
     def velocity(self, noisy: Tensor, t: Tensor, context: Tensor, conditions: Conditions) -> Tensor:
-        """noisy and the fp32 result: [B, T, 64]; t: [B]; context: [B, T, 128]."""
+        """Predict the velocity, [B, T, 64] in fp32. noisy: [B, T, 64]; t: [B]; context: [B, T, 128]."""
         if isinstance(self.decoder, Decoder):
             inputs: dict[str, Any] = {"encoder_hidden_states": conditions, "context_latents": context}
             inputs |= {"attention_mask": None, "encoder_attention_mask": None}
@@ -361,7 +363,7 @@ HUB_REFUSALS = {
 
 @dataclass
 class Source:
-    """A local folder, or the folder `path` inside a Hub repository."""
+    """Where a model's files are: a local folder, or the folder `path` inside a Hub repository."""
 
     name: str
     path: Path
@@ -376,7 +378,7 @@ class Source:
         return self.name if self.repository else str(self.path)
 
     def file(self, *names: str) -> Path:
-        """The first of these files that the source has. The Hub is asked only for what its cache lacks."""
+        """Return the first of these files that the source has. The Hub is asked only for what its cache lacks."""
         folders = [snapshot / self.path for snapshot in self.snapshots()] if self.repository else [self.path]
         for folder, name in itertools.product(folders, names):
             if (folder / name).is_file():
@@ -386,7 +388,7 @@ class Source:
         return self.download(names)
 
     def snapshots(self) -> list[Path]:
-        """The commits of which the cache has some of these files. The fullest comes first, and then the newest."""
+        """Return the cached commits that have some of this model's files: the fullest first, and then the newest."""
         from huggingface_hub.constants import HF_HUB_CACHE
 
         cache = Path(HF_HUB_CACHE) / f"models/{self.repository}".replace("/", "--")
@@ -429,7 +431,7 @@ class Source:
 
     @cached_property
     def index(self) -> dict[str, str]:
-        """Each tensor's name, and the name of the file that holds it."""
+        """Return the name of the file that holds each tensor."""
         found = self.file(WEIGHTS_FILE, INDEX_FILE)
         if found.name == WEIGHTS_FILE:
             return dict.fromkeys(self.open(WEIGHTS_FILE).tensors, WEIGHTS_FILE)
@@ -439,7 +441,7 @@ class Source:
         return index
 
     def locate(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, SafetensorsFile]:
-        """Each tensor's file, once all names and shapes have been checked."""
+        """Return each tensor's file, after checking all names and shapes."""
         if missing := [name for name in shapes if name not in self.index]:
             raise InputError(f"{self} lacks {listing(missing)}; it is incomplete or not an ACE-Step 1.5 model")
         shards = {shard: self.open(shard) for shard in sorted({self.index[name] for name in shapes})}
@@ -456,7 +458,7 @@ class Source:
         return files
 
     def tensors(self, shapes: dict[str, tuple[int, ...]]) -> Iterator[tuple[str, Tensor]]:
-        """One at a time, so that loading needs no more memory than the result."""
+        """Yield the named tensors one at a time, so that loading needs no more memory than the result."""
         for name, file in progress_bar(self.locate(shapes).items(), "Loading weights"):
             yield name, file.read(name)
 
@@ -496,7 +498,9 @@ def local_model_path(model: str) -> Path | None:
 
 
 def find_model(model: str, checkpoint_dir: str | None = None) -> Source:
-    """A folder; or a variant, from an official install if it is there, and else from the Hub."""
+    """Find the model that --model names. A variant comes from an official install if it is there, and else from the
+    Hub.
+    """
     if path := local_model_path(model):
         if path.is_file():
             remedy = "name a model's folder, or copy the project's tools/ folder too"
@@ -521,13 +525,13 @@ def find_model(model: str, checkpoint_dir: str | None = None) -> Source:
 
 
 def empty_decoder(config: ModelConfig) -> Decoder:
-    """Takes no memory, so that the settings can be checked before the weights are downloaded."""
+    """Return a decoder without weights, so that the settings can be checked before any are downloaded."""
     with torch.device("meta"):
         return Decoder(config)
 
 
 def stored_weights(module: nn.Module, source: Source, prefix: str) -> Iterator[tuple[str, Tensor]]:
-    """The stored value of each of the module's parameters, one at a time."""
+    """Yield the stored value of each of the module's parameters, one at a time."""
     layer_count = len(getattr(module, "layers", ()))
     if any(name.startswith(f"{prefix}layers.{layer_count}.") for name in source.index):
         raise InputError(f"{source} has more than the {layer_count} layers of its config.json; get that file again")
@@ -550,7 +554,9 @@ def load_model(
     dtype: torch.dtype,
     place: Callable[[Decoder, str, Tensor], None] | None = None,
 ) -> BaseModel:
-    """place: puts a stored weight into the decoder, if not simply on the device and in the dtype."""
+    """Load a frozen model. place: a function that puts each weight into the decoder, if it is to be packed or
+    offloaded.
+    """
     decoder = empty_decoder(source.config)
     total = 0
     for name, stored in stored_weights(decoder, source, "decoder."):
@@ -567,7 +573,7 @@ def load_model(
 
 
 def first_weight(decoder: nn.Module) -> Tensor:
-    """A linear layer's, since norms are at times kept in a wider dtype."""
+    """Return the first linear layer's weight. A norm's is no guide, since norms are at times kept in a wider dtype."""
     for layer in decoder.modules():
         if isinstance(layer, nn.Linear):
             return layer.weight
@@ -575,7 +581,7 @@ def first_weight(decoder: nn.Module) -> Tensor:
 
 
 def external_config(decoder: nn.Module) -> ModelConfig:
-    """What the caller's decoder tells of its kind. A size that is unknown is 0."""
+    """Return what can be learned of a caller's decoder. A size that is unknown is 0."""
     told = getattr(decoder, "config", None)
     facts = {}
     for name in ("is_turbo", "timestep_mu", "timestep_sigma", "encoder_hidden_size"):
@@ -587,6 +593,7 @@ def external_config(decoder: nn.Module) -> ModelConfig:
 
 
 def check_external(decoder: nn.Module, config: TrainConfig) -> None:
+    """Raise if a caller's decoder cannot be trained as it is."""
     unusual = [
         name
         for name, weight in decoder.named_parameters()
@@ -606,7 +613,7 @@ def check_external(decoder: nn.Module, config: TrainConfig) -> None:
 
 
 def settings_for_external(decoder: nn.Module, config: TrainConfig) -> TrainConfig:
-    """The settings, with the device and the precision that the caller's weights already have."""
+    """Return the settings with the device and the precision that the caller's weights already have."""
     check_external(decoder, config)
     weight = first_weight(decoder)
     stored: Any = next(name for name, dtype in DTYPES.items() if dtype == weight.dtype)
@@ -634,7 +641,7 @@ def wrap_external_decoder(decoder: nn.Module, null: Tensor | None, config: Resol
 
 
 def replace_inference_tensors(layer: nn.Module) -> None:
-    """Autograd refuses tensors that were made under inference mode, so ordinary copies take their place for good."""
+    """Replace tensors that were made under inference mode by ordinary copies, because autograd refuses them."""
     for name, weight in list(layer.named_parameters(recurse=False)):
         if weight.is_inference():
             setattr(layer, name, nn.Parameter(weight.detach().clone(), weight.requires_grad))
@@ -645,7 +652,7 @@ def replace_inference_tensors(layer: nn.Module) -> None:
 
 @contextlib.contextmanager
 def frozen(decoder: nn.Module, gradient_checkpointing: bool | None) -> Iterator[None]:
-    """Freezes the decoder for training, and afterwards puts back all that was changed."""
+    """Freeze the decoder inside the block, and afterwards put back all that was changed."""
     with contextlib.ExitStack() as undo:
         for layer in decoder.modules():
             undo.callback(setattr, layer, "training", layer.training)

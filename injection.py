@@ -25,26 +25,26 @@ MLP_TARGETS = ("gate_proj", "up_proj", "down_proj")
 
 
 def kronecker_factors(factors: Factors) -> tuple[Tensor, Tensor]:
-    """Both whole, as matrices. A convolution's kernel counts among the second one's columns."""
+    """Return a LoKr's two factors as whole matrices. A convolution's kernel counts among the second one's columns."""
     first = factors["lokr_w1"] if "lokr_w1" in factors else factors["lokr_w1_a"] @ factors["lokr_w1_b"]
     second = factors["lokr_w2"] if "lokr_w2" in factors else factors["lokr_w2_a"] @ factors["lokr_w2_b"]
     return first, second.flatten(1)
 
 
 def factor_product(factors: Factors) -> Tensor:
-    """[out, in]"""
+    """Return the unscaled change of the weight, [out, in]."""
     if "lora_A" in factors:
         return factors["lora_B"].flatten(1) @ factors["lora_A"].flatten(1)
     return torch.kron(*kronecker_factors(factors))
 
 
 def row_norms(weight: Tensor) -> Tensor:
-    """weight: [out, in]. The epsilon is LyCORIS's."""
+    """Return the length of each row of a weight [out, in]. The epsilon is LyCORIS's."""
     return torch.linalg.vector_norm(weight, dim=1) + torch.finfo(torch.float32).eps
 
 
 def weight_change(factors: Factors, scale: float, weight: Tensor) -> Tensor:
-    """W' - W, in the shape of W."""
+    """Return the adapted weight minus the frozen weight, in the weight's shape."""
     change = scale * factor_product(factors)
     if "dora_scale" in factors:
         # Weight decomposition: the factors give each row its direction, and dora_scale gives its length.
@@ -55,7 +55,7 @@ def weight_change(factors: Factors, scale: float, weight: Tensor) -> Tensor:
 
 
 def changed_shape(factors: Factors) -> tuple[int, int]:
-    """The shape of their product, without the cost of making it."""
+    """Return the shape of the factors' product, without the cost of making it."""
     if "lora_A" in factors:
         return len(factors["lora_B"]), factors["lora_A"][0].numel()
     rows = columns = 1
@@ -69,7 +69,7 @@ def changed_shape(factors: Factors) -> tuple[int, int]:
 
 
 def weight_in_fp32(layer: nn.Linear | nn.Conv1d) -> Tensor:
-    """An int8 layer has a scale for each row."""
+    """Return a frozen layer's weight in fp32. An int8 layer has a scale for each row."""
     weight = layer.weight.detach().float()
     row_scales = getattr(layer, "row_scales", None)
     return weight if row_scales is None else weight * row_scales
@@ -92,7 +92,7 @@ def layer_number(name: str) -> int | None:
 
 
 def layer_numbers(text: str, last_layer: int) -> set[int]:
-    """text: such as 0-11,20."""
+    """Return the numbers in a text such as 0-11,20."""
     numbers: set[int] = set()
     for span in text.replace(" ", "").split(","):
         ends = [int(end) for end in span.split("-")]
@@ -103,6 +103,7 @@ def layer_numbers(text: str, last_layer: int) -> set[int]:
 
 
 def choose_targets(decoder: nn.Module, config: ResolvedConfig) -> list[str]:
+    """Return the names of the linear layers that the settings choose."""
     names = list(linear_shapes(decoder))
     wanted = config.target_modules
     for target in wanted:
@@ -126,7 +127,7 @@ def choose_targets(decoder: nn.Module, config: ResolvedConfig) -> list[str]:
 
 
 def match_modules(adapter: AdapterWeights, shapes: dict[str, tuple[int, ...]], origin: object) -> dict[str, str]:
-    """Each of the adapter's modules, with its name among a model's weight shapes. All must be there and fit."""
+    """Return the model's name for each of the adapter's modules. Raise if one is missing or has another shape."""
     other_size = "It was made for another size of model: a 2B adapter does not fit XL, nor the reverse."
     names = {name.replace(".", "_"): name for name in shapes}  # LyCORIS's keys have lost their dots
     found = {}
@@ -163,7 +164,9 @@ def inherited_targets(
     # The releases did not make the settings follow --init-from's adapter, so unchanged settings keep the targets.
     asked = settings_of(config, TARGET_SETTINGS)
     is_unchanged = all(resumed.record["settings"].get(name) == value for name, value in asked.items())
-    return resumed.record["identity"]["targets"] if config.init_from or is_unchanged else None
+    targets = resumed.record["identity"]["targets"]
+    fits = set(targets) <= linear_shapes(decoder).keys()
+    return targets if fits and (config.init_from or is_unchanged) else None
 
 
 def settings_for_targets(decoder: nn.Module, targets: list[str]) -> Settings:
@@ -178,7 +181,7 @@ def settings_for_targets(decoder: nn.Module, targets: list[str]) -> Settings:
 
 
 def inject_lora(decoder: nn.Module, targets: list[str], config: ResolvedConfig) -> dict[str, Factors]:
-    """Replaces the targets by PEFT's LoRA or DoRA layers."""
+    """Replace the targets by PEFT's LoRA or DoRA layers, and return their trainable factors."""
     from peft import LoraConfig, inject_adapter_in_model
     from peft.tuners import lora
 
@@ -211,9 +214,9 @@ def inject_lora(decoder: nn.Module, targets: list[str], config: ResolvedConfig) 
 
 
 def lokr_structure(base: nn.Linear | nn.Conv1d, shape: Settings, weight: Tensor | None = None) -> Any:
-    """LyCORIS's module of fresh factors for a layer. It is built directly, because LyCORIS's presets are global.
+    """Return LyCORIS's module of fresh factors for a layer. It is built directly, because LyCORIS's presets are global.
 
-    weight: the layer's in fp32, from whose rows weight decomposition starts.
+    weight: the layer's weight in fp32, from whose rows weight decomposition starts.
     """
     from lycoris.logging import logger
     from lycoris.modules.lokr import LokrModule
@@ -240,7 +243,9 @@ def lokr_structure(base: nn.Linear | nn.Conv1d, shape: Settings, weight: Tensor 
 
 
 class LokrLayer(nn.Module):
-    """LyCORIS's factors on a frozen layer. Its own forward pass computes (W + ΔW) - W, and in bf16 loses much of ΔW."""
+    """A frozen layer with LyCORIS's factors. LyCORIS's own forward pass computes (W + ΔW) - W, which loses much of ΔW
+    in bf16.
+    """
 
     def __init__(self, base_layer: nn.Linear, shape: Settings) -> None:
         super().__init__()
@@ -275,7 +280,7 @@ INJECTORS = {"lora": inject_lora, "dora": inject_lora, "lokr": inject_lokr}
 
 
 class Adapter:
-    """The adapted layers of one decoder: their weights, the gradient and the moving average."""
+    """The adapted layers of one decoder, with their weights, their gradient and their moving average (EMA)."""
 
     def __init__(self, layers: dict[str, Any], modules: dict[str, Factors], config: ResolvedConfig) -> None:
         self.layers = layers
@@ -314,7 +319,7 @@ class Adapter:
 
     @contextlib.contextmanager
     def using_ema(self) -> Iterator[None]:
-        """Inside, the layers use the averaged weights, if the run keeps an average."""
+        """Make the layers use the moving average of the weights inside the block, if the run keeps one."""
         trained = {name: self.weights[name].data for name in self.ema}
         try:
             for name, average in self.ema.items():
@@ -326,6 +331,7 @@ class Adapter:
 
     @contextlib.contextmanager
     def disabled(self) -> Iterator[None]:
+        """Make the decoder the base model inside the block."""
         try:
             self.set_enabled(False)
             yield
@@ -338,11 +344,13 @@ class Adapter:
             layer.enable_adapters(enabled)
 
     def file_scale(self, part: str) -> float:
-        """Files have alpha / rank multiplied into B, because ComfyUI and diffusers ignore their config."""
+        """Return what a factor is multiplied by in a file. alpha / rank goes into B, because ComfyUI and diffusers
+        ignore the config.
+        """
         return self.shape["alpha"] / self.shape["rank"] if part == "lora_B" else 1.0
 
     def export(self, weights: dict[str, Tensor], about: AdapterMetadata) -> AdapterWeights:
-        """A copy on the CPU. weights: under the names of `weights`, either as trained or averaged."""
+        """Return a copy of these weights on the CPU, as a file holds them. They are `self.weights` or `self.ema`."""
         modules: dict[str, Factors] = {name: {} for name in self.layers}
         for key, weight in weights.items():
             name, _, part = key.rpartition(".")
@@ -351,6 +359,7 @@ class Adapter:
         return AdapterWeights(self.shape, modules, about)
 
     def start_from(self, modules: dict[str, Factors]) -> None:
+        """Set the weights to those of a saved adapter."""
         for key, weight in self.weights.items():
             name, _, part = key.rpartition(".")
             if part not in modules[name] or modules[name][part].numel() != weight.numel():
@@ -362,7 +371,7 @@ class Adapter:
 
 @contextlib.contextmanager
 def injected(decoder: nn.Module, targets: list[str], config: ResolvedConfig) -> Iterator[Adapter]:
-    """Puts a fresh adapter on the decoder, and takes it off afterwards."""
+    """Put a fresh adapter on the decoder inside the block."""
     base_layers = {name: decoder.get_submodule(name) for name in targets}
     try:
         with torch.random.fork_rng([]):
@@ -393,7 +402,9 @@ class LoadedFactors(nn.Module):
 
 
 def add_change(loaded: LoadedFactors, layer: Any, inputs: tuple[Tensor, ...], out: Tensor) -> Tensor:
-    """A forward hook. It reads the layer's weight only now, since an offloaded one has just arrived."""
+    """Add a loaded adapter's change to a layer's output, as a forward hook. The weight is read only now, since it may
+    be offloaded.
+    """
     x = inputs[0]
     factors = loaded.on(x.device)
     if isinstance(layer, nn.Linear) and factors.keys() == {"lora_A", "lora_B"}:
@@ -406,7 +417,7 @@ def add_change(loaded: LoadedFactors, layer: Any, inputs: tuple[Tensor, ...], ou
 
 
 def attach(decoder: nn.Module, adapter: AdapterWeights, strength: float, origin: object) -> contextlib.ExitStack:
-    """Adds strength x (W' - W) through hooks, because merging into bf16 weights would round small changes away.
+    """Apply an adapter through hooks, because merging it into bf16 weights would round small changes away.
 
     Closing the result takes the adapter off again. origin: what an error calls the adapter.
     """

@@ -183,7 +183,7 @@ def disk_errors_explained() -> Iterator[None]:
 
 
 class RunFolder:
-    """Only the first process changes it, under the folder's lock. Nothing changes before `begin`."""
+    """The writer of a run's folder. Only rank 0 uses it, under the folder's lock, and nothing changes before `begin`."""
 
     def __init__(self, config: ResolvedConfig) -> None:
         self.config = config
@@ -193,9 +193,10 @@ class RunFolder:
         self.unlogged = ""
 
     def begin(self, resumed: Checkpoint | None, record: RunRecord, info: RunInfo, asked_device: str) -> bool:
-        """Makes the folder the history of this run alone, up to its starting point.
+        """Make the folder hold this run alone, up to its starting point. Return whether best/ still counts.
 
-        record: what its checkpoints record beside the state. Returns whether best/ still counts.
+        asked_device: what run_config.json records, so that `auto` still chooses when the run resumes on another
+        machine.
         """
         self.last_checkpoint = path_inside(self.path, resumed)
         resumes_here = self.last_checkpoint is not None
@@ -227,7 +228,9 @@ class RunFolder:
         return best_counts
 
     def check_space(self, step: int, info: RunInfo) -> None:
-        """By an upper estimate. A checkpoint is written before an older one is pruned."""
+        """Raise if the disk has no room for the run, by an upper estimate. A checkpoint is written before an older one
+        is pruned.
+        """
         config = self.config
         intervals = filter(None, [info["updates_an_epoch"] * (config.save_every or 0), config.save_every_steps])
         to_come = 1 + sum((info["total_steps"] - step) // interval for interval in intervals)
@@ -246,7 +249,7 @@ class RunFolder:
         say(f"Disk: up to {format_size(needed)} for {to_come} checkpoints")
 
     def set_aside(self, paths: list[Path]) -> None:
-        """Keeps in superseded/ what the run would wrongly replace, with the history that it belongs to."""
+        """Move saves that this run would wrongly replace to superseded/, with the history that they belong to."""
         paths = [path for path in paths if path.exists()]
         if not paths:
             return
@@ -266,7 +269,7 @@ class RunFolder:
             raise RunError(f"{self.path} was renamed, moved or deleted during the run; resume it where it is now")
 
     def log(self, line: StepLine | ValidationLine) -> None:
-        """A line that cannot be written now goes with the next one. The log never costs the run."""
+        """Append a line to metrics.jsonl. If that fails, the line goes with the next one, and the run goes on."""
         self.check_place()
         if "val_loss" in line:
             self.validations.append(dict(line))
@@ -290,7 +293,10 @@ class RunFolder:
     def save_checkpoint(
         self, state: State, record: RunRecord, adapters: Iterable[tuple[str, AdapterWeights]], temporary: bool
     ) -> bool:
-        """adapters: each with its folder inside the checkpoint. Returns whether this made a new lasting checkpoint."""
+        """Write the checkpoint of this step, and return whether that made a new permanent one.
+
+        adapters: each with the name of its folder inside the checkpoint.
+        """
         self.check_place()
         try:
             retry_if_locked(self.append_to_log)
@@ -320,6 +326,7 @@ class RunFolder:
         return is_new and not temporary
 
     def prune(self) -> None:
+        """Delete what --keep-last and --keep-states do not keep, and every temporary checkpoint but the newest."""
         kept = 0
         for path in reversed(checkpoints_in(self.path)):
             if not checkpoint_files(path):  # it was pruned while another program held its folder
@@ -431,7 +438,7 @@ def checkpoint_to_resume(config: TrainConfig) -> Checkpoint | None:
 
 
 def find_adapter(path: Path) -> Path:
-    """The file of weights that a user means by a file, an adapter's folder or a run's folder."""
+    """Return the file of weights that a user means by a file, an adapter's folder or a run's folder."""
     if path.name == LORA_CONFIG and path.is_file():
         path = path.parent
     if path.is_file():
@@ -452,7 +459,7 @@ def find_adapter(path: Path) -> Path:
 
 
 def recommended_save(run: Path, history: list[dict[str, Any]]) -> Path:
-    """best/, or final/ where that is the best or nothing was measured. Raises if no save can be advised."""
+    """Return best/, or final/ if that is the best or nothing was measured. Raise if no save can be recommended."""
     steps = {name: step for name in ("final", "best") if (step := saved_step(run / name))}
     if not steps:
         saves = checkpoints_in(run)
@@ -472,7 +479,7 @@ def recommended_save(run: Path, history: list[dict[str, Any]]) -> Path:
 
 
 def is_harmful(validation: dict[str, Any]) -> bool:
-    """Whether the adapter is clearly worse than the base model, with hints too if those were measured."""
+    """Return whether the adapter is clearly worse than the base model, both without hints and with them."""
     verdicts = []
     for mode in ("", "hinted_") if "hinted_val_loss" in validation else ("",):
         base_loss = validation[f"{mode}base_val_loss"]
@@ -483,7 +490,7 @@ def is_harmful(validation: dict[str, Any]) -> bool:
 
 
 def saved_step(folder: Path) -> int:
-    """The step of the adapter in best/ or final/, or 0 if there is none."""
+    """Return the step of the adapter in a save's folder, or 0 if there is none."""
     try:
         return read_metadata(SafetensorsFile(find_adapter(folder))).get("step", 0)
     except ValueError:
@@ -491,7 +498,7 @@ def saved_step(folder: Path) -> int:
 
 
 def run_dir_for_adapter(adapter_file: Path) -> Path | None:
-    """The run that saved this adapter, if it still lies where the run put it."""
+    """Return the folder of the run that saved this adapter, if the adapter still lies where the run put it."""
     file = adapter_file.resolve()
     for folder in (parent for parent in file.parents[1:4] if (parent / INFO_FILE).is_file()):
         place, name, *_ = file.relative_to(folder).parts
@@ -502,13 +509,17 @@ def run_dir_for_adapter(adapter_file: Path) -> Path | None:
 
 
 def run_dir_for_checkpoint(checkpoint: Path) -> Path:
-    """The checkpoint may be named through `..` or a link, and checkpoints/ may itself be a link."""
+    """Return the folder of a checkpoint's run. The checkpoint may be named through `..` or a link, and checkpoints/ may
+    itself be a link.
+    """
     as_named = Path(os.path.abspath(checkpoint)).parent.parent
     return as_named if (as_named / INFO_FILE).exists() else checkpoint.resolve().parent.parent
 
 
 def learned_record(adapter: AdapterWeights, run: Path | None) -> LearnedRecord | None:
-    """The record of its songs, which is in its run's folder. The adapters of earlier releases hold it themselves."""
+    """Return the record of an adapter's songs from its run's folder. The adapters of earlier releases hold it
+    themselves.
+    """
     return adapter.about.get("learned") or (read_json(run / INFO_FILE).get("learned") if run else None)
 
 
@@ -516,7 +527,7 @@ def learned_record(adapter: AdapterWeights, run: Path | None) -> LearnedRecord |
 
 
 def read_history(run: Path) -> list[dict[str, Any]]:
-    """The lines of metrics.jsonl, without one that a kill cut short."""
+    """Return the lines of metrics.jsonl, leaving out one that a kill cut short."""
     if not (run / METRICS_FILE).exists():
         return []
     history = []
@@ -529,6 +540,7 @@ def read_history(run: Path) -> list[dict[str, Any]]:
 
 
 def history_up_to(run: Path, resumed: Checkpoint) -> list[dict[str, Any]]:
+    """Return the lines that a run had written when it saved this checkpoint."""
     validated_step = resumed.record["progress"]["validated_step"]
     return [
         line for line in read_history(run) if line["step"] <= (validated_step if "val_loss" in line else resumed.step)
@@ -536,14 +548,17 @@ def history_up_to(run: Path, resumed: Checkpoint) -> list[dict[str, Any]]:
 
 
 def saves_after(run: Path, step: int) -> list[Path]:
-    """The saves and previews that a run made after this step."""
+    """Return the saves and previews that a run made after this step."""
     final = [run / "final"] if saved_step(run / "final") > step else []
     numbered = [*run.glob("samples/step_[0-9]*_*.wav"), *checkpoints_in(run)]
     return final + [path for path in numbered if step_of(path) > step]
 
 
 def is_best_comparable(run: Path, resumed: Checkpoint, record: RunRecord) -> bool:
-    """It does while best/ holds the checkpoint's best, and validation has the same songs and draws."""
+    """Return whether best/ can still be compared with new validations after a resume.
+
+    It can if best/ holds the checkpoint's best, and validation has the same songs, noise and timesteps.
+    """
     best_step = saved_step(run / "best")
     songs = changed_songs(resumed.record["identity"], record["identity"])
     settings = [name for name, old in resumed.record["settings"].items() if record["settings"].get(name, old) != old]
@@ -561,7 +576,7 @@ def is_best_comparable(run: Path, resumed: Checkpoint, record: RunRecord) -> boo
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Makes this process the folder's only writer. A new folder into which nothing was written is removed again."""
+    """Make this process the folder's only writer. A new folder into which nothing was written is removed again."""
     is_new = not folder.exists()
     probe = folder / str(os.getpid()).rjust(LONGEST_INNER_PATH, "_")
     try:
@@ -591,12 +606,12 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def step_of(path: Path) -> int:
-    """Of a checkpoint or a preview."""
+    """Return the step in the name of a checkpoint or a preview."""
     return int(path.name.split("_")[1])
 
 
 def checkpoints_in(run: Path) -> list[Path]:
-    """Oldest first."""
+    """Return the folders of a run's checkpoints, oldest first."""
     return sorted(
         (path for path in run.glob("checkpoints/step_*") if re.fullmatch(r"step_\d+", path.name)), key=step_of
     )
@@ -607,6 +622,7 @@ def is_temporary(checkpoint: Path) -> bool:
 
 
 def latest_valid_checkpoint(run: Path) -> Checkpoint:
+    """Read the newest checkpoint that is not damaged."""
     for path in reversed(checkpoints_in(run)):
         try:
             return read_checkpoint(path)
@@ -616,17 +632,21 @@ def latest_valid_checkpoint(run: Path) -> Checkpoint:
 
 
 def existing_files(checkpoint: Path, names: list[str]) -> list[Path]:
-    """Those that exist. A linked checkpoint's files are another run's."""
+    """Return the named files that exist in a checkpoint. A symlinked one gives none, since another run owns them."""
     return [] if checkpoint.is_symlink() else [checkpoint / name for name in names if (checkpoint / name).exists()]
 
 
 def checkpoint_files(checkpoint: Path) -> list[Path]:
-    """The record is first and the mark last, so that what a kill leaves is neither resumed nor kept for good."""
+    """Return a checkpoint's files in the order for deleting them.
+
+    The record goes first and the temporary mark last, so that what a kill leaves is neither resumed nor kept for
+    good.
+    """
     return [checkpoint] if checkpoint.is_symlink() else existing_files(checkpoint, [*CHECKPOINT_FILES, TEMPORARY_MARK])
 
 
 def remove_files(folder: Path, files: list[Path]) -> None:
-    """Also removes the folders that this empties, but leaves whatever else the user keeps in them."""
+    """Remove the files, and the folders that this empties. Whatever else the user keeps in them stays."""
     for file in files:
         # Google Drive counts deleted files against the quota, so the largest is emptied, unless it has another name.
         if file.name == STATE_FILE and file.is_file() and not file.is_symlink() and file.stat().st_nlink == 1:
@@ -638,7 +658,7 @@ def remove_files(folder: Path, files: list[Path]) -> None:
 
 
 def check_not_locked(paths: list[Path]) -> None:
-    """So that a file which another program keeps open stops a change before it begins, and never halfway."""
+    """Raise if another program keeps one of these files open, so that a change fails before it begins and not halfway."""
     for path in paths if os.name == "nt" else []:
         for file in filter(Path.is_file, [path, *path.rglob("*")]):
             retry_if_locked(file.open, "r+b").close()

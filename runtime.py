@@ -45,6 +45,7 @@ class RunError(RuntimeError):
 
 
 def require_extra(extra: str, packages: list[str], needed_for: str) -> None:
+    """Raise if a package is missing, and name the extra that installs it."""
     if missing := [name for name in packages if not importlib.util.find_spec(name)]:
         remedy = f'in the project\'s folder, run: pip install ".[{extra}]"'
         raise InputError(f"{needed_for} needs {listing(missing)}; {remedy}")
@@ -62,11 +63,12 @@ def escaped(match: re.Match[str]) -> str:
 
 
 def inline(name: object) -> str:
-    """A file's name may hold a line break, which would pass for a line of ours."""
+    """Return a name with its line breaks escaped, so that it cannot pass for a line of our own."""
     return LINE_BREAKS.sub(escaped, str(name))
 
 
 def write_line(text: str, stream: TextIO) -> None:
+    """Print a line above any progress bar, with control characters escaped."""
     encoding = stream.encoding or "utf-8"
     text = CONTROL_CHARACTERS.sub(escaped, text)
     # Ctrl-C also ends a `| tee`, and the broken pipe must not cost the save that follows.
@@ -76,11 +78,13 @@ def write_line(text: str, stream: TextIO) -> None:
 
 
 def say(text: str) -> None:
+    """Print a line of news, on rank 0."""
     if process_info().rank == 0:
         write_line(text, sys.stdout)
 
 
 def warn(text: str) -> None:
+    """Print a warning, on rank 0."""
     if process_info().rank == 0:
         write_line(f"warning: {text}", sys.stderr)
 
@@ -95,6 +99,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 
 def listing(names: Iterable[str], limit: int = 6) -> str:
+    """Join names with commas, and count those beyond the limit."""
     names = [inline(name) for name in names]
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
 
@@ -104,7 +109,7 @@ def format_size(size_bytes: float) -> str:
 
 
 def format_command(words: list[str]) -> str:
-    """The command as it must be typed. On Windows, one that needs quotes is given for PowerShell."""
+    """Return a command as it must be typed. On Windows, one that needs quotes is given for PowerShell."""
     if sys.platform != "win32":
         return shlex.join(words)
     if all(re.fullmatch(r"[\w.:\\/-]+", word) for word in words):
@@ -123,7 +128,10 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def retry_if_locked(action: Callable[..., Result], *arguments: Any) -> Result:
-    """On Windows a virus scanner, a sync client or a viewer may hold any file for a moment, so it is waited for."""
+    """Call a file operation, and retry for five seconds while another program holds the file.
+
+    On Windows a virus scanner, a sync client or a viewer may hold any file for a moment.
+    """
     for pause_seconds in (0.05, 0.1, 0.2, 0.4, 0.8, 1.5, 2):
         with contextlib.suppress(PermissionError):
             return action(*arguments)
@@ -136,7 +144,7 @@ def retry_if_locked(action: Callable[..., Result], *arguments: Any) -> Result:
 
 
 def read_text(path: Path) -> str:
-    """Any Unicode form, such as the UTF-16 that Notepad and PowerShell write, with any line ends."""
+    """Read a text file in any Unicode form, such as the UTF-16 that Notepad and PowerShell write."""
     content = text_bytes(path)
     try:
         return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
@@ -177,6 +185,7 @@ AMD_WITH_BF16 = re.compile(r"gfx(908|90a|9[4-9]\d|1[1-9]\d\d)")  # CDNA, and RDN
 
 
 def choose_device(name: str) -> torch.device:
+    """Return the device that --device names. `auto` takes the first of CUDA, XPU, MPS and the CPU."""
     available = [kind for kind in ("cuda", "xpu", "mps") if torch.get_device_module(kind).is_available()]
     available.append("cpu")
     wanted = available[0] if name.lower() == "auto" else name.lower()
@@ -214,7 +223,10 @@ def check_no_card_is_missed() -> None:
 
 
 def check_architecture(index: int) -> None:
-    """A kernel for sm_80 runs on every 8.x card, and one for compute_80 on all later cards too."""
+    """Raise if torch has no kernels for this card.
+
+    A kernel for sm_80 runs on every 8.x card, and one for compute_80 on all later cards too.
+    """
     card = torch.cuda.get_device_properties(index)
     capability = 10 * card.major + card.minor
     built = [(kind, int(number)) for kind, number in re.findall(r"(sm|compute)_(\d+)", str(torch.cuda.get_arch_list()))]
@@ -233,7 +245,10 @@ def select_device(device: torch.device) -> Iterator[None]:
 
 
 def best_cuda_precision(device: torch.device) -> tuple[Precision, str]:
-    """torch.cuda.is_bf16_supported() is no guide, because it is also true of cards that only emulate bf16."""
+    """Return the best precision for a card, and the reason.
+
+    torch.cuda.is_bf16_supported() is no guide, because it is also true of cards that only emulate bf16.
+    """
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         architecture = card.gcnArchName.partition(":")[0]
@@ -259,7 +274,7 @@ def best_precision(device: torch.device) -> tuple[Precision, str]:
 
 
 def choose_precision(name: Precision, device: torch.device, family: str = "2B") -> tuple[Precision, str]:
-    """The precision and the reason for it."""
+    """Return the precision that --precision means on this device, and the reason for it."""
     best, reason = best_precision(device)
     if name == "auto" and best == "fp16" and family == "XL":
         if device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0):
@@ -289,14 +304,14 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def release_freed_memory() -> None:
-    """Holes in glibc's heap stay resident otherwise: a gigabyte after loading, and another after a long song."""
+    """Give freed heap memory back to the system. glibc would keep a gigabyte after loading, and more after a long song."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextlib.contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Inside, torch's random numbers follow from the seed. Afterwards the caller's streams go on where they were."""
+    """Seed torch's random generators inside the block, and put the caller's state back afterwards."""
     with contextlib.ExitStack() as undo:
         undo.callback(torch.set_rng_state, torch.get_rng_state())
         torch.default_generator.manual_seed(seed)
@@ -311,7 +326,7 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 
 
 class ProcessInfo(NamedTuple):
-    """This process among those that torchrun started. Only the first one speaks and writes."""
+    """The place of this process among those that torchrun started. Only rank 0 prints and writes."""
 
     rank: int = 0
     world_size: int = 1
@@ -331,6 +346,7 @@ def process_info() -> ProcessInfo:
 
 
 def join_processes(device: torch.device) -> None:
+    """Join torchrun's process group, unless there is none or the caller has joined it."""
     if process_info().world_size == 1 or dist.is_initialized():
         return
     backend = "xccl" if device.type == "xpu" else "gloo"
@@ -342,7 +358,7 @@ def join_processes(device: torch.device) -> None:
 
 
 def all_gather(items: list[Result]) -> list[Result]:
-    """The items of all processes."""
+    """Return the items of all processes, in the order of their ranks."""
     if process_info().world_size == 1:
         return items
     lists: list[Any] = [None] * process_info().world_size
@@ -351,7 +367,7 @@ def all_gather(items: list[Result]) -> list[Result]:
 
 
 def on_rank_zero(action: Callable[[], Result]) -> Result:
-    """Runs on the first process and gives all its result or its InputError, so they need no shared disk."""
+    """Run an action on rank 0, and give every process its result or its InputError. They then need no shared disk."""
     if process_info().world_size == 1:
         return action()
     outcome: list[Any] = [None]
@@ -367,7 +383,7 @@ def on_rank_zero(action: Callable[[], Result]) -> Result:
 
 
 def shard_for_rank(items: list[Any]) -> list[tuple[int, Any]]:
-    """Those that fall to this process under torchrun, each with its place among all."""
+    """Return the items that fall to this process under torchrun, each with its index among all."""
     return list(enumerate(items))[process_info().rank :: process_info().world_size]
 
 
@@ -376,7 +392,7 @@ def shard_for_rank(items: list[Any]) -> list[tuple[int, Any]]:
 
 @contextlib.contextmanager
 def defer_interrupt() -> Iterator[None]:
-    """Holds Python's Ctrl-C back until the block ends, so that an interrupt saves a whole step with its history."""
+    """Hold Ctrl-C back until the block ends. A signal handler that the caller installed is left alone."""
     presses = []
     with contextlib.ExitStack() as undo:
         is_main_thread = threading.current_thread() is threading.main_thread()
@@ -389,7 +405,11 @@ def defer_interrupt() -> Iterator[None]:
 
 
 class Signals:
-    """During training the first signal asks for a stop. Before it there is nothing to save, and it ends the command."""
+    """The command's signal handler, which is also a listener.
+
+    During training, the first signal asks for a stop. Before training there is nothing to save, so it ends the
+    command.
+    """
 
     def __init__(self) -> None:
         self.stop = threading.Event()

@@ -1,4 +1,4 @@
-"""What goes in and what is said: TrainConfig, flags and config files, the device, errors and messages."""
+"""All that can be set: `TrainConfig`, the default of each setting, the checks of values, flags and config files."""
 
 import argparse
 import dataclasses
@@ -37,12 +37,16 @@ INFO_FILE = "run_info.json"
 
 
 def option(default: Any, help: str, **limits: float) -> Any:
+    """Declare a setting, with its help text and the limits of its value."""
     return dataclasses.field(default=default, metadata={"help": help, **limits})
 
 
 @dataclass(kw_only=True)
 class TrainConfig:
-    """The training flags, with underscores. Paths may be strings or path objects."""
+    """The training flags, with underscores. Paths may be strings or path objects.
+
+    A setting that is None is open: `resolve` gives it a default, or leaves the feature off.
+    """
 
     tensor_dir: str | None = option(None, "the folder of prepared songs")
     model: str | None = option(None, "a variant's name, a model folder or a safetensors file (default: as recorded)")
@@ -175,12 +179,13 @@ INPUT_PATHS = ["tensor_dir", "preserve_dir", "checkpoint_dir", "init_from", "sam
 
 
 def settings_of(config: TrainConfig, names: Iterable[str]) -> Settings:
-    """As they are recorded. LoKr has no dropout."""
+    """Return the named settings as JSON values. A LoKr's dropout is left out, because it has none."""
     used = [name for name in names if (name, config.adapter_type) != ("dropout", "lokr")]
     return json.loads(json.dumps({name: getattr(config, name) for name in used}))
 
 
 def shape_of(config: TrainConfig) -> Settings:
+    """Return the settings that decide the shapes of the adapter's weights."""
     return settings_of(config, ["adapter_type", *ADAPTER_SHAPE[config.adapter_type]])
 
 
@@ -296,7 +301,7 @@ def flag(name: str) -> str:
 
 
 def option_type(name: str) -> tuple[Any, bool]:
-    """An option's type, and whether it may be None."""
+    """Return a setting's type, and whether it may be None."""
     hint = OPTIONS[name].type
     if type(None) in typing.get_args(hint):
         return typing.get_args(hint)[0], True
@@ -304,7 +309,7 @@ def option_type(name: str) -> tuple[Any, bool]:
 
 
 def parse_setting(name: str, value: Any) -> Any:
-    """The value in its option's type. Text is converted, because flags and some config files hold only text."""
+    """Check a value, and return it in its setting's type. Flags and some config files hold only text."""
     kind, optional = option_type(name)
     if value is None and optional:
         return None
@@ -383,6 +388,7 @@ def require_optimizer(config: TrainConfig) -> None:
 
 
 def check_kernels(config: ResolvedConfig) -> None:
+    """Raise if the settings need a kernel that MPS lacks."""
     if config.device != "mps":
         return
     if config.optimizer_type == "adamw8bit":
@@ -406,7 +412,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def training_parser() -> Parser:
-    """Values stay text here. `checked` converts them, as it does those of a config file."""
+    """Return the parser of the training flags. It leaves values as text, for `parse_setting`."""
     description = "Train a LoRA, DoRA or LoKr adapter for ACE-Step 1.5."
     usage = "%(prog)s --tensor-dir DIR [flags]"
     parser = Parser("acestep-lora", usage, description, argument_default=argparse.SUPPRESS, allow_abbrev=False)
@@ -427,7 +433,7 @@ def training_parser() -> Parser:
 
 
 def parse_settings(given: Settings) -> Settings:
-    """The checked values under the names of TrainConfig."""
+    """Check the keys and values that a user wrote, and return them under the names of `TrainConfig`."""
     settings: Settings = {}
     problems = []
     for key, value in given.items():
@@ -444,7 +450,7 @@ def parse_settings(given: Settings) -> Settings:
 
 
 def read_config_file(path: Path) -> Settings:
-    """The keys and values as they were written."""
+    """Return the keys and values of a TOML or JSON file, as they were written."""
     text = read_text(path)
     form = "JSON" if path.suffix.lower() == ".json" or text.lstrip().startswith("{") else "TOML"
     try:
@@ -456,6 +462,7 @@ def read_config_file(path: Path) -> Settings:
 
 
 def file_settings(path: Path, given: Settings) -> Settings:
+    """Check the settings that were read from a file, and name that file in any error."""
     try:
         settings = parse_settings(given)
     except InputError as error:
@@ -473,7 +480,7 @@ def without(settings: Mapping[str, Any], names: Iterable[str]) -> Settings:
 
 
 def override_with_flags(stored: Settings, flags: Settings) -> Settings:
-    """A file's settings under the flags. A flag also drops what would defeat or contradict it."""
+    """Lay the flags over a file's settings. A flag also drops the settings that would defeat or contradict it."""
     if "epochs" in flags:
         stored = without(stored, ["max_steps"])
     if str(flags.get("val_split")) in ("0", "0.0"):
@@ -482,6 +489,7 @@ def override_with_flags(stored: Settings, flags: Settings) -> Settings:
 
 
 def parse_flags(arguments: list[str]) -> TrainConfig:
+    """Return the settings of a command line, with those of its --config or of the run that it resumes."""
     namespace = training_parser().parse_args(arguments)
     flags = parse_settings(without(vars(namespace), ["config"]))
     stored = {}
@@ -499,7 +507,7 @@ def parse_flags(arguments: list[str]) -> TrainConfig:
 
 
 def recipe_of_resumed(flags: Settings) -> Settings:
-    """A flag that is left out on resuming keeps the run's value, and does not go back to its default."""
+    """Return the recipe of the run that --resume-from names, so that a flag that is left out keeps its value."""
     wanted = flags["resume_from"]
     path = flags.get("output_dir", OPTIONS["output_dir"].default) if wanted == "latest" else wanted
     named = Path(os.path.abspath(os.path.expanduser(path)))
@@ -512,7 +520,7 @@ def recipe_of_resumed(flags: Settings) -> Settings:
 
 
 def settings_of_run(folder: Path, stored: Settings, flags: Settings) -> Settings:
-    """What still holds of a run's own config file, now that the run may have moved and flags may change it."""
+    """Return what still holds of a run's own config file, given that the run may have moved and flags may change it."""
     derived = read_json(folder / INFO_FILE, f"delete it, and name {folder} with --output-dir").get("derived", {})
     wanted = stored | flags
     if derived.get("lr") == 1e-4 and wanted.get("adapter_type") != "lokr" and wanted.get("optimizer_type") != "prodigy":

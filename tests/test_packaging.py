@@ -76,6 +76,7 @@ assert not [name for name in sys.modules if name.startswith(("acestep_lora.tools
     assert [len(line["draws"]) for line in metrics(host / "debug_output")] == [1] and len(
         metrics(host / "weighted")
     ) == 4
+    assert (len(metrics(host / "lora_plus")), len(metrics(host / "own_data"))) == (10, 2)
     assert not list(host.rglob("report.html"))
 
     script = ["acestep_lora/acestep_lora.py"]

@@ -92,9 +92,9 @@ def test_songs_from_memory_get_the_same_checks(configure, in_memory):
 
 
 def test_a_song_that_changes_in_memory_stops_the_run(configure, in_memory):
-    with pytest.raises(RunError, match="songs..song_0001.pt.. changed during the run"):
-        with Trainer(configure(), songs=in_memory) as trainer:
-            in_memory["song_0001.pt"]["target_latents"] += 1
+    with Trainer(configure(), songs=in_memory) as trainer:
+        in_memory["song_0001.pt"]["target_latents"] += 1
+        with pytest.raises(RunError, match="songs..song_0001.pt.. changed during the run"):
             trainer.fit()
 
 
