@@ -651,7 +651,7 @@ class StoredTensor(NamedTuple):
 
 
 class SafetensorsFile:
-    """A reader that holds its file open only while reading, and returns copies. A mapped file stays locked on Windows."""
+    """A reader that holds its file open only while reading, and returns copies. Windows locks a mapped file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -115,7 +115,7 @@ class Song:
 
 
 def normalize_name(name: str) -> str:
-    """Return a name in one Unicode form. macOS stores accents apart from their letters, and Linux allows invalid bytes."""
+    """Return a name in one Unicode form. macOS stores accents apart from letters, and Linux allows any bytes."""
     return unicodedata.normalize("NFC", name).encode("utf-8", "replace").decode()
 
 
@@ -474,7 +474,7 @@ def turbo_timesteps(shift: float) -> list[float]:
 
 
 def draw_timestep(rng: np.random.Generator, config: ResolvedConfig, model: ModelConfig) -> float:
-    """Draw one of turbo's eight timesteps, or the larger of two logit-normal samples, as in the model's own training."""
+    """Draw one of turbo's eight timesteps, or the larger of two logit-normal samples, as in pretraining."""
     if config.timestep_mode == "discrete":
         return turbo_timesteps(config.shift)[rng.integers(8)]
     return sigmoid(rng.normal(model.timestep_mu, model.timestep_sigma, 2).max())
@@ -586,7 +586,7 @@ def split_songs(songs: list[Song], config: TrainConfig, before: LearnedRecord) -
 
 
 def choose_held_out(songs: list[Song], share: float, seed: int, before: LearnedRecord) -> list[Song]:
-    """Return the songs to hold out. An earlier split is kept, and of new songs this share is held out, but never all."""
+    """Return the songs to hold out: those of an earlier split, and this share of the new ones, but never all."""
     learned = set(before["songs"])
     recordings = set(before["recordings"])
     once_held_out = set(before["held_out"])
@@ -775,7 +775,7 @@ class Dataset:
         return examples + preserved
 
     def preserved_partner(self, items_before: int) -> Song:
-        """Return the song of --preserve-dir that goes with a training song. They take turns, in a new order each lap."""
+        """Return the song of --preserve-dir that goes with a training song. They take turns in shuffled laps."""
         lap, place = divmod(items_before, len(self.preserved))
         order = random_stream(self.config.seed, Stream.PRESERVE_ORDER, lap).permutation(len(self.preserved))
         return self.preserved[order[place]]

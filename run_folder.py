@@ -183,7 +183,7 @@ def disk_errors_explained() -> Iterator[None]:
 
 
 class RunFolder:
-    """The writer of a run's folder. Only rank 0 uses it, under the folder's lock, and nothing changes before `begin`."""
+    """The writer of a run's folder. Only rank 0 uses it, under the lock, and nothing changes before `begin`."""
 
     def __init__(self, config: ResolvedConfig) -> None:
         self.config = config
@@ -658,7 +658,7 @@ def remove_files(folder: Path, files: list[Path]) -> None:
 
 
 def check_not_locked(paths: list[Path]) -> None:
-    """Raise if another program keeps one of these files open, so that a change fails before it begins and not halfway."""
+    """Raise if another program keeps one of these files open, so that no change fails halfway."""
     for path in paths if os.name == "nt" else []:
         for file in filter(Path.is_file, [path, *path.rglob("*")]):
             retry_if_locked(file.open, "r+b").close()

@@ -304,7 +304,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def release_freed_memory() -> None:
-    """Give freed heap memory back to the system. glibc would keep a gigabyte after loading, and more after a long song."""
+    """Give freed heap memory back to the system. glibc would keep a gigabyte or more after loading."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -95,7 +95,7 @@ def attention_inputs(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("reach", [2, None])
+@pytest.mark.parametrize("attention_window", [2, None])
 def test_the_plain_attention_passes_contiguous_inputs_as_mps_needs(attention_inputs, attention_window):
     Attend(attention_window)(torch.randn(3, 6, 4, 16), torch.randn(3, 6, 2, 16), torch.randn(3, 6, 2, 16))
     assert [one.is_contiguous() for one in attention_inputs[0]] == [True] * 3

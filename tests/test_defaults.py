@@ -8,8 +8,8 @@ import pytest
 
 from acestep_lora import InputError, TrainConfig, load_adapter, load_decoder, train
 from acestep_lora.acestep_lora import flow_loss
-from acestep_lora.checkpoint import read_adapter
 from acestep_lora.run_folder import find_adapter, is_harmful
+from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.synthetic import write_songs
 from helpers import ROOT, checkpoint_steps, edit_song, metrics, same_adapter, stop_after
 

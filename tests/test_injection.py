@@ -9,6 +9,7 @@ import torch
 from acestep_lora import load_decoder, train
 from acestep_lora.decoder import Decoder
 from acestep_lora.injection import choose_targets, injected
+from acestep_lora.settings import Facts, resolve
 from acestep_lora.speed.adapter_layers import KroneckerProduct, Lora, SharedDropout, lean_layers
 from acestep_lora.speed.plan import parameter_count
 from acestep_lora.tools.synthetic import REAL_2B, config_of
@@ -62,6 +63,7 @@ KINDS = [
 @contextlib.contextmanager
 def fresh(decoder, config, dtype=torch.float32, tokens=20):
     """An adapter with the lean layers of speed/."""
+    config = resolve(config, Facts())
     with injected(decoder, choose_targets(decoder, config), config) as adapter:
         adapter.dropout = SharedDropout(adapter, SimpleNamespace(device=CPU, dtype=dtype), config, tokens)
         with lean_layers(decoder, adapter, adapter.dropout):

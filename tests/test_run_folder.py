@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import acestep_lora
-from acestep_lora import InputError, RunError, checkpoint, train
+from acestep_lora import InputError, RunError, checkpoint, run_folder, train
 from acestep_lora.acestep_lora import Trainer, flow_loss
 from acestep_lora.checkpoint import read_checkpoint
 from acestep_lora.run_folder import RunFolder
@@ -90,9 +90,10 @@ def test_a_full_disk_leaves_the_last_checkpoint(configure, fit, tmp_path, monkey
 
     def fill_disk(event):
         if (event["event"], event["step"]) == ("save", 2):
-            patch.setattr(checkpoint, "write_tensors", write_half)
+            for module in (checkpoint, run_folder):
+                patch.setattr(module, "write_tensors", write_half)
 
-    with monkeypatch.context() as patch, pytest.raises(RunError, match="No space.*step_000002"):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="No space.*\n.*step_000002"):
         train(configure(save_every_steps=1, keep_last=1), listeners=[fill_disk])
     assert os.listdir(tmp_path / "run/checkpoints") == ["step_000002"]
     assert same_adapter(fit(resume_from="latest").adapter_path, fit("unbroken").adapter_path)
@@ -213,7 +214,7 @@ def test_a_failed_write_of_the_final_adapter_fails_the_run_and_announces_nothing
             raise OSError(errno.EIO, "Input/output error")
         write_adapter(folder, adapter)
 
-    monkeypatch.setattr(checkpoint, "write_adapter", fail_on_final)
+    monkeypatch.setattr(run_folder, "write_adapter", fail_on_final)
     events = []
     with pytest.raises(RunError, match="Input/output error.*last checkpoint is .*step_000006"):
         train(configure(), listeners=[events.append])
@@ -282,7 +283,7 @@ def test_after_a_failed_write_of_best_the_resumed_run_ends_as_the_unbroken_one(f
         write_adapter(folder, adapter)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="Input/output error"):
-        patch.setattr(checkpoint, "write_adapter", fail_on_the_best)
+        patch.setattr(run_folder, "write_adapter", fail_on_the_best)
         fit(**settings)
     fit(resume_from="latest", **settings)
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
@@ -320,7 +321,7 @@ def test_a_failed_run_prunes_nothing(configure, tmp_path):
 
     with pytest.raises(ZeroDivisionError):
         train(configure(save_every=1, keep_last=1), listeners=[fail])
-    assert [read_checkpoint(path).step for path in checkpoint.checkpoints_in(tmp_path / "run")] == [3, 4]
+    assert [read_checkpoint(path).step for path in run_folder.checkpoints_in(tmp_path / "run")] == [3, 4]
 
 
 @posix_only

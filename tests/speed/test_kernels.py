@@ -54,7 +54,7 @@ def test_the_fused_norm_equals_the_plain_one(shift):
 
 
 @pytest.mark.parametrize("length", [1, 7, 8, 9, 16, 17, 50])
-@pytest.mark.parametrize("reach", [8, None])
+@pytest.mark.parametrize("attention_window", [8, None])
 def test_attention_in_blocks_equals_the_plain_form(length, attention_window):
     assert_alike(
         BlockedAttend(attention_window),

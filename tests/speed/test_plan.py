@@ -38,7 +38,7 @@ def test_checkpointed_equals_plain(fit, precision, kind):
 
 def real_estimate(fields, shapes=20, **changes):
     decoder = empty_decoder(config_of(fields))
-    config = resolved(precision="bf16", **changes)
+    config = dataclasses.replace(resolved(precision="bf16", **changes), val_every=changes.get("val_every"))
     batch = BatchSize(songs=1, frames=6000, rows=300)
     return training_estimate(decoder, choose_targets(decoder, config), batch, shapes, config, torch.device("cuda"))
 
