@@ -105,9 +105,15 @@ def flow_loss(prediction: Tensor, target: Tensor, t: Tensor) -> Tensor:
 
 
 class Trainer:
-    """One run, to be driven a step at a time inside a `with` block. It takes the arguments of `train`.
+    """One run, which can be driven a step at a time. It takes the arguments of `train`.
 
-    `__init__`, at the end of this class, sets the run up and says what a resume restores.
+        config = TrainConfig(tensor_dir="tensors", output_dir="run", max_steps=100)  # or resume_from="latest" too
+        with Trainer(config) as trainer:
+            while not trainer.done:
+                print(trainer.step().loss)
+            result = trainer.finish()
+
+    `__init__`, under "Setting up" below, says what a resume restores.
     """
 
     config: ResolvedConfig
@@ -139,6 +145,8 @@ class Trainer:
     @property
     def done(self) -> bool:
         """Return whether the run is complete, was asked to stop, or has ended."""
+        if process_info().world_size == 1 and self.has_updated and self.stop.is_set():  # it was set between two steps
+            return True
         return self.is_complete or self.is_stopping or self.has_ended
 
     def step(self) -> "StepResult":
@@ -375,7 +383,7 @@ class Trainer:
         return self.progress.epoch >= self.config.epochs
 
     def finish(self) -> "TrainResult":
-        """End the run with a checkpoint, and with final/ if it is complete. Before then, this is a stop."""
+        """End the run, and save a checkpoint. A complete run also gets final/, and any other can be resumed."""
         if self.result:
             return self.result
         if self.has_ended:
@@ -387,23 +395,23 @@ class Trainer:
                 self.save_checkpoint()
             if self.is_complete:
                 self.save_adapter("final")
+            path, problem = on_rank_zero(self.adapter_to_use)
             self.has_ended = True
-            self.result = TrainResult(self.progress.step, on_rank_zero(self.announce_result), self.is_complete)
+            self.result = TrainResult(self.progress.step, path, self.is_complete)
+            if not self.is_complete:
+                self.emit_end("stopped", path)
+            else:
+                self.emit_end("stopped_early" if self.has_stopped_improving else "finished", path, problem)
         return self.result
 
-    def announce_result(self) -> Path | None:
-        """Send the `end` event, and return the adapter to load."""
+    def adapter_to_use(self) -> tuple[Path | None, str | None]:
+        """Return the recommended save or a stopped run's checkpoint, or else the reason why there is none."""
         if not self.is_complete:
-            self.emit_end("stopped", self.folder.last_checkpoint)
-            return self.folder.last_checkpoint
-        path = None
-        problem = None
+            return self.folder.last_checkpoint, None
         try:
-            path = recommended_save(self.folder.path, self.folder.validations)
+            return recommended_save(self.folder.path, self.folder.validations), None
         except InputError as error:
-            problem = str(error)
-        self.emit_end("stopped_early" if self.has_stopped_improving else "finished", path, problem)
-        return path
+            return None, str(error)
 
     def end_after_error(self, error: BaseException) -> None:
         """Save the last whole step if that is possible, send the `end` event, and note on the error what is kept."""
@@ -473,7 +481,10 @@ class Trainer:
             skipped=self.progress.skipped,
             best_step=saved_step(self.folder.path / "best"),
         )
-        self.emit(end)
+        # Every listener hears of the end, even if an earlier one raises. An ExitStack calls them in reverse.
+        with ExitStack() as calls:
+            for listener in reversed(self.listeners):
+                calls.callback(listener, end.copy())
 
     # Setting up
 
@@ -510,7 +521,7 @@ class Trainer:
                     self.data = plan.data
                     # Previews encode their prompts now, while the device is still empty.
                     self.listeners = self.make_listeners(hooks, listeners)
-                    self.load_model(plan, null_condition, undo)
+                    self.set_up_model(plan, null_condition, undo)
                     self.set_up_optimizer(plan.origin.checkpoint, optimizer or make_optimizer)
                     undo.enter_context(self.engine.prepared(self))
                     self.take_over_folder(plan)
@@ -527,7 +538,7 @@ class Trainer:
             return []
         return [Console(self.config), *hooks.listeners_for(self.data, self.evaluating), *given]
 
-    def load_model(self, plan: "RunPlan", null_condition: Tensor | None, undo: ExitStack) -> None:
+    def set_up_model(self, plan: "RunPlan", null_condition: Tensor | None, undo: ExitStack) -> None:
         """Load and freeze the base model, check it against the run's origin, and put the adapter on it."""
         config, origin = self.config, plan.origin
         self.engine.plan(config, plan.decoder, plan.identity["targets"], self.data, self.loss)
@@ -560,12 +571,11 @@ class Trainer:
         self.progress = Progress(**resumed.record["progress"]) if resumed else Progress()
         self.optimizer = optimizer_function(dict(self.adapter.weights), self.config)
         check_optimizer(self.optimizer, self.adapter.weights)
-        self.record["optimizer"] = describe_optimizer(self.optimizer)
+        self.record["optimizer"] = describe_optimizer(self.optimizer, is_own=optimizer_function is not make_optimizer)
         if resumed:
-            # A checkpoint that does not name its optimizer is from a release, in which make_optimizer made them all.
-            then = resumed.record.get("optimizer") or describe_optimizer(
-                make_optimizer(self.adapter.weights, self.config)
-            )
+            # Earlier releases did not record the optimizer, and always took it from make_optimizer.
+            then = resumed.record.get("optimizer")
+            then = then or describe_optimizer(make_optimizer(self.adapter.weights, self.config), is_own=False)
             check_same_optimizer(resumed, then, self.record["optimizer"])
         if has_eval_mode(self.optimizer):
             self.optimizer.train()  # type: ignore[attr-defined]
@@ -577,7 +587,8 @@ class Trainer:
 
     def take_over_folder(self, plan: "RunPlan") -> None:
         """Make the output folder this run's. Any failure before this has left an earlier run in it as it was."""
-        # Whoever edits the targets in run_config.json expects the others to stay, so those do not count as derived.
+        # A derived setting is worked out again when run_config.json is used. The target settings depend on each
+        # other, so they are left out: editing one of them in that file must not change the others.
         derivable = [name for name in [*DERIVED, "precision"] if not name.startswith(("target_", "attention_"))]
         left_open = [name for name in derivable if getattr(plan.given, name) in (None, "auto")]
         info = RunInfo(
@@ -639,7 +650,7 @@ class StepResult:
     step: int  # the updates made so far
     epoch: int  # counted from 1
     loss: float  # the mean over the update's songs
-    lr: float  # the learning rate that it used
+    lr: float  # the learning rate that the optimizer's first group used
     grad_norm: float | None  # before clipping; None if the update was skipped
     ends_epoch: bool = False
     epoch_loss: float | None = None  # the mean loss of the epoch that it ends
@@ -787,7 +798,7 @@ def make_optimizer(weights: dict[str, Tensor], config: ResolvedConfig) -> Optimi
 
     weights: the adapter's fp32 parameters by name, such as "layers.0.self_attn.q_proj.lora_A". A name ends in lora_A or
     lora_B, for LoKr in lokr_w1 or lokr_w2 (with _a or _b if split), and for DoRA's magnitudes in dora_scale.
-    The optimizer may have several groups, each with its own "lr". The schedule scales them all alike.
+    The optimizer may have several groups, each with its own "lr", and the schedule applies to each.
     """
     parameters = list(weights.values())
     if config.optimizer_type == "adamw8bit":
@@ -818,10 +829,13 @@ def check_optimizer(optimizer: Optimizer, weights: dict[str, Tensor]) -> None:
         warn(f"the optimizer does not train {listing(left_out, 3)}")
 
 
-def describe_optimizer(optimizer: Optimizer) -> str:
-    """Return what must stay the same for a checkpoint's optimizer state to fit."""
-    sizes = " + ".join(str(len(group["params"])) for group in optimizer.param_groups)
-    return f"{type(optimizer).__name__} on {sizes} tensors"
+def describe_optimizer(optimizer: Optimizer, is_own: bool) -> str:
+    """Return what must stay the same when a run resumes: the class, the groups, and the ratios of their rates."""
+    groups = optimizer.param_groups
+    highest_lr = max(float(group["lr"]) for group in groups) or 1
+    sizes = [f"{len(group['params'])} tensors at {float(group['lr']) / highest_lr:.3g}" for group in groups]
+    source = "from `optimizer=`" if is_own else "built in"
+    return f"{type(optimizer).__name__} ({source}; {', '.join(sizes)} of the highest rate)"
 
 
 def has_eval_mode(optimizer: Optimizer) -> bool:
@@ -1144,7 +1158,9 @@ def load_decoder(
 def load_adapter(decoder: AnyModule, path: str | os.PathLike[str] | None, strength: float = 1.0) -> AnyModule:
     """Apply a LoRA, DoRA or LoKr to the decoder for inference, and return the decoder."""
     if path is None:
-        raise InputError("the run gave no adapter, since every save is worse than the base model; try a lower lr")
+        raise InputError(
+            "the run gave no adapter: it made no step, or every save is worse than the base model (try a lower lr)"
+        )
     if not math.isfinite(strength):
         raise InputError(f"the strength cannot be {strength}; give a number such as 1.0")
     attach(decoder, find_hooks().read_adapter(find_adapter(user_path(path))), strength, path)

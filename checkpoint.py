@@ -402,6 +402,7 @@ class State:
         """Raise if the optimizer has state that a checkpoint would lose, since the run could then never resume."""
         weights = set(self.weights.values())
         unsaveable = [f"state[{key!r:.40}]" for key in self.optimizer.state if key not in weights]
+        unsaveable += sorted(self.optimizer.state_dict().keys() - {"state", "param_groups"})
         for key, value in self.optimizer_entries().items():
             parts = value if isinstance(value, list | tuple) else [value]
             if not isinstance(value, Tensor) and not all(isinstance(part, int | float | str | None) for part in parts):
@@ -542,7 +543,10 @@ def check_can_inherit(resumed: Checkpoint, given: TrainConfig) -> None:
 
 def check_same_optimizer(resumed: Checkpoint, then: str, now: str) -> None:
     if then != now:
-        raise different_run(resumed, [f"the optimizer was {then}, and is now {now}"])
+        raise InputError(
+            f"the optimizer of {resumed.path} was {then}, and is now {now}. "
+            "Pass the same `optimizer=` as then, or start a new run from it with init_from."
+        )
 
 
 def check_same_run(resumed: Checkpoint, now: RunIdentity, allow_changed_songs: bool) -> None:

@@ -510,7 +510,7 @@ def audio_fingerprints(songs: list[Song]) -> set[str]:
     """Return fingerprints that songs have in common if they share audio. Without a song_group, a.mp3 counts as a copy
     of a.flac.
     """
-    groups = [song.song_group or re.sub(r"\.\w+$", "", song.title.casefold()) for song in songs]
+    groups = [song.song_group or re.sub(r"\.[a-z]\w{1,3}$", "", song.title.casefold()) for song in songs]
     return song_fingerprints(songs) | fingerprints(*groups)
 
 

@@ -134,14 +134,14 @@ def test_the_weights_of_eval_are_saved_and_validated_and_the_run_resumes_exactly
 
 
 @pytest.mark.parametrize("is_recorded", [True, False], ids=["recorded", "from a release"])
-@pytest.mark.parametrize("other", [of_kind(torch.optim.SGD), in_two_groups])
+@pytest.mark.parametrize("other", [of_kind(torch.optim.SGD), of_kind(torch.optim.AdamW, lr=1), in_two_groups])
 def test_a_checkpoint_of_another_optimizer_is_refused(configure, tmp_path, is_recorded, other):
     saved = train(configure(), listeners=[stop_after(1)]).adapter_path
     if not is_recorded:
         record = {key: value for key, value in read_record(saved).items() if key != "optimizer"}
         (saved / "state.json").write_bytes(encode_with_digests(record, saved))
     before = snapshot(tmp_path / "run")
-    with pytest.raises(InputError, match="the optimizer was AdamW on 44 tensors, and is now"):
+    with pytest.raises(InputError, match="was AdamW .built in; 44 tensors.* and is now.*Pass the same `optimizer=`"):
         train(configure(resume_from="latest"), optimizer=other)
     assert snapshot(tmp_path / "run") == before
     assert train(configure(resume_from="latest")).finished
@@ -159,3 +159,12 @@ def test_only_the_given_weights_can_be_optimized(configure, tmp_path, capsys):
     assert "does not train layers.0.self_attn.q_proj.lora_A" in capsys.readouterr().err
     exact, scaled = (metrics(tmp_path / precision)[-1]["grad_norm"] for precision in ("fp32", "fp16"))
     assert scaled == pytest.approx(exact, rel=0.1)
+
+
+def test_state_that_only_state_dict_knows_is_refused_too(configure):
+    class Counting(torch.optim.SGD):
+        def state_dict(self):
+            return super().state_dict() | {"count": 1}
+
+    with pytest.raises(RunError, match="cannot be saved .count"):
+        train(configure(), optimizer=of_kind(Counting))

@@ -1,6 +1,7 @@
 """Driving a run a step at a time, with songs from memory and an optimizer of one's own."""
 
 import json
+import threading
 
 import pytest
 import torch
@@ -116,3 +117,27 @@ def test_a_listeners_own_error_comes_back_as_it_is_after_the_save(configure, tmp
     with pytest.raises(ConnectionError, match="^the server is away\nThe last checkpoint is"):
         train(configure(), listeners=[upload])
     assert checkpoint_steps(tmp_path / "run") == [2]
+
+
+def test_a_stop_between_two_steps_costs_no_further_one(configure):
+    stop = threading.Event()
+    with Trainer(configure(), stop=stop) as trainer:
+        trainer.step()
+        stop.set()
+        assert trainer.done
+
+
+def test_an_error_at_the_end_loses_neither_the_result_nor_later_listeners(configure):
+    events = []
+    listeners = [lambda event: event["event"] == "end" and 1 / 0, events.append]
+    with Trainer(configure(max_steps=1), listeners=listeners) as trainer:
+        with pytest.raises(ZeroDivisionError):
+            trainer.fit()
+        assert trainer.finish().finished
+    assert events[-1]["outcome"] == "finished"
+
+
+def test_numbered_names_are_not_taken_for_formats_of_one_song(configure, in_memory):
+    numbered = {f"take.{number}": song | {"metadata": {}} for number, song in enumerate(in_memory.values())}
+    with Trainer(configure(val_split=0.2), songs=numbered) as trainer:
+        assert len(trainer.data.held_out) == 1
