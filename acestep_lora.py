@@ -976,6 +976,7 @@ class Hooks:
     find_model: Callable[[str, str | None], Source]
     read_adapter: Callable[[Path], AdapterWeights]
     read_initial_adapter: Callable[[Path], AdapterWeights]
+    hold_songs: Callable[[Path], AbstractContextManager[None]]  # keeps `prepare` away from a tensor folder
     listeners_for: Callable[[Dataset, Evaluating], list[Listener]]
     run_line: Callable[[list[str], Signals], int]
 
@@ -988,6 +989,7 @@ def find_hooks() -> Hooks:
         find_model=find_model,
         read_adapter=read_adapter,
         read_initial_adapter=read_adapter,
+        hold_songs=lambda tensor_dir: nullcontext(),
         listeners_for=no_listeners,
         run_line=run_training,
     )
@@ -1036,6 +1038,8 @@ def plan_run(
         songs = open_tensor_dir(config.tensor_dir)
     else:
         raise InputError("there are no songs; set tensor_dir, or pass songs=")
+    for tensor_dir in filter(None, [config.tensor_dir, config.preserve_dir]):
+        undo.enter_context(hooks.hold_songs(Path(tensor_dir)))
     checked_songs = check_songs(songs)
     device = choose_device(config.device)
     undo.enter_context(engine.use_device(device))
@@ -1233,7 +1237,10 @@ def resume_advice(output_dir: str) -> str:
 def run_training(arguments: list[str], signals: Signals) -> int:
     if arguments and not arguments[0].startswith("-"):
         raise InputError(f"a command other than training needs the project's tools/ folder; copy it beside {__file__}")
-    config = parse_flags(arguments)
+    return run_config(parse_flags(arguments), signals)
+
+
+def run_config(config: TrainConfig, signals: Signals) -> int:
     if train(config, listeners=[signals], stop=signals.stop).finished:
         return 0
     say(resume_advice(config.output_dir))

@@ -83,6 +83,24 @@ def say(text: str) -> None:
         write_line(text, sys.stdout)
 
 
+IS_VERBOSE = ContextVar("is_verbose", default=True)  # a training run turns this off, unless it has --verbose
+
+
+def detail(text: str) -> None:
+    """Print a line that a training run shows only with --verbose."""
+    if IS_VERBOSE.get():
+        say(text)
+
+
+@contextlib.contextmanager
+def verbosity(is_verbose: bool) -> Iterator[None]:
+    token = IS_VERBOSE.set(is_verbose)
+    try:
+        yield
+    finally:
+        IS_VERBOSE.reset(token)
+
+
 def warn(text: str) -> None:
     """Print a warning, on rank 0."""
     if process_info().rank == 0:
@@ -143,11 +161,11 @@ def retry_if_locked(action: Callable[..., Result], *arguments: Any) -> Result:
         raise PermissionError(error.errno, cause, error.filename2 or error.filename) from error
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     """Read a text file in any Unicode form, such as the UTF-16 that Notepad and PowerShell write."""
     content = text_bytes(path)
     try:
-        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), errors).read()
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text (see byte {error.start}); save it as UTF-8") from error
 

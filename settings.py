@@ -489,21 +489,25 @@ def override_with_flags(stored: Settings, flags: Settings) -> Settings:
 
 
 def parse_flags(arguments: list[str]) -> TrainConfig:
-    """Return the settings of a command line, with those of its --config or of the run that it resumes."""
-    namespace = training_parser().parse_args(arguments)
-    flags = parse_settings(without(vars(namespace), ["config"]))
-    stored = {}
-    if "config" in namespace:
-        path = Path(os.path.expanduser(namespace.config))
-        stored = file_settings(path, read_config_file(path))
-        if path.name == CONFIG_FILE and path.with_name(INFO_FILE).is_file():
-            stored = settings_of_run(path.absolute().parent, stored, flags)
-    elif flags.get("resume_from"):
-        stored = recipe_of_resumed(flags)
-    settings = override_with_flags(stored, flags)
+    """Return the config of a training command line."""
+    settings = settings_from_flags(vars(training_parser().parse_args(arguments)))
     if not settings.get("tensor_dir"):
         raise InputError("--tensor-dir is required; see --help")
     return TrainConfig(**settings)
+
+
+def settings_from_flags(parsed: Settings) -> Settings:
+    """Return the settings that parsed flags give, with those of their --config or of the run that they resume."""
+    flags = parse_settings(without(parsed, ["config"]))
+    stored = {}
+    if "config" in parsed:
+        path = user_path(parsed["config"])
+        stored = file_settings(path, read_config_file(path))
+        if path.name == CONFIG_FILE and path.with_name(INFO_FILE).is_file():
+            stored = settings_of_run(path.parent, stored, flags)
+    elif flags.get("resume_from"):
+        stored = recipe_of_resumed(flags)
+    return override_with_flags(stored, flags)
 
 
 def recipe_of_resumed(flags: Settings) -> Settings:

@@ -16,8 +16,8 @@ import numpy as np
 from torch import nn
 
 from acestep_lora.decoder import LATENT_CHANNELS
-from acestep_lora.tools.songs import preparation, prepare
-from acestep_lora.tools.songs.audio import BYTES_A_SAMPLE, SAMPLE_RATE, SAMPLES_A_FRAME
+from acestep_lora.tools.audio import BYTES_A_SAMPLE, SAMPLE_RATE, SAMPLES_A_FRAME
+from acestep_lora.tools.songs import encoding, prepare
 from acestep_lora.tools.synthetic import SMALL, write_audio_models, write_model
 
 from .common import benchmark_parser, measured
@@ -43,7 +43,7 @@ def write_recording(path: Path, minutes: int) -> None:
 
 def prepare_without_the_vae(arguments: list[str]) -> None:
     convolution = nn.Conv1d(2, LATENT_CHANNELS, SAMPLES_A_FRAME, stride=SAMPLES_A_FRAME)
-    with mock.patch.object(preparation, "load_half", return_value=nn.Sequential(OrderedDict(conv1=convolution))):
+    with mock.patch.object(encoding, "load_half", return_value=nn.Sequential(OrderedDict(conv1=convolution))):
         prepare.main(arguments)
 
 

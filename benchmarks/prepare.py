@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from acestep_lora.tools.songs.audio import SAMPLE_RATE
+from acestep_lora.tools.audio import SAMPLE_RATE
 from acestep_lora.tools.sound.wav import write_wav
 
 from .common import COMMAND, ROOT, benchmark_parser, measured, random_model

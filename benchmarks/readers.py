@@ -8,9 +8,12 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from acestep_lora import InputError
-from acestep_lora.tools.songs.prompts import read_values
-from acestep_lora.tools.songs.sidecars import read_song_folder
+from acestep_lora.tools.audio import SAMPLE_RATE
+from acestep_lora.tools.songs.planning import Request, plan_songs
+from acestep_lora.tools.sound.wav import write_wav
 
 GROWTH = 4
 
@@ -40,6 +43,9 @@ CASES = {
     "LRC credits": Case("a.lrc", "", "[00:01.00]Music: Eve\n"),
     "subtitles": Case("a.srt", "", "1\n00:00:01,000 --> 00:00:02,000\nla\n\n"),
     "a site's text": Case("a.lyrics.txt", "1 Contributor", "See 1 Lyrics ", "Embed"),
+    "notices": Case("a.lyrics.txt", "la\n", "*** not for sale ***\n"),
+    "look-alike letters": Case("a.lyrics.txt", "", "th\u0435 "),
+    "a prompt of verses": Case("a.txt", "prompt: la\n", "la\n"),
     "sections": Case("a.txt", "", "# Lyrics\nla\n"),
     "digits": Case("a.lyrics.txt", "", "1"),
     "chords": Case("a.lyrics.txt", "", "Am ", "x"),
@@ -54,12 +60,12 @@ def seconds_to_read(case: Case, size: int) -> float:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name, "songs")
         folder.mkdir()
-        (folder / "a.wav").touch()
+        write_wav(folder / "a.wav", torch.ones(2, SAMPLE_RATE // 10))
         text = case.start + case.repeated * (size // len(case.repeated)) + case.end
         (folder / case.file).write_text(text, encoding="utf-8")
         started = time.process_time()
         with contextlib.redirect_stderr(io.StringIO()), contextlib.suppress(InputError):
-            read_values(read_song_folder(folder)[0].fields)
+            plan_songs(Request(folder))
         return time.process_time() - started
 
 

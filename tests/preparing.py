@@ -4,13 +4,15 @@ import functools
 import json
 import re
 import struct
+from unittest import mock
 
 import pytest
 import torch
 
+from acestep_lora.tools.audio import Recording
 from acestep_lora.tools.encoders import conditioning, hints
 from acestep_lora.tools.encoders.parts import stamp
-from acestep_lora.tools.songs import preparation
+from acestep_lora.tools.songs import draft_file, encoding, planning
 from helpers import tone, write_audio
 
 
@@ -53,14 +55,14 @@ def stamp_once(*files):
 
 def without_the_vae(monkeypatch):
     """It takes most of the time. The stand-in's latents are the first samples of each frame."""
-    monkeypatch.setattr(preparation, "load_half", lambda *arguments: first_samples)
-    monkeypatch.setattr(preparation, "encode", first_samples)
-    for owner in (preparation, conditioning, hints):
+    monkeypatch.setattr(encoding, "load_half", lambda *arguments: first_samples)
+    monkeypatch.setattr(encoding, "encode", first_samples)
+    for owner in (encoding, conditioning, hints):
         monkeypatch.setattr(owner, "stamp", lambda files: stamp_once(*files))
 
 
 def forbid_encoding_audio(monkeypatch):
-    monkeypatch.setattr(preparation, "encode", lambda *arguments: pytest.fail("the audio was encoded again"))
+    monkeypatch.setattr(encoding, "encode", lambda *arguments: pytest.fail("the audio was encoded again"))
 
 
 def captions(folder):
@@ -77,7 +79,7 @@ def assert_same_tensors(first, second):
 
 def as_an_earlier_release_wrote(folder, is_the_first=False):
     """Takes out what later releases add. The first recorded no song_id, and not where the fields came from."""
-    (folder / "sources.json").unlink()
+    (folder / "remembered.json").unlink()
     for path in folder.glob("*.pt"):
         song = torch.load(path)
         later = ["song_group", "recording_seconds", "track"]
@@ -85,3 +87,17 @@ def as_an_earlier_release_wrote(folder, is_the_first=False):
             song["metadata"].pop(key, None)
             song["metadata"]["prepared"].pop(key, None)
         torch.save(song, path)
+
+
+def read_song_folder(folder, dataset_json=None, code_page=None, **flags):
+    """The songs of a folder as `prepare` plans them, with its warnings. An empty file passes for a second of audio."""
+    given = {"dataset_json": str(dataset_json or ""), "encoding": code_page} | flags
+    with mock.patch.object(planning, "identify", lambda path, recordings: (str(path), Recording(str(path), 48000, 2))):
+        plan = planning.plan_songs(planning.Request(folder, given=given))
+    plan.notes.tell()
+    return plan.recordings
+
+
+def draft_with(**values):
+    """A draft as `describe` would write it."""
+    return functools.reduce(lambda draft, item: draft_file.extended(draft, *item), values.items(), draft_file.HEADER)

@@ -14,8 +14,7 @@ from acestep_lora import InputError, TrainConfig, train
 from acestep_lora.acestep_lora import resume_advice
 from acestep_lora.runtime import Signals, format_command
 from acestep_lora.settings import DEFAULT_LR, parse_flags
-from acestep_lora.tools.commands import COMMANDS
-from acestep_lora.tools.switching import command_lines
+from acestep_lora.tools.commands import COMMANDS, parse_line
 from helpers import ROOT, metrics, posix_only, same_adapter, snapshot, stop_after
 
 VALUES = {
@@ -41,8 +40,8 @@ def test_the_defaults():
 def test_aliases_repeats_and_the_other_adapters_flags():
     words = "--dataset-dir x --model-variant base --learning-rate 1 --lr 2 --lokr-factor 4 --no-gradient-checkpointing"
     expected = TrainConfig(tensor_dir="x", model="base", lr=2, lokr_factor=4, gradient_checkpointing=False)
-    assert parse_flags(*command_lines(words.split())) == expected
-    assert parse_flags(*command_lines(["--tensor-dir", "x", "--blocks-to-swap", "3"])).offload_layers == 3
+    assert parse_line(words.split()) == expected
+    assert parse_line(["--tensor-dir", "x", "--blocks-to-swap", "3"]).offload_layers == 3
 
 
 @pytest.mark.parametrize("seed", range(40))

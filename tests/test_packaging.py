@@ -1,5 +1,6 @@
 """The ways of using the project: installed, vendored, and as the docs show."""
 
+import graphlib
 import os
 import re
 import shutil
@@ -131,3 +132,12 @@ def test_imports_point_one_way():
         imported = re.findall(r"(?m)^\s*from \.(\w*)", (ROOT / f"{name}.py").read_text("utf-8"))
         assert set(imported) <= set(order[place + 1 :]), name
     assert not [file for file in ROOT.glob("speed/*.py") if "..tools" in file.read_text("utf-8")]
+
+
+def test_the_packages_of_tools_import_each_other_without_a_cycle():
+    packages = {folder.name for folder in (ROOT / "tools").iterdir() if (folder / "__init__.py").exists()}
+    imports = {}
+    for package in packages:
+        source = "".join(file.read_text("utf-8") for file in (ROOT / "tools" / package).glob("*.py"))
+        imports[package] = packages.intersection(re.findall(r"from \.\.(\w+)", source))
+    assert sorted(graphlib.TopologicalSorter(imports).static_order()) == sorted(packages)

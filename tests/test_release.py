@@ -1,6 +1,7 @@
 """What the releases computed and stored. They wrote all of format_1/; never write those files again.
 
-Commit fd934ac wrote second_release/, with the folder of its paths renamed to /stored. Commit 9301b96 wrote the rest.
+Commit fd934ac wrote second_release/ and commit 6e09908 prepared/, each with the folder of its paths renamed to /stored.
+Commit 9301b96 wrote the rest.
 """
 
 import json

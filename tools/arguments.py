@@ -3,10 +3,15 @@
 import argparse
 import codecs
 import difflib
+import shutil
+import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
-from ..runtime import InputError, inline
+from ..runtime import InputError, format_command, inline
 from ..settings import OPTIONS, Parser, flag, parse_number
+
+Flags = Parser | argparse._ArgumentGroup  # whatever flags can be added to
 
 
 def command_parser(name: str, description: str | None) -> Parser:
@@ -46,7 +51,7 @@ def code_page(name: str) -> str:
     return name
 
 
-def add_encoding_flag(parser: Parser) -> None:
+def add_encoding_flag(parser: Flags) -> None:
     parser.add_argument("--encoding", type=code_page, help="the code page of text files that are not Unicode")
 
 
@@ -63,3 +68,13 @@ def unknown_flags(words: list[str], names: Iterable[str]) -> list[str]:
     choices = [flag(name) for name in names]
     wrong = [word.partition("=")[0] for word in words if word.startswith("--")]
     return [unknown_name(word, "flag", choices) for word in wrong or words[:1]]
+
+
+def command_line(arguments: list[str]) -> str:
+    """Return a command of ours that works when pasted. It starts the program as the user did, if that is known."""
+    started = Path(sys.argv[0])
+    if started.stem != "acestep-lora":
+        return format_command([sys.executable, str(Path(__file__).parents[1] / "acestep_lora.py"), *arguments])
+    on_path = shutil.which("acestep-lora")
+    is_on_path = on_path and Path(on_path).parent == started.absolute().parent
+    return format_command(["acestep-lora" if is_on_path else str(started.absolute()), *arguments])

@@ -5,7 +5,7 @@ from ..run_folder import REPORT_FILE
 from ..runtime import InputError, read_json, say, user_path
 from ..settings import CONFIG_FILE, TrainConfig
 from .arguments import command_parser
-from .report.history import History
+from .history import History
 from .synthetic import SMALL, write_model, write_songs
 
 SONG_FRAMES = [100, 125, 150, 175, 200, 110, 135, 160, 185, 120]

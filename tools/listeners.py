@@ -1,6 +1,5 @@
 """The listeners that a run gets when tools/ is there. None of them may end it."""
 
-import contextlib
 import time
 from functools import partial
 from pathlib import Path
@@ -13,13 +12,12 @@ from ..run_folder import Event, Listener
 from ..runtime import require_extra, say, warn
 from ..settings import TrainConfig
 from .adapters.export import Export
+from .history import History, add_to_info
 from .introduction import introduce
 from .peak_memory import PeakMemory
-from .readers import being_read
-from .report.history import History, add_to_info
 from .report.page import write_report
-from .report.verdict import choice_by_ear, verdict
 from .sound.previews import Previews
+from .verdict import choice_by_ear, verdict
 
 REPORT_SECONDS = 30
 REPORT_TIME_SHARE = 0.02  # of the run's time, at most
@@ -88,21 +86,6 @@ def harmless(listener: Listener, what: str) -> Listener:
     return listen
 
 
-class Reading:
-    """Keeps `prepare` away from the run's songs."""
-
-    def __init__(self, config: TrainConfig) -> None:
-        self.folders = [Path(folder) for folder in (config.tensor_dir, config.preserve_dir) if folder]
-        self.locks = contextlib.ExitStack()
-
-    def __call__(self, event: Event) -> None:
-        if event["event"] == "start":
-            for folder in self.folders:
-                self.locks.enter_context(being_read(folder))
-        elif event["event"] == "end":
-            self.locks.close()
-
-
 def require_extras(config: TrainConfig) -> None:
     if config.sample_every or config.sample_prompts:
         require_extra("audio", ["diffusers", "av"], "making previews")
@@ -116,7 +99,6 @@ def listeners_for(data: Dataset, evaluating: Evaluating) -> list[Listener]:
     require_extras(config)
     device = torch.device(config.device)
     listeners: list[Listener] = [
-        Reading(config),
         partial(introduce, config),
         harmless(PeakMemory(device), "measuring the memory"),
     ]

@@ -1,6 +1,7 @@
 """Runs read their songs again and again, so `prepare` leaves a tensor folder alone while one is using it."""
 
 import contextlib
+import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ def being_read(folder: Path) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.callback(forget, mark)
         with contextlib.suppress(OSError, NotImplementedError):
+            os.listdir(folder)  # the lock would make a folder that is missing
             undo.enter_context(filelock.FileLock(mark, timeout=0))
         yield
 

@@ -1,13 +1,12 @@
-"""Turns a training line into the commands that it means: ours, and the official trainer's and Side-Step's too."""
+"""Rewrites a command line or a preset of the official trainer or of Side-Step as a line of ours."""
 
 import argparse
-import itertools
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..decoder import FRAMES_PER_SECOND
-from ..runtime import InputError, inline, process_info, say, warn
+from ..runtime import InputError, inline, say
 from ..settings import (
     CONFIG_FILE,
     OPTIONS,
@@ -24,7 +23,6 @@ from ..settings import (
     without,
 )
 from .arguments import unknown_flags, unknown_name
-from .songs.sources import read_sources
 
 
 class Defaults(NamedTuple):
@@ -95,10 +93,6 @@ PREPARE_FLAGS = [
     "encoding", "instrumental", "hints", "add", "show",
 ]  # fmt: skip
 DESCRIBE_FLAGS = ["describe", "caption_model", "whisper_model"]
-HELP = {
-    "audio_dir": "prepare this folder of songs first; `prepare --help` has the further flags",
-    "describe": "before that, draft the captions, tempo, key and lyrics that the songs lack",
-}
 SHARED_WITH_PREPARE = ["model", "checkpoint_dir", "device"]
 
 # These change nothing here.
@@ -166,12 +160,10 @@ THEIR_NAMES = [
 # Reading their line and their preset
 
 
-def their_parser(epilog: str) -> Parser:
+def their_parser() -> Parser:
     parser = training_parser()
-    parser.epilog = epilog
-    parser.usage = "%(prog)s (--audio-dir DIR | --tensor-dir DIR) [flags]\n       %(prog)s COMMAND [flags]"
     for name in dict.fromkeys(THEIR_NAMES):
-        parser.add_argument(flag(name), nargs="*", metavar="", help=HELP.get(name, argparse.SUPPRESS))
+        parser.add_argument(flag(name), nargs="*", metavar="", help=argparse.SUPPRESS)
         parser.add_argument(flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS)
     for spelling, name in ({flag(theirs): ours for theirs, ours in RENAMED.items()} | SHORT_FLAGS).items():
         parser.add_argument(spelling, dest=name, help=argparse.SUPPRESS)
@@ -268,6 +260,10 @@ def inactive(settings: Settings) -> list[str]:
         names.append("target_db")
     if value("normalize") != "loudness":
         names.append("target_lufs")
+    if value("num_devices") in ("", "1"):
+        names.append("strategy")
+    if value("warmup_steps") == "0":
+        names.append("warmup_start_factor")
     if value("timestep_mode") == "discrete":
         names += ["timestep_mu", "timestep_sigma", "adaptive_timestep_ratio", "t_bias"]
     return names
@@ -351,37 +347,10 @@ def song_folder(settings: Settings) -> str:
     raise InputError("preparing needs the songs; name their folder with --audio-dir, or give --dataset-json")
 
 
-def default_tensor_dir(songs: str) -> str:
-    """Named after the songs' folder. A number is added where another album of that name has taken it."""
-    source = Path(os.path.realpath(os.path.expanduser(songs)))
-    names = (f"{source.name}_{number}" if number > 1 else source.name for number in itertools.count(1))
-    for folder in (Path("preprocessed_tensors", name) for name in names):
-        earlier = [os.path.realpath(one.path) for one in read_sources(folder)]
-        if not earlier or str(source) in earlier:
-            break
-    return str(folder)
-
-
-def preparing_lines(settings: Settings, songs: str, tensors: str) -> list[list[str]]:
-    if process_info().world_size > 1:
-        raise InputError("every process of torchrun would prepare the songs; run `prepare` once, and then train")
-    folder = os.path.abspath(os.path.expanduser(songs))
-    flags = {"tensor_dir": tensors} | only(settings, [*SHARED_WITH_PREPARE, *PREPARE_FLAGS])
-    if is_on(settings, "dry_run"):
-        flags["dry_run"] = True
-    prepare = ["prepare", folder, *as_flags(flags)]
-    if not (is_on(settings, "describe") or only(settings, ["caption_model", "whisper_model"])):
-        return [prepare]
-    drafting = only(settings, [*SHARED_WITH_PREPARE, "dataset_json", "encoding"])
-    if not settings.get("caption"):  # which would be that of every song that lacks one
-        drafting |= {"captions": True} | only(settings, ["caption_model"])
-    if not is_on(settings, "instrumental"):
-        drafting |= {"lyrics": True} | only(settings, ["whisper_model"])
-    return [["describe", folder, *as_flags(drafting)], prepare]
-
-
 def announce_defaults(theirs: Defaults, given: Settings) -> None:
     silent = without(theirs.settings, [*given, *(["epochs"] if "max_steps" in given else [])])
+    if given.get("optimizer_type") == "prodigy":
+        silent = without(silent, ["lr"])
     if silent:
         flags = " ".join(as_flags(silent))
         say(f"Note: where the line is silent, this trainer's defaults apply; for those of {theirs.owner}, add {flags}")
@@ -402,47 +371,44 @@ def note_ignored(names: list[str]) -> None:
         say(f"Note: ignoring what has no meaning here: {', '.join(flag(name) + instead_of(name) for name in names)}")
 
 
-def our_lines(command: str | None, settings: Settings, ignored: list[str]) -> list[list[str]]:
-    only_prepare = command == "preprocess" or is_on(settings, "preprocess_only") or is_on(settings, "dry_run")
-    only_prepare = only_prepare or "show" in settings
+def our_line(command: str | None, settings: Settings, ignored: list[str]) -> list[str]:
+    only_prepare = command == "preprocess" or is_on(settings, "preprocess_only")
     if command in OFFICIAL_COMMANDS and is_on(settings, "preprocess"):
         say("Note: --preprocess prepares and stops, as in the official trainer. To train, leave it out")
         only_prepare = True
-    if not only_prepare and not wants_preparing(settings):
+    only_shows = is_on(settings, "dry_run") or "show" in settings
+    if not (only_prepare or only_shows or wants_preparing(settings)):
         note_ignored([*ignored, *only(settings, ["audio_dir", "tensor_output", *PREPARE_FLAGS, *DESCRIBE_FLAGS])])
-        return [training_line(command, settings)]
+        return training_line(command, settings)
 
-    songs = song_folder(settings)
+    songs = {"audio_dir": song_folder(settings)} | only(settings, [*PREPARE_FLAGS, *DESCRIBE_FLAGS, "dry_run"])
+    switched_off = [name for name, value in songs.items() if value is False and name not in ("hints", "trigger")]
     tensors = settings.get("tensor_output") or settings.get("tensor_dir")
     if not tensors and command == "preprocess":
         tensors = settings.get("output_dir")
-    if not tensors:
-        tensors = default_tensor_dir(songs)
-    preparing = preparing_lines(settings, songs, tensors)
+    words = as_flags(without(songs, switched_off) | ({"tensor_dir": tensors} if tensors else {}))
     if only_prepare:
         used = [*SHARED_WITH_PREPARE, "tensor_dir", "output_dir"]
         note_ignored([*ignored, *(name for name in settings if name in OPTIONS and name not in used)])
-        return preparing
-
+        return [*words, *as_flags(only(settings, SHARED_WITH_PREPARE)), "--preprocess-only"]
+    if settings.get("tensor_dir", tensors) != tensors:
+        raise InputError(
+            "--tensor-output and --dataset-dir differ, so the new tensors would not be trained on; give one"
+        )
     note_ignored(ignored)
-    return [*preparing, training_line(command, {"tensor_dir": tensors} | settings)]
+    return [*words, *training_line(command, without(settings, ["tensor_dir"]))]
 
 
-def command_lines(arguments: list[str], epilog: str = "") -> list[list[str]]:
-    """The lines to run, in order. epilog: what --help ends with."""
+def rewrite(arguments: list[str]) -> list[str]:
+    """Return the line of ours that does what this one does there. Raise if it asks for what this trainer lacks."""
     words = [word for word in arguments if word not in BEFORE_THE_COMMAND]
     command = words.pop(0) if words and not words[0].startswith("-") else None
     if command in COUNTERPARTS:
         raise InputError(f"`{command}` is another trainer's command; {COUNTERPARTS[command]}")
-    if command not in [None, *THEIR_COMMANDS]:
-        return [arguments]
-    if command == "preprocess":
-        if {"-h", "--help"} & set(words):
-            return [["prepare", "--help"]]
-        if words and not words[0].startswith("-"):
-            words.insert(0, "--audio-dir")
+    if command == "preprocess" and words and not words[0].startswith("-"):
+        words.insert(0, "--audio-dir")
 
-    namespace, left_over = their_parser(epilog).parse_known_args(words)
+    namespace, left_over = their_parser().parse_known_args(words)
     flags = {name: flag_value(value) for name, value in vars(namespace).items()}
     preset_path = Path(os.path.expanduser(flags.get("config", "")))
     preset = {}
@@ -453,12 +419,12 @@ def command_lines(arguments: list[str], epilog: str = "") -> list[list[str]]:
 
     is_theirs = bool(command or only(preset, LABELS))
     preset = preset_settings(preset_path, preset)
-    if sum(word.partition("=")[0] in ("--tensor-dir", "--dataset-dir", "-d") for word in words) > 1:
-        warn(f"only the last --tensor-dir is used, {inline(flags['tensor_dir'])}; put all songs in one folder")
     settings = with_window_in_seconds(override_with_flags(preset, flags))
     for name, values in RENAMED_VALUES.items():
         if text_of(settings.get(name)) in values:
             settings[name] = values[text_of(settings[name])]
+    if is_theirs and (text_of(settings.get("optimizer_type")), text_of(settings.get("lr"))) == ("prodigy", "0.0001"):
+        del settings["lr"]  # with Prodigy, both trainers read their default rate as 1
     settings = without(settings, inactive(settings))
     ignored = meaningless(settings, is_theirs)
 
@@ -471,4 +437,4 @@ def command_lines(arguments: list[str], epilog: str = "") -> list[list[str]]:
         raise InputError("\n".join(problems))
     from_preset = [name for name in preset if name in OPTIONS and name not in flags]
     file_settings(preset_path, only(settings, from_preset))  # so that a wrong value names its file
-    return our_lines(command, settings, ignored)
+    return our_line(command, settings, ignored)

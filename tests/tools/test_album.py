@@ -14,7 +14,7 @@ import planner
 from acestep_lora.checkpoint import SafetensorsFile
 from acestep_lora.tools.describe import captions as captioning
 from acestep_lora.tools.describe import lyrics
-from acestep_lora.tools.songs import preparation
+from acestep_lora.tools.songs import encoding
 from helpers import ROOT, metrics, posix_only, snapshot, tone, write_audio
 from preparing import captions, stored
 
@@ -40,7 +40,7 @@ def line(checkpoints, tmp_path, monkeypatch):
     """The README's first command, made short. Whisper is a stand-in that hears one line in every song."""
     write_album(tmp_path)
     monkeypatch.chdir(tmp_path)
-    whisper = SimpleNamespace(hear=lambda *arguments: lyrics.Heard("en", [WORDS]))
+    whisper = SimpleNamespace(hear=lambda *arguments: lyrics.Heard("en", [lyrics.Segment(0, 1, WORDS)]))
     monkeypatch.setattr(lyrics, "Whisper", lambda *arguments: whisper)
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     first = next(text for text in readme.splitlines() if text.startswith("acestep-lora "))
@@ -92,7 +92,7 @@ def test_a_stop_in_each_stage_prints_the_command_that_goes_on_and_repeats_no_wor
 
     stop_before_the_second(captioning.Captioner, "caption")
     stop_before_the_second(lyrics.Whisper(), "hear")
-    stop_before_the_second(preparation, "encode")
+    stop_before_the_second(encoding, "encode")
     stop_before_the_second(acestep_lora.Trainer, "train_step")
     words = line = without_caption(line)
     for _ in range(4):

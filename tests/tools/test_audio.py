@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from acestep_lora import InputError
-from acestep_lora.tools.songs.audio import read_audio, survey
-from acestep_lora.tools.songs.song_folder import files_in
+from acestep_lora.tools.audio import read_audio, survey
+from acestep_lora.tools.songs.folder import files_in
 from helpers import tone, write_audio
 from preparing import ape_tag
 
@@ -53,7 +53,6 @@ def test_a_picture_in_a_tag_at_the_end_is_neither_audio_nor_damage(tmp_path, cap
     tagged, expected = read_audio(tmp_path / "a.mp3"), read_audio(plain)
     assert torch.equal(tagged[:, : expected.shape[1]], expected)
     assert tagged.shape[1] < expected.shape[1] + 1152  # FFmpeg keeps the last frame's padding in a file of this size
-    assert survey(tmp_path / "a.mp3").fingerprint == survey(plain).fingerprint
     assert not capsys.readouterr().err
 
 
@@ -69,7 +68,7 @@ def test_whatever_decodes_is_a_song(tmp_path, name, codec):
         container.mux([*stream.encode(frame), *stream.encode(None)])
     (tmp_path / "notes.bin").write_bytes(np.random.default_rng(0).bytes(50_000))
     assert files_in(tmp_path).songs == [tmp_path / name]
-    assert survey(tmp_path / name).seconds == pytest.approx(2, abs=0.1)
+    assert survey(tmp_path / name).samples / 48000 == pytest.approx(2, abs=0.1)
     assert read_audio(tmp_path / name).shape[1] / 48000 == pytest.approx(2, abs=0.1)
 
 
@@ -79,6 +78,7 @@ def test_a_wav_whose_header_states_too_much_is_whole(tmp_path, capsys, size):
     data = path.read_bytes()
     size_at = data.index(b"data") + 4
     path.write_bytes(b"RIFF" + size + data[8:size_at] + b"\xff\xff\xff\xff" + data[size_at + 4 :])
+    assert survey(path).samples == 48000
     assert read_audio(path).shape == (2, 48000) and not capsys.readouterr().err
 
 
@@ -103,7 +103,7 @@ def test_a_whole_file_whose_length_is_only_estimated_is_not_doubted(tmp_path, ca
     with av.open(str(path)) as container:
         assert container.duration > 8 * av.time_base
     assert read_audio(path).shape[1] / 48000 == pytest.approx(4, abs=0.15) and not capsys.readouterr().err
-    assert survey(path).seconds == pytest.approx(4, abs=0.15)
+    assert survey(path).samples / 48000 == pytest.approx(4, abs=0.15)
 
 
 def test_joined_mp3s_are_read_through(tmp_path, capsys):
@@ -134,7 +134,7 @@ def ogg_checksum(page):
 
 
 def test_an_ogg_file_that_ends_before_its_last_packet_has_its_true_length(tmp_path):
-    """As libsndfile writes Vorbis. PyAV 18's FFmpeg gives that packet a duration of nearly 2**32."""
+    """As libsndfile writes Vorbis."""
     path = tmp_path / "a.ogg"
     with av.open(str(path), "w") as container:
         stream = container.add_stream("vorbis", rate=48000, options={"strict": "experimental"})
@@ -148,8 +148,13 @@ def test_an_ogg_file_that_ends_before_its_last_packet_has_its_true_length(tmp_pa
     page[22:26] = bytes(4)
     page[22:26] = ogg_checksum(page).to_bytes(4, "little")
     path.write_bytes(data[:start] + page)
-    with av.open(str(path)) as container:
-        is_shortened = max(packet.duration or 0 for packet in container.demux()) > 2**31
-    assert is_shortened or not av.__version__.startswith("18.")
-    # Other versions take no notice of the earlier end, and give the packets' whole length.
-    assert survey(path).seconds == pytest.approx(2.45 if is_shortened else 2.5, abs=0.05)
+    assert survey(path).samples == read_audio(path).shape[1] == pytest.approx(2.5 * 48000, abs=0.06 * 48000)
+
+
+@pytest.mark.parametrize("suffix", ["mp3", "wav", "flac"])
+def test_a_file_whose_header_promises_three_times_its_audio_is_bad(tmp_path, suffix):
+    path = write_audio(tmp_path / f"a.{suffix}", np.random.default_rng(0).uniform(-0.3, 0.3, (2, 144000)).astype("f"))
+    assert survey(path).samples == pytest.approx(144000, abs=1200)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 3])
+    with pytest.raises(InputError, match=r"it is cut off after [01]\.\d of its 3.0 s"):
+        survey(path)

@@ -11,7 +11,7 @@ from acestep_lora.tools.encoders import hints
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.hints import Hinter, HintModel, find_hint_weights
 from acestep_lora.tools.models import find_model
-from acestep_lora.tools.songs.prompts import SongText
+from acestep_lora.tools.song_text import SongText
 from acestep_lora.tools.synthetic import REAL_2B, REAL_XL, config_of, write_songs
 from helpers import distance
 

@@ -1,6 +1,5 @@
 """`describe --captions`, with a tiny planner that was taught its answer."""
 
-import argparse
 import json
 import shutil
 import weakref
@@ -12,15 +11,15 @@ from safetensors.torch import load_file, save_file
 
 import planner
 from acestep_lora.runtime import InputError
-from acestep_lora.tools.describe import captions, draft_file, drafts
+from acestep_lora.tools.audio import read_audio
+from acestep_lora.tools.describe import captions, drafts
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.hints import Hinter, HintWeights
 from acestep_lora.tools.encoders.vae import encode
 from acestep_lora.tools.models import Source, find_model
-from acestep_lora.tools.songs.audio import read_audio
-from acestep_lora.tools.songs.sidecars import read_song_folder
 from helpers import tone, write_audio
 from planner import CAPTION, write_planner
+from preparing import draft_with, read_song_folder
 
 pytest.importorskip("av")
 
@@ -105,7 +104,7 @@ def test_the_planner_gets_the_songs_codes_and_stops_after_the_caption(describe, 
     write_audio(album / "a.wav", tone(1, hertz=(443, 443)))
     status, out, err = describe()
     assert (status, err) == (0, "")
-    assert f"1/1 a.wav: caption {CAPTION}" in out
+    assert f"a.wav: caption {CAPTION}" in out
     assert drafted(album) == {"a": DRAFTED}
 
     latents = first_samples(None, read_audio(album / "a.wav"))
@@ -292,7 +291,7 @@ def test_a_broken_planner_is_named_and_no_song_is_blamed(describe, album, own_pl
 )
 def test_flags_are_checked_without_running(album, words, message):
     with pytest.raises(InputError, match=message):
-        drafts.check(drafts.parse([str(album), "--captions", *words]))
+        drafts.main([str(album), "--captions", *words])
 
 
 def test_a_missing_extra_is_named(describe, monkeypatch):
@@ -301,18 +300,6 @@ def test_a_missing_extra_is_named(describe, monkeypatch):
 
 
 # The drafts
-
-
-def test_another_command_can_add_the_flags_and_gets_the_unreadable_songs(album, checkpoints):
-    (album / "0.mp3").write_text("no audio")
-    parser = argparse.ArgumentParser()
-    drafts.add_flags(parser)
-    shared = argparse.Namespace(folder=album, model=None, dataset_json=None, encoding=None, device="cpu")
-    shared.checkpoint_dir = str(checkpoints)
-    options = parser.parse_args(["--caption-model", "1.7B"], shared)
-    drafts.check(options)
-    assert drafts.run(options) == ["0.mp3"]
-    assert drafted(album) == {"a": DRAFTED}
 
 
 def test_only_a_song_without_a_caption_gets_one_and_a_genre_is_none(describe, album):
@@ -334,7 +321,7 @@ def test_an_edited_caption_stays_and_no_model_is_loaded(describe, album, monkeyp
 
 
 def test_a_caption_goes_before_the_lyrics_of_an_earlier_draft(describe, album):
-    (album / "a.draft.txt").write_text(draft_file.extended(draft_file.HEADER, {"lyrics": "la la"}))
+    (album / "a.draft.txt").write_text(draft_with(lyrics="la la"))
     describe()
     assert drafted(album) == {"a": [*DRAFTED, "lyrics:", "la la"]}
 
@@ -345,7 +332,7 @@ def test_an_answer_without_a_caption_is_told_and_only_another_planner_tries_agai
     assert status == 0
     assert "a.wav: the planner's answer has no caption" in out
     assert drafted(album) == {"a": []}
-    assert "caption" not in read_song_folder(album)[0].fields
+    assert read_song_folder(album)[0].description.lacks_caption
 
     inputs.clear()
     assert "delete that file to draft caption again" in describe("--caption-model", mute).out
@@ -395,7 +382,7 @@ def test_each_model_is_freed_before_the_next_and_on_return(describe, album, monk
     for owner, name in ((captions, "load_half"), (HintWeights, "load_tokenizer"), (captions.Planner, "load")):
         monkeypatch.setattr(owner, name, watched(getattr(owner, name)))
     assert describe("--lyrics").status == 0
-    assert drafted(album) == {"a": [*DRAFTED, "lyrics:", "[Instrumental]"]}
+    assert drafted(album) == {"a": DRAFTED}
     assert len(loaded) >= 4
     assert not any(model() for model in loaded)
 
@@ -426,10 +413,10 @@ def test_out_of_memory_names_a_smaller_planner(describe, monkeypatch):
 )
 def test_a_drafted_caption_ranks_between_a_genre_and_the_users_words(cli, tmp_path, name, text, caption):
     write_audio(tmp_path / "a.wav")
-    values = {"caption": CAPTION, "lyrics": "[Instrumental]"}
-    (tmp_path / "a.draft.txt").write_text(draft_file.extended(draft_file.HEADER, values))
+    values = {"caption": CAPTION}
+    (tmp_path / "a.draft.txt").write_text(draft_with(**values))
     (tmp_path / name).write_text(text)
-    status, out, _ = cli("prepare", tmp_path, "--show", "a.wav")
+    status, out, _ = cli("prepare", tmp_path, "--show", "a.wav", "--instrumental")
     assert status == 0
     assert f"# Caption\n{caption}\n" in out
     assert "# Lyric\n[Instrumental]" in out

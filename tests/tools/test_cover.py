@@ -8,14 +8,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from acestep_lora.decoder import BaseModel
+from acestep_lora.tools.audio import read_audio
 from acestep_lora.tools.encoders import vae
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.encoder import context_for
 from acestep_lora.tools.encoders.hints import Hinter
 from acestep_lora.tools.encoders.parts import find_part
 from acestep_lora.tools.models import find_model
-from acestep_lora.tools.songs.audio import read_audio
-from acestep_lora.tools.songs.prompts import SongText
+from acestep_lora.tools.song_text import SongText
 from acestep_lora.tools.sound.prompt import SECONDS_LIMITS
 from acestep_lora.tools.synthetic import write_songs
 from helpers import metrics, tone, write_audio

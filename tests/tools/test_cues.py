@@ -4,7 +4,7 @@ import pytest
 
 from acestep_lora import InputError
 from acestep_lora.tools.songs.cues import Track, read_cue, sheets_of
-from acestep_lora.tools.songs.record import Entry
+from acestep_lora.tools.songs.song import Song
 
 SHEET = """REM GENRE Jazz
 TITLE "The Album"
@@ -23,8 +23,8 @@ TRACKS = [Track(0, "Café"), Track(101 * 60 * 25 + 2 * 25 + 10, "Late")]
 def sheets_in(folder, sheets, *songs, code_page=None):
     for name, content in sheets.items():
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    entries = [Entry(folder / name, name) for name in songs]
-    found = sheets_of(sorted(folder.iterdir()), entries, lambda path: code_page)
+    entries = [Song(folder / name, name) for name in songs]
+    found = sheets_of(sorted(folder.glob("*.[cC][uU][eE]")), entries, code_page)
     return {path.name: sheet.tracks for path, sheet in found.items()}, entries
 
 
@@ -53,12 +53,14 @@ def test_a_sheet_whose_file_is_gone_cuts_its_namesake(tmp_path, name):
     assert sheets_in(tmp_path, {name: SHEET}, "renamed.flac")[0] == {"renamed.flac": TRACKS}
 
 
-def test_a_sheet_in_a_code_page_needs_that_named_only_if_it_cuts(tmp_path):
-    sheet = {"a.cue": SHEET.encode("cp1252")}
+def test_a_sheet_in_a_code_page_needs_that_named_only_if_its_file_cannot_be_found_without(tmp_path):
+    sheet = {"a.cue": SHEET.replace("Live Set", "Café").encode("cp1252")}
+    assert [track.start for track in sheets_in(tmp_path, sheet, "a.flac")[0]["a.flac"]] == [
+        track.start for track in TRACKS
+    ]
     with pytest.raises(InputError, match="--encoding"):
-        sheets_in(tmp_path, sheet, "a.flac")
-    assert sheets_in(tmp_path, sheet, "a.flac", code_page="cp1252")[0] == {"a.flac": TRACKS}
-    assert sheets_in(tmp_path, {"a.cue": SHEET.partition("  TRACK 02")[0].encode("cp1252")}, "a.flac")[0] == {}
+        sheets_in(tmp_path, sheet, "Café.flac")
+    assert sheets_in(tmp_path, sheet, "Café.flac", code_page="cp1252")[0] == {"Café.flac": TRACKS}
 
 
 def test_a_sheet_that_fits_no_song_is_named(tmp_path, capsys):
@@ -91,11 +93,11 @@ def test_a_mistake_is_named_with_its_line(old, new, message):
 
 def test_a_recording_with_a_bad_sheet_is_left_out(tmp_path):
     _, [entry] = sheets_in(tmp_path, {"a.cue": SHEET.replace(":30", ":99")}, "a.flac")
-    assert entry.problem.startswith("a.cue, line 10")
+    assert str(entry.problem).startswith("a.cue, line 10")
 
 
 def test_two_sheets_must_agree(tmp_path):
     _, [entry] = sheets_in(tmp_path, {"a.cue": SHEET, "b.cue": SHEET.replace("Late", "Later")}, "Live Set.wav")
     assert entry.problem is None
     _, [entry] = sheets_in(tmp_path, {"b.cue": SHEET.replace("101:", "102:")}, "Live Set.wav")
-    assert entry.problem == "a.cue and b.cue give it different tracks; keep one"
+    assert str(entry.problem) == "a.cue and b.cue give it different tracks; keep one"

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from acestep_lora.tools.songs.audio import SAMPLE_RATE, read_audio
-from acestep_lora.tools.songs.prompts import SongText, song_text
-from acestep_lora.tools.songs.sidecars import read_song_folder
 from helpers import write_audio
 
 pytest.importorskip("av")
 
-from acestep_lora.tools.describe import draft_file, music
+from acestep_lora.tools.describe import music
+from acestep_lora.tools.song_text import SongText
+from acestep_lora.tools.songs import draft_file
 from benchmarks import describe as made_up
+from preparing import draft_with, read_song_folder
 
 VERSE = ["The river runs beside the old stone wall.", "I walk alone and watch the morning light."]
 
@@ -86,9 +86,7 @@ def test_only_what_is_lacking_and_clear_is_drafted(cli, album, rng):
 )
 def test_an_edited_draft_stays(cli, album, edit):
     path = album / "a.1.draft.TXT"
-    path.write_text(
-        edit(draft_file.extended(draft_file.HEADER, {"bpm": "104", "key": "D major"})), "utf-16", newline="\r\n"
-    )
+    path.write_text(edit(draft_with(bpm="104", key="D major")), "utf-16", newline="\r\n")
     before = path.read_bytes()
     assert cli("describe", album).status == 0 and path.read_bytes() == before
     assert len(os.listdir(album)) == 2
@@ -116,7 +114,7 @@ def test_wrong_input_is_named(cli, album, tmp_path):
 def test_whisper_is_not_loaded_for_songs_that_need_none(cli, album, text):
     (album / "a.1.txt").write_text(f"caption: mine\nbpm: 90\nkey: Am\n{text}")
     status, out, _ = cli("describe", album, "--whisper-model", "nowhere")
-    assert status == 0 and out == "1/1 a.1.wav: lacks nothing\n"
+    assert status == 0 and out == "a.1.wav: lacks nothing\n"
 
 
 @pytest.mark.parametrize("stage", ["loading", "listening"])
@@ -136,26 +134,16 @@ def test_whisper_out_of_memory_gives_the_remedy(cli, album, monkeypatch, stage):
     assert "out of memory" in err and "--device cpu" in err
 
 
-@pytest.mark.parametrize(
-    ("given", "drafted"), [("", ["lyrics:", "[Instrumental]"]), ("lyrics: la la", [])], ids=["no lyrics", "no language"]
-)
-def test_no_words_make_an_instrumental_and_whisper_listens_only_once(cli, album, monkeypatch, given, drafted):
+@pytest.mark.parametrize("given", ["", "lyrics: la la"], ids=["no lyrics", "no language"])
+def test_where_whisper_is_unsure_it_drafts_nothing_and_listens_only_once(cli, album, monkeypatch, given):
     from acestep_lora.tools.describe import lyrics
 
     (album / "a.1.txt").write_text(f"caption: mine\nbpm: 90\nkey: Am\n{given}")
     monkeypatch.setattr(lyrics, "Whisper", lambda *arguments: SimpleNamespace(hear=lambda *arguments: lyrics.Heard()))
     assert cli("describe", album, "--lyrics").status == 0
-    assert values_in(album / "a.1.draft.txt") == drafted
+    assert values_in(album / "a.1.draft.txt") == []
     monkeypatch.delattr(lyrics, "Whisper")
     assert cli("describe", album, "--lyrics").status == 0
-
-
-def test_remarks_and_credits_are_no_lyrics():
-    from acestep_lora.tools.describe.lyrics import cleaned
-
-    invented = ["[Music]", " (upbeat music)", "♪♪", "Thanks for watching!", " Thank you.", "字幕by someone", "..."]
-    assert not any(map(cleaned, invented))
-    assert cleaned(" ♪ Thank you for the\nrain ♪") == "Thank you for the rain"
 
 
 def test_words_are_drafted_after_a_long_intro_and_none_over_music(cli, album, rng, tmp_path):
@@ -163,17 +151,18 @@ def test_words_are_drafted_after_a_long_intro_and_none_over_music(cli, album, rn
     if not (whisper and shutil.which("espeak-ng")):
         pytest.skip("needs espeak-ng, and ACESTEP_WHISPER_DIR naming a folder with openai/whisper-tiny")
     subprocess.run(["espeak-ng", "-v", "en-us", "-s", "130", "-w", tmp_path / "voice.wav", " ".join(VERSE)], check=True)
-    voice = music.mono(read_audio(tmp_path / "voice.wav").numpy(), SAMPLE_RATE)
+    voice = music.read_mono(tmp_path / "voice.wav")
     song = 0.1 * made_up.play(made_up.Piece(104, 2, "major"), 40, rng)
     song[31 * music.RATE :][: len(voice)] += voice
     save(album / "sung.wav", song)
-    (album / "sung.draft.txt").write_text(draft_file.extended(draft_file.HEADER, {"bpm": "52", "key": "B minor"}))
+    (album / "sung.draft.txt").write_text(draft_with(bpm="52", key="B minor"))
     status, out, _ = cli("describe", album, "--lyrics", "--whisper-model", whisper, "--device", "cpu")
-    assert status == 0 and "a.1.wav: no clear language, no words, so an instrumental" in out
-    assert values_in(album / "a.1.draft.txt") == ["bpm: 104", "key: D major", "lyrics:", "[Instrumental]"]
+    assert status == 0 and "a.1.wav: no clear language, no clear lyrics" in out
+    assert values_in(album / "a.1.draft.txt") == ["bpm: 104", "key: D major"]
     lines = values_in(album / "sung.draft.txt")
     assert lines[:4] == ["bpm: 52", "key: B minor", "language: en", "lyrics:"]
-    heard = " ".join(lines[4:]).lower().split()
+    assert "[00:29" <= lines[4] <= "[00:32"
+    heard = " ".join(line.partition("] ")[2] for line in lines[4:]).lower().split()
     spoken = " ".join(VERSE).lower().split()
     assert sum(word in heard for word in spoken) >= len(spoken) - 3 and len(heard) <= len(spoken) + 3
 
@@ -181,8 +170,40 @@ def test_words_are_drafted_after_a_long_intro_and_none_over_music(cli, album, rn
 def test_prepare_reads_a_draft_below_what_a_person_gave(cli, album):
     cli("describe", album)
     path = album / "a.1.draft.txt"
-    path.write_text(draft_file.extended(path.read_text(), {"language": "de", "lyrics": "Key: to my heart\nla la"}))
+    path.write_text(
+        draft_file.extended(
+            draft_file.extended(path.read_text(), "language", "de"), "lyrics", "Key: to my heart\nla la"
+        )
+    )
     (album / "a.1.txt").write_text("caption: mine\nbpm: 52")
     (entry,) = read_song_folder(album)
     expected = SongText(caption="mine", lyrics="Key: to my heart\nla la", bpm=52, keyscale="D major", language="de")
-    assert song_text(entry.fields) == (expected, [])
+    assert entry.description.text == expected
+
+
+def test_a_draft_has_times_and_a_long_pause_begins_a_stanza():
+    from acestep_lora.tools.describe.lyrics import Heard, Segment
+
+    heard = Heard("en", [Segment(5, 8, "one"), Segment(9.5, 12, "two"), Segment(59.999, 63, "three")])
+    assert heard.as_lrc() == "[00:05.00] one\n[00:09.50] two\n\n[01:00.00] three"
+
+
+@pytest.mark.parametrize(("ending", "goes_on_from"), [([], None), ([26], 26), ([27, "c"], 27)])
+def test_whisper_goes_on_from_the_line_that_it_did_not_finish(ending, goes_on_from):
+    from acestep_lora.tools.describe.lyrics import Whisper
+
+    whisper = Whisper.__new__(Whisper)
+    whisper.first_time_token = 1000
+    whisper.tokenizer = SimpleNamespace(eos_token_id=500, decode=lambda tokens: "".join(map(chr, tokens)))
+    tokens = [ord(one) if isinstance(one, str) else 1000 + 50 * one for one in [17, "a", 21, 22, "b", 26, *ending]]
+    assert whisper.timed_lines([501, *tokens, 500]) == ([(17, 21, "a"), (22, 26, "b")], goes_on_from)
+
+
+def test_a_folder_that_takes_no_drafts_is_refused_before_any_model(cli, album, monkeypatch):
+    def refuse(dir):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr("tempfile.TemporaryFile", refuse)
+    status, _, err = cli("describe", album, "--whisper-model", "nowhere")
+    assert status == 2
+    assert "no draft can be written in" in err

@@ -10,7 +10,7 @@ from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.encoder import context_for
 from acestep_lora.tools.encoders.parts import find_part
 from acestep_lora.tools.models import find_model
-from acestep_lora.tools.songs.prompts import SongText
+from acestep_lora.tools.song_text import SongText
 from acestep_lora.tools.sound.sampler import Sampling, generate
 from helpers import distance
 

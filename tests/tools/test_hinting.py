@@ -12,7 +12,7 @@ from acestep_lora import train
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.hints import Hinter
 from acestep_lora.tools.models import find_model
-from acestep_lora.tools.songs.prompts import SongText
+from acestep_lora.tools.song_text import SongText
 from acestep_lora.tools.songs.tensor_folder import HINT_KEYS
 from helpers import edit_song, same_adapter, snapshot, stop_after
 from preparing import (
@@ -106,7 +106,7 @@ def test_a_folder_keeps_hints_or_their_lack_until_it_is_told(prepared, tmp_path)
     prepared()
     assert with_hints() == set()
     prepared("--hints", source="tensors")
-    write_texts(tmp_path / "audio", {"a.txt": "caption: edited"})
+    write_texts(tmp_path / "audio", {"a.txt": "caption: edited\nlyrics: la"})
     prepared()
     assert with_hints() == {"a.wav", "c.wav"}
     prepared("--no-hints")

@@ -5,8 +5,8 @@ import tracemalloc
 import pytest
 import torch
 
-from acestep_lora.tools.songs.audio import read_audio
-from acestep_lora.tools.songs.level import loudness, normalise
+from acestep_lora.tools.audio import read_audio
+from acestep_lora.tools.level import loudness, normalise
 from helpers import tone, write_audio
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from acestep_lora import InputError
 from acestep_lora.tools.songs.lyrics import read_lyrics
-from acestep_lora.tools.songs.sidecars import lyrics_in_file
+from acestep_lora.tools.songs.planning import lyrics_in_file
 
 VTT = """WEBVTT - a title
 Kind: captions
@@ -166,7 +166,7 @@ def test_what_the_form_proves_unsung_is_left_out_and_quoted(text, sung, named):
     ],
 )
 def test_what_only_a_guess_could_tell_is_kept_and_quoted_once(line):
-    text = f"one\n{line}\ntwo\n{line}"
+    text = f"one\n{line}\ntwo\n{line}\nthree"
     lyrics = read_lyrics(text)
     assert lyrics.text == text
     (remark,) = lyrics.remarks
@@ -232,3 +232,36 @@ def test_no_sung_line_is_lost_or_moved(tmp_path, form):
         (tmp_path / "a.txt").write_bytes(FORMS[form](lines).encode())
         sung = lyrics_in_file(tmp_path / "a.txt", None)["lyrics"]
         assert [line for line in sung.splitlines() if line] == lines
+
+
+@pytest.mark.parametrize(
+    ("page", "sung"),
+    [
+        (
+            "1 ContributorOar Lyrics“Oar” is a waltz about… Read More [Intro]\nRow\nOn and onEmbed",
+            "[Intro]\nRow\nOn and on",
+        ),
+        ("Row\nSee Tin Cup LiveGet tickets as low as $40You might also likeOn and on1.2KEmbed", "Row\nOn and on"),
+        ("4 ContributorsOar Lyrics\nRow\nYou might also like\nOn\n3Embed", "Row\nOn"),
+        ("Row\nOn\n\n---\nLyrics provided by Example\n© 2020 Tin Cup Music", "Row\nOn"),
+        ("https://lyrics.example/oar\n\nRow\nOn\nSource: Example\nSongwriters: Eve Holm", "Row\nOn"),
+        ("[00:00.00]Lyrics from example.com\n[00:05.00]Row\n[00:09.00]On\n[03:00.00]Subtitles by Eve", "Row\nOn"),
+        ("Lyrics not available", ""),
+        ("Unfortunately, we are not licensed to display the full lyrics for this song.", ""),
+        ("Thank you.\nThank you.\nSous-titrage Société Exemple", ""),
+        ("Thank you\nFor the rain\nThank you", "Thank you\nFor the rain\nThank you"),
+        ("Th\u0435 w\u03bfrd\u2009is\u200b h\u0435r\u0435", "The word is here"),
+        ("М\u0065сяц св\u0065тит, baby", "Месяц светит, baby"),
+        ("DJом на μs", "DJом на μs"),
+    ],
+)
+def test_a_providers_text_and_marks_are_removed(page, sung):
+    assert read_lyrics(page).text == sung
+
+
+def test_whispers_remarks_and_farewells_go_wherever_they_stand():
+    invented = ["[Music]", "(upbeat music)", "♪♪", "Thanks for watching!", "Thank you.", "字幕by someone"]
+    draft = "\n".join(
+        f"[00:0{second}.00] {line}" for second, line in enumerate(["♪ Row ♪", *invented, "Thank you for the rain"])
+    )
+    assert read_lyrics(draft, is_drafted=True).text.split("\n\n") == ["Row", "Thank you for the rain"]

@@ -2,8 +2,8 @@
 
 import pytest
 
-from acestep_lora.tools.songs.overview import Learned, flags, in_full, table
-from acestep_lora.tools.songs.prompts import SongText
+from acestep_lora.tools.song_text import SongText
+from acestep_lora.tools.songs.overview import Learned, columns_wide, flags, in_full, table
 
 
 def flagged(text):
@@ -33,19 +33,24 @@ def test_a_trigger_word_alone_is_no_caption_unless_it_was_asked_for():
     assert not flagged(SongText(custom_tag="zz", tag_position="replace"))
 
 
-def test_the_table_has_a_song_a_line():
+def test_a_songs_line_says_where_its_caption_and_its_lyrics_came_from():
     sung = SongText("city\npop", "[Verse]\none\n\ntwo", 112, "A minor", language="ja")
     sources = {"caption": "*.json", "lyrics": "tags", "bpm": "tags"}
     assert table([Learned("夜.mp3", 239.6, sung, sources, ""), Learned("fog.wav", 5, SongText(), {}, "")]) == [
-        "song     length  lyrics   first words  bpm  key      language  from                                 caption",
-        "夜.mp3   4:00    2 lines  one / two    112  A minor  ja        *.json (caption), tags (lyrics bpm)  city pop",
-        "fog.wav  0:05    none     -            -    -        -         -                                    -",
+        "song     length  bpm  key      language  caption from  lyrics from",
+        "夜.mp3   4:00    112  A minor  ja        *.json        tags",
+        "  caption: city pop",
+        "  lyrics: one / two (2 lines)",
+        "fog.wav  0:05    -    -        -         -             -",
+        "  caption: -",
     ]
 
 
-def test_long_first_words_are_cut():
-    text = SongText(lyrics="[Intro]\n[Verse]\nThe kettle sings at half past five")
-    assert Learned("a.wav", 1, text, {}, "").first_words == "The kettle sings at half pas..."
+@pytest.mark.parametrize("long", ["word " * 99, "夜" * 300])
+def test_the_table_fits_100_columns_whatever_the_songs(long):
+    text = SongText(long, "\n".join([long] * 120), 199, long, language=long)
+    lines = table([Learned(long, 7000, text, {"caption": long, "lyrics": long}, "")])
+    assert 90 < max(map(columns_wide, lines)) <= 100
 
 
 def test_a_song_in_full_holds_both_prompts_letter_for_letter():

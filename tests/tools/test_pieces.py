@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from acestep_lora.tools.songs import audio, planning, preparation
-from acestep_lora.tools.songs.audio import SAMPLES_A_FRAME, read_audio
+from acestep_lora.tools import audio
+from acestep_lora.tools.audio import SAMPLES_A_FRAME, read_audio
+from acestep_lora.tools.songs import encoding, planning
 from acestep_lora.tools.songs.pieces import quiet_cuts
 from helpers import snapshot, write_audio
-from preparing import cells, first_samples, forbid_encoding_audio, stored, without_the_vae, write_texts
+from preparing import cells, draft_with, first_samples, forbid_encoding_audio, stored, without_the_vae, write_texts
 
 pytestmark = pytest.mark.usefixtures("audio_install")
 SHEET = 'FILE "set.wav" WAVE\nTRACK 01 AUDIO\nINDEX 01 00:00:30\nTRACK 02 AUDIO\nTITLE "Encore"\nINDEX 01 00:02:00\n'
@@ -27,7 +28,7 @@ def noise_with_pauses(seconds, pauses, rate=48000):
 def recording(tmp_path, monkeypatch):
     """Nine seconds, which --split 4 cuts at 3.2 s and 6 s."""
     without_the_vae(monkeypatch)
-    write_texts(tmp_path / "audio", {"set.caption.txt": "live"})
+    write_texts(tmp_path / "audio", {"set.caption.txt": "live", "set.json": {"is_instrumental": True}})
     return write_audio(tmp_path / "audio/set.wav", noise_with_pauses(9, [1, 3.2, 6]))
 
 
@@ -72,7 +73,7 @@ def test_the_pieces_are_the_recording_sample_for_sample(prepared, tmp_path, monk
     without_the_vae(monkeypatch)
     path = write_audio(tmp_path / "audio" / name, noise_with_pauses(9.01, [1, 3.2, 6], rate), rate)
     heard = []
-    monkeypatch.setattr(preparation, "encode", lambda vae, piece: heard.append(piece) or first_samples(vae, piece))
+    monkeypatch.setattr(encoding, "encode", lambda vae, piece: heard.append(piece) or first_samples(vae, piece))
     assert prepared("--split", 4, "--instrumental").status == 0
     assert frames_of_each(tmp_path) == [80, 70, 75]
     assert torch.equal(torch.cat(heard, 1), read_audio(path)[:, : 225 * SAMPLES_A_FRAME])
@@ -84,7 +85,7 @@ def test_a_recording_over_the_limit_of_a_song_is_only_ever_held_in_pieces(prepar
     read = audio.AudioReader.read
     monkeypatch.setattr(audio.AudioReader, "read", lambda self, size: sizes.append(size) or read(self, size))
     assert "give `prepare` --split" in prepared().err
-    assert not sizes
+    assert max(sizes) == 48000
     assert prepared("--split", 4).status == 0
     assert max(sizes) == 80 * SAMPLES_A_FRAME
 
@@ -96,8 +97,8 @@ def test_a_song_longer_than_the_apps_make_is_named(prepared, recording, monkeypa
 
 def test_a_dry_run_shows_the_cuts(prepared, recording, tmp_path):
     rows = cells(prepared("--split", 4, "--dry-run").out)
-    assert ["", "set.wav#1", "0:00.00", "0:03.20", "the start"] in rows
-    assert ["", "set.wav#2", "0:03.20", "0:06.00", "a quiet moment"] in rows
+    assert ["set.wav#1", "0:00.00", "0:03.20", "the start"] in rows
+    assert ["set.wav#2", "0:03.20", "0:06.00", "a quiet moment"] in rows
     assert not (tmp_path / "tensors").exists()
 
 
@@ -108,14 +109,14 @@ def test_a_song_within_the_limit_is_left_as_it_is(prepared, recording, tmp_path)
 
 def test_timed_lyrics_go_to_the_piece_in_which_they_are_sung(prepared, recording, tmp_path):
     lyrics = "[00:00.50]one\n[00:02.00][00:08.00]again\n[Chorus]\n[00:06.30]three\n[00:20.00]too late"
-    write_texts(tmp_path / "audio", {"set.lrc": lyrics})
+    write_texts(tmp_path / "audio", {"set.json": {}, "set.lrc": lyrics})
     result = prepared("--split", 4)
     assert of_each(tmp_path, "lyrics") == ["one\nagain", "[Instrumental]", "[Chorus]\nthree\nagain"]
     assert "the lyrics from 'too late' on are timed after its end" in result.err
 
 
 def test_show_gives_one_piece_or_all_of_a_recording(prepared, recording, tmp_path):
-    write_texts(tmp_path / "audio", {"set.lrc": "[00:00.50]early\n[00:07.00]late"})
+    write_texts(tmp_path / "audio", {"set.json": {}, "set.lrc": "[00:00.50]early\n[00:07.00]late"})
     one = prepared("--split", 4, "--show", "set.wav#3").out
     assert "# Lyric\nlate<" in one
     assert "early" not in one
@@ -126,14 +127,14 @@ def test_a_song_with_untimed_lyrics_stays_whole(prepared, recording, tmp_path):
     write_texts(tmp_path / "audio", {"set.lyrics.txt": "one\ntwo"})
     result = prepared("--split", 4)
     assert of_each(tmp_path, "lyrics") == ["one\ntwo"]
-    assert "set.wav is not cut, since its lyrics have no times" in result.err
+    assert "set.wav: it is not cut, since its lyrics have no times" in result.err
 
 
 def test_a_cue_sheet_cuts_without_a_flag_and_keeps_what_precedes_its_first_track(prepared, recording, tmp_path):
     write_texts(tmp_path / "audio", {"set.cue": SHEET})
     result = prepared()
     assert frames_of_each(tmp_path) == [50, 175]
-    assert ["", "set.wav#2", "0:02.00", "0:09.00", "track 2 Encore"] in cells(result.out)
+    assert ["set.wav#2", "0:02.00", "0:09.00", "track 2 Encore"] in cells(result.out)
     assert result.err == ""
 
 
@@ -147,7 +148,7 @@ def test_a_track_records_the_id_of_its_uncut_recording(prepared, recording, tmp_
 
 def test_a_cue_sheet_alone_does_not_cost_a_song_its_untimed_lyrics(prepared, recording, tmp_path):
     write_texts(tmp_path / "audio", {"set.cue": SHEET, "set.lyrics.txt": "one\ntwo"})
-    assert "set.wav is not cut, since its lyrics have no times" in prepared().err
+    assert "set.wav: it is not cut, since its lyrics have no times" in prepared().err
     assert of_each(tmp_path, "lyrics") == ["one\ntwo"]
 
 
@@ -243,3 +244,16 @@ def test_tensors_cannot_be_split(prepared, songs):
     status, _, err = prepared("--split", 1, source="songs")
     assert status == 2
     assert "--split needs the audio" in err
+
+
+def test_drafted_lyrics_are_cut_by_their_times_and_a_silent_piece_is_not_taken_for_an_instrumental(
+    prepared, recording, tmp_path
+):
+    write_texts(
+        tmp_path / "audio", {"set.json": {}, "set.draft.txt": draft_with(lyrics="[00:00.50] one\n\n[00:07.00] two")}
+    )
+    status, _, err = prepared("--split", 4)
+    assert status == 2
+    assert "no lyrics were found for set.wav#2." in err
+    assert prepared("--split", 4, "--instrumental").status == prepared().status == 0
+    assert of_each(tmp_path, "lyrics") == ["one", "[Instrumental]", "two"]

@@ -15,16 +15,27 @@ import pytest
 import torch
 
 from acestep_lora.data import UNFINISHED_PREPARE
+from acestep_lora.tools.audio import read_audio, survey
 from acestep_lora.tools.encoders import conditioning, hints, vae
 from acestep_lora.tools.encoders.conditioning import Conditioner
 from acestep_lora.tools.encoders.encoder import context_for
 from acestep_lora.tools.models import find_model
 from acestep_lora.tools.readers import being_read
-from acestep_lora.tools.songs import planning, preparation, prepare, writing
-from acestep_lora.tools.songs.audio import read_audio, survey
-from acestep_lora.tools.songs.prompts import SongText
+from acestep_lora.tools.song_text import SongText
+from acestep_lora.tools.songs import encoding, planning, prepare, writing
 from helpers import edit_song, snapshot, tone, write_audio
-from preparing import assert_same_tensors, captions, cells, stored, without_the_vae, write_songs, write_texts
+from preparing import (
+    as_an_earlier_release_wrote,
+    assert_same_tensors,
+    captions,
+    cells,
+    draft_with,
+    forbid_encoding_audio,
+    stored,
+    without_the_vae,
+    write_songs,
+    write_texts,
+)
 
 pytestmark = pytest.mark.usefixtures("audio_install")
 CPU = torch.device("cpu")
@@ -51,7 +62,7 @@ def test_a_prepared_file_holds_generations_conditioning_without_padding(prepared
 
 def test_a_second_run_redoes_only_what_changed(prepared, tmp_path, monkeypatch):
     encoded, audio = [], tmp_path / "audio"
-    monkeypatch.setattr(preparation, "encode", lambda *arguments: encoded.append(1) or vae.encode(*arguments))
+    monkeypatch.setattr(encoding, "encode", lambda *arguments: encoded.append(1) or vae.encode(*arguments))
     for number, name in enumerate(("a.wav", "sub/a.wav", "b.wav")):
         write_audio(audio / name, tone(0.2, level=0.1 * (number + 1)))
     prepared("--instrumental")
@@ -61,11 +72,8 @@ def test_a_second_run_redoes_only_what_changed(prepared, tmp_path, monkeypatch):
     assert "(2 unchanged)" in prepared().out and len(encoded) == 3
     assert sum(name.endswith(".pt") for name, _ in snapshot(tmp_path / "tensors").items() - first.items()) == 1
     (audio / "b.wav").rename(audio / "c.wav")
-    assert (
-        "leaves out b-" in prepared().out
-        and len(encoded) == 3
-        and set(stored(tmp_path / "tensors")) == {"audio/a.wav", "sub/a.wav", "c.wav"}
-    )
+    assert "(3 unchanged)" in prepared().out
+    assert set(stored(tmp_path / "tensors")) == {"audio/a.wav", "sub/a.wav", "c.wav"}
     write_audio(audio / "c.wav", tone(0.3))
     assert "(2 unchanged)" in prepared("--instrumental").out and len(encoded) == 4
     assert "(0 unchanged)" in prepared("--model", "xl-base").out and len(encoded) == 4
@@ -91,14 +99,14 @@ def test_one_model_is_loaded_at_a_time_and_none_stays(prepared, tmp_path, monkey
 def test_a_stopped_command_goes_on_with_its_settings_and_redoes_no_song(quickly, tmp_path, monkeypatch, step):
     write_songs(tmp_path / "audio", "a.wav", "b.wav")
     quickly("--instrumental", "--trigger", "zz", into="whole")
-    work = getattr(preparation.Preparation, step)
+    work = getattr(encoding.Encoder, step)
     names = []
 
     def stop_once(*arguments):
-        names.append(arguments[-1].entry.name)
+        names.append(arguments[-1].song.name)
         return 1 / 0 if len(names) == 2 else work(*arguments)
 
-    monkeypatch.setattr(preparation.Preparation, step, stop_once)
+    monkeypatch.setattr(encoding.Encoder, step, stop_once)
     with pytest.raises(ZeroDivisionError):
         quickly("--instrumental", "--trigger", "zz")
     assert quickly().status == 0
@@ -110,11 +118,11 @@ def test_a_stopped_command_goes_on_with_its_settings_and_redoes_no_song(quickly,
 def test_songs_that_may_be_sung_stop_the_command_before_any_model(quickly, tmp_path, monkeypatch):
     write_songs(tmp_path / "audio", *(f"{name}.wav" for name in "abcdefg"))
     texts = {
-        "b.draft.txt": "bpm: 90\ncaption: drafted",
+        "b.draft.txt": draft_with(bpm="90", caption="drafted"),
         "c.json": {"caption": "calm", "is_instrumental": False},
-        "d.draft.txt": "lyrics:\n[Instrumental]",
+        "d.draft.txt": "# Drafted so far: lyrics\nlyrics:\n[Instrumental]",  # as the release wrote when it was unsure
         "e.caption.txt": "calm",
-        "f.draft.txt": "lyrics:\nla la",
+        "f.draft.txt": draft_with(lyrics="la la"),
         "l.csv": "file,bpm\ng,90",
     }
     write_texts(tmp_path / "audio", texts)
@@ -123,7 +131,11 @@ def test_songs_that_may_be_sung_stop_the_command_before_any_model(quickly, tmp_p
         refusals = [quickly("--caption", "folk"), quickly("--dry-run")]
     for status, _, err in refusals:
         assert status == 2
-        assert re.search("for a.wav, b.wav, c.wav, and singing.*--instrumental.*describe --lyrics", err)
+        assert re.search(
+            "for a.wav, b.wav, c.wav, d.wav, e.wav, g.wav.\n.*describe .* --lyrics.* prepare .* --instrumental",
+            err.replace("'", ""),
+            re.S,
+        )
     assert not (tmp_path / "tensors").exists()
 
     assert quickly("--instrumental").status == quickly().status == 0
@@ -131,7 +143,7 @@ def test_songs_that_may_be_sung_stop_the_command_before_any_model(quickly, tmp_p
         "f.wav"
     ]
     write_audio(tmp_path / "audio/new.wav", tone(0.3))
-    assert "no lyrics were found for new.wav, and" in quickly().err
+    assert "no lyrics were found for new.wav." in quickly().err
 
 
 def test_text_that_is_not_unicode_stops_the_command_and_the_encoding_is_remembered(quickly, tmp_path):
@@ -141,7 +153,7 @@ def test_text_that_is_not_unicode_stops_the_command_and_the_encoding_is_remember
     assert status == 2
     assert "--encoding" in err
     assert not (tmp_path / "tensors").exists()
-    assert quickly("--encoding", "cp1251").status == quickly().status == 0
+    assert quickly("--encoding", "cp1251", "--instrumental").status == quickly().status == 0
     assert captions(tmp_path / "tensors") == {"a.wav": "тихая песня"}
 
 
@@ -158,8 +170,8 @@ def test_text_that_is_not_unicode_stops_the_command_and_the_encoding_is_remember
 )
 def test_a_drafted_caption_ranks_between_the_users_words_and_a_genre(quickly, tmp_path, files, flags, caption):
     write_songs(tmp_path / "audio", "a.wav")
-    write_texts(tmp_path / "audio", {"a.draft.txt": "# Drafted\ncaption: drafted\nlyrics:\n[Instrumental]"} | files)
-    assert cells(quickly("--dry-run", *flags).out)[2][-1] == caption
+    write_texts(tmp_path / "audio", {"a.draft.txt": draft_with(caption="drafted")} | files)
+    assert f"  caption: {caption}\n" in quickly("--dry-run", *flags).out
 
 
 @pytest.mark.parametrize("flags", [["--caption", "caf\udce9"], ["--max-duration", "1e308"], ["--split", 9999]])
@@ -257,7 +269,7 @@ def test_repairing_replaces_the_trigger_word(prepared, songs, tmp_path):
     edit_song(songs / "song_0001.pt", metadata={"caption": "old, calm", "custom_tag": "old"})
     edit_song(songs / "song_0002.pt", metadata={"caption": "old", "custom_tag": "old", "repeat": 3, "filename": "b"})
     result = prepared("--trigger", "new", source="songs")
-    assert "  new, calm\n" in result.out and "replaces the trigger word 'old'" in result.err
+    assert "caption: new, calm\n" in result.out and "replaces the trigger word 'old'" in result.err
     assert {"caption": "new", "repeat": 3}.items() < stored(tmp_path / "tensors")["b"]["metadata"].items()
 
 
@@ -269,7 +281,8 @@ def test_inspect_tensors(cli, songs):
     assert (first["seconds"], first["condition_rows"], first["padded_rows"]) == (1.2, 12, 757)
     assert facts["song_count"] == 5 and facts["problems"][0].startswith("bad.pt") and len(facts["warnings"]) == 2
     shown = cli("inspect", songs).out
-    assert ["song_0000.pt", "0:01", "none", "-", "-", "-", "-", "stored", "demo style, warm piano"] in cells(shown)
+    assert ["song_0000.pt", "0:01", "-", "-", "-", "stored", "stored"] in cells(shown)
+    assert "caption: demo style, warm piano" in shown
     assert ["song_0000.pt", "30", "0", "12", "757"] in cells(shown) and "run `prepare` again" in shown
     assert cli("inspect", songs / "nothing").status == 2
 
@@ -302,16 +315,20 @@ FIRST_RELEASE = {
 
 
 def test_a_folder_of_the_first_release_is_not_encoded_again(quickly, tmp_path, monkeypatch):
-    for owner in (preparation, conditioning):
+    for owner in (encoding, conditioning):
         monkeypatch.setattr(owner, "stamp", lambda files: "model")
     write_folder_of_the_first_release(tmp_path / "audio")
-    assert quickly("--trigger", "zz", "--normalize", "peak").status == 0
-    found = {}
-    for path in tmp_path.glob("tensors/*.pt"):
-        made = torch.load(path)["metadata"]["prepared"]
-        samples = read_audio(Path(made["file"])).contiguous().numpy()
-        found[path.name] = [made["audio"], made["text"], hashlib.sha256(samples).hexdigest()[:16]]
-    assert found == FIRST_RELEASE
+    assert quickly("--trigger", "zz", "--normalize", "peak", "--instrumental").status == 0
+    as_an_earlier_release_wrote(tmp_path / "tensors", is_the_first=True)
+    for name, (audio_key, text_key, samples_digest) in FIRST_RELEASE.items():
+        song = torch.load(tmp_path / "tensors" / name)
+        made = song["metadata"]["prepared"]
+        assert hashlib.sha256(read_audio(Path(made["file"])).contiguous().numpy()).hexdigest()[:16] == samples_digest
+        made |= {"audio": audio_key, "text": text_key}
+        torch.save(song, tmp_path / "tensors" / name)
+    forbid_encoding_audio(monkeypatch)
+    assert "(3 unchanged)" in quickly("--normalize", "peak").out
+    assert "(3 unchanged)" in quickly().out
 
 
 def test_a_new_genre_encodes_nothing_but_surround_is_encoded_again(quickly, tmp_path, monkeypatch):
@@ -321,6 +338,7 @@ def test_a_new_genre_encodes_nothing_but_surround_is_encoded_again(quickly, tmp_
     with monkeypatch.context() as patch:  # the first release left the channels out of its keys
         patch.setattr(planning, "survey", lambda path: survey(path)._replace(channels=2))
         quickly("--instrumental")
+    as_an_earlier_release_wrote(tmp_path / "tensors")
     write_texts(tmp_path / "audio", {"stereo.json": {"genre": "folk"}})
     out = quickly().out
     assert "Audio 1 of 1: surround.wav" in out and "(1 unchanged)" in out
@@ -330,7 +348,7 @@ def test_other_tools_forms_reach_the_tensors_and_inspect(quickly, cli, tmp_path)
     write_songs(tmp_path / "audio", "a.wav", "b.wav")
     texts = {
         "a.txt": "caption: brushes\ncustom_tag: kvx\nrepeat: 2\nlyrics:\n[Verse]\none\n\ntwo",
-        "a.draft.txt": "# Drafted\nbpm: 92\nkey: F major\nlanguage: en",
+        "a.draft.txt": draft_with(bpm="92", key="F major", language="en"),
         "b_prompt.txt": "drone, female vocals",
         "b_lyrics.txt": "[instrumental]",
     }
@@ -340,11 +358,9 @@ def test_other_tools_forms_reach_the_tensors_and_inspect(quickly, cli, tmp_path)
     assert {"repeat": 2, "custom_tag": "kvx", "caption": "kvx, brushes"}.items() < songs["a.wav"].items()
     assert songs["b.wav"]["is_instrumental"] and "repeat" not in songs["b.wav"]
     assert result.err.count("--song-repeats") == 1
-    sources = "*.txt (caption lyrics), draft (bpm key language)"
     for output in (result.out + result.err, cli("inspect", tmp_path / "tensors").out):
-        assert ["a.wav", "0:00", "2 lines", "one / two", "92", "F major", "en", sources, "kvx, brushes"] in cells(
-            output
-        )
+        assert ["a.wav", "0:00", "92", "F major", "en", "*.txt", "*.txt"] in cells(output)
+        assert "  caption: kvx, brushes\n  lyrics: one / two (2 lines)\n" in output
         assert "b.wav: its caption says 'vocals', but it has no lyrics" in output
 
     write_texts(tmp_path / "audio", {"a.txt": texts["a.txt"].replace("2", "3")})
@@ -360,7 +376,9 @@ def test_a_dry_run_needs_no_model_and_writes_nothing(cli, tmp_path, monkeypatch)
     status, out, err = cli(
         "prepare", tmp_path, "--dry-run", "--instrumental", "--trigger=zz", "--tensor-dir", tmp_path / "tensors"
     )
-    assert ["a.flac", "0:02", "1 line", "la", "80", "-", "-", "*.json", "zz, calm"] in cells(out)
+    assert ["a.flac", "0:02", "80", "-", "-", "*.json", "*.json"] in cells(out)
+    assert ["copy.flac", "0:02", "-", "-", "-", "-", "--instrumental"] in cells(out)
+    assert "caption: zz, calm" in out
     assert "copy.flac: it has no caption" in err and "a.flac, copy.flac are the same audio" in err
     assert status == 1 and "empty.mp3: it cannot be decoded as audio (the file is empty)" in err
     assert snapshot(tmp_path) == before and not (tmp_path / "tensors").exists()
@@ -371,7 +389,7 @@ def test_a_language_that_the_model_lacks_is_kept_and_named_once(cli, tmp_path):
     write_songs(tmp_path, "a.wav", "b.wav")
     write_texts(tmp_path, {"l.csv": "file,caption,language\na,calm,af\nb,loud,af"})
     _, out, err = cli("prepare", tmp_path, "--dry-run")
-    assert ["a.wav", "0:00", "none", "-", "-", "-", "af", "l.csv", "calm"] in cells(out)
+    assert ["a.wav", "0:00", "-", "-", "af", "l.csv", "-"] in cells(out)
     assert "a.wav, b.wav: language 'af' is used as it is" in err
     assert err.count("'af'") == 1
 
@@ -387,7 +405,7 @@ def test_the_genre_as_the_caption(cli, tmp_path):
             tmp_path, {"set.json": {"metadata": {"custom_tag": "kvx", "genre_ratio": ratio}, "samples": samples}}
         )
         out = cli("prepare", tmp_path, "--dry-run", "--dataset-json", tmp_path / "set.json", *flags).out
-        return [row[-1] for row in cells(out) if row[0].endswith(".wav")]
+        return re.findall("(?m)^  caption: (.*)", out)
 
     genre = "kvx, drone"
     caption = "kvx, an organ"
@@ -425,7 +443,7 @@ def test_a_folder_is_marked_until_prepare_has_finished(quickly, cli, tmp_path, m
     mark = tmp_path / "tensors" / UNFINISHED_PREPARE
     assert not mark.exists()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(preparation, "encode", lambda *arguments: 1 / 0)
+        patch.setattr(encoding, "encode", lambda *arguments: 1 / 0)
         quickly("--normalize", "peak")
     assert mark.is_dir() and "`prepare` has not finished" in cli("inspect", tmp_path / "tensors").out
     assert "has not finished" in quickly(source="tensors", into="repaired").err
@@ -437,7 +455,7 @@ def test_a_line_break_in_a_name_stays_on_its_line(quickly, cli, tmp_path):
     write_songs(tmp_path / "audio", "a\nforged.wav")
     texts = {"a\nforged.txt": "bpm: fast\nartist: me", "b\nforged.mp3": "", "c\nforged.txt": "", "d\nforged.csv": ""}
     write_texts(tmp_path / "audio", texts)
-    result = quickly()
+    result = quickly("--instrumental")
     output = result.out + result.err + cli("inspect", tmp_path / "tensors").out
     assert "\nforged" not in output and all(f"{name}\\nforged" in output for name in "abcd")
 
@@ -473,4 +491,4 @@ def test_show_lists_the_songs_when_none_has_that_name(cli, tmp_path):
     write_songs(tmp_path, "a.wav", "b.wav")
     status, _, err = cli("prepare", tmp_path, "--show", "c")
     assert status == 2
-    assert "has no song 'c'; name one of a.wav, b.wav" in err
+    assert "there is no song 'c'; name one of a.wav, b.wav" in err

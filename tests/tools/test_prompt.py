@@ -5,7 +5,7 @@ import re
 import pytest
 
 from acestep_lora import InputError
-from acestep_lora.tools.songs.prompts import SongText
+from acestep_lora.tools.song_text import SongText
 from acestep_lora.tools.sound.prompt import Prompt, read_prompts
 
 KEYED = """# To hear on every save

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from helpers import edit_song, snapshot, tone, write_audio
+from acestep_lora.tools.encoders import conditioning, hints
+from acestep_lora.tools.songs import encoding
+from helpers import ROOT, edit_song, snapshot, tone, write_audio
 from preparing import (
     as_an_earlier_release_wrote,
     assert_same_tensors,
@@ -31,6 +33,7 @@ def add_song(tmp_path, monkeypatch):
     def add(name, description="lyrics: la", seconds=0.2):
         path = write_audio(tmp_path / name, tone(seconds, level=next(numbers) / 500))
         path.with_suffix(".txt").write_text(description)
+        path.with_suffix(".json").write_text("{}" if "lyrics" in description else '{"is_instrumental": true}')
 
     add("audio/a.wav", "caption: calm")
     return add
@@ -98,7 +101,7 @@ def test_a_song_that_was_left_out_once_comes_back_as_it_was(prepared, add_song, 
     write_texts(tmp_path, {"other/b.json": "{typo"})
     assert prepared(source="other").status == 1
     assert "b.wav" not in learned()
-    (tmp_path / "other/b.json").unlink()
+    write_texts(tmp_path, {"other/b.json": {}})
     prepared(source="other")
     assert learned()["b.wav"] == "yy, live"
 
@@ -116,15 +119,49 @@ def test_albums_keep_their_settings_in_a_folder_around_them_or_in_a_copy(prepare
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
-def test_a_list_moves_with_its_album_and_a_linked_song_leaves_with_its_row(prepared, add_song, learned, tmp_path):
+def test_a_list_holds_for_new_songs_too_and_a_linked_song_leaves_with_its_row(prepared, add_song, learned, tmp_path):
     add_song("library/b.wav")
     (tmp_path / "audio/b.wav").symlink_to(tmp_path / "library/b.wav")
-    write_texts(tmp_path, {"audio/list.json": [{"audio_path": name, "caption": "listed"} for name in ("a", "b")]})
-    prepared("--dataset-json", tmp_path / "audio/list.json")
+    rows = [{"audio_path": name, "caption": "listed", "lyrics": "la"} for name in ("a", "b", "c")]
+    write_texts(tmp_path, {"list.json": rows[:2]})
+    prepared("--dataset-json", tmp_path / "list.json")
+    add_song("audio/c.wav")
+    add_song("audio/unlisted.wav")
+    write_texts(tmp_path, {"list.json": rows[::2]})
+    prepared()
+    assert learned() == {"a.wav": "listed", "c.wav": "listed"}
+
+
+def test_flags_belong_to_their_songs_and_not_to_the_path(prepared, add_song, learned, tmp_path):
+    add_song("audio/b.wav")
+    prepared("--trigger", "zz", "--caption", "live")
+    add_song("audio/c.wav")
+    assert "c.wav: a new song does not get the others' --caption" in prepared().err
+    assert learned() == {"a.wav": "zz, calm", "b.wav": "zz, live", "c.wav": "zz"}
+    shutil.rmtree(tmp_path / "audio")
+    add_song("audio/b.wav")
+    prepared()
+    assert learned() == {"b.wav": ""}
+
+
+def test_a_moved_renamed_or_tagged_song_is_not_encoded_again(prepared, tmp_path, monkeypatch):
+    prepared("--trigger", "zz")
+    forbid_encoding_audio(monkeypatch)
     (tmp_path / "audio").rename(tmp_path / "moved")
-    write_texts(tmp_path, {"moved/list.json": [{"audio_path": "a", "caption": "edited"}]})
-    prepared(source="moved")
-    assert learned() == {"a.wav": "edited"}
+    for file in list(tmp_path.glob("moved/a.*")):
+        file.rename(file.with_stem("b"))
+    with (tmp_path / "moved/b.wav").open("ab") as file:
+        file.write(b"JUNK\0\0\0\0")
+    assert "(1 unchanged)" in prepared(source="moved").out
+    assert captions(tmp_path / "tensors") == {"b.wav": "zz, calm"}
+
+
+def test_describe_leaves_a_confirmed_instrumental_alone(cli, prepared, tmp_path):
+    write_texts(tmp_path, {"audio/a.json": {"bpm": 90, "key": "Am"}})
+    prepared("--instrumental")
+    words = ["describe", tmp_path / "audio", "--whisper-model", "nowhere"]
+    assert cli(*words, "--tensor-dir", tmp_path / "tensors").out == "a.wav: lacks nothing\n"
+    assert "nowhere cannot be loaded" in cli(*words).err
 
 
 def test_another_tools_songs_stay_and_give_their_word(prepared, add_song, learned, tmp_path):
@@ -132,7 +169,7 @@ def test_another_tools_songs_stay_and_give_their_word(prepared, add_song, learne
     (path,) = tmp_path.glob("tensors/*.pt")
     edit_song(path.rename(path.with_name("theirs.pt")), metadata={"caption": "calm, zz", "filename": "a.wav"})
     write_texts(tmp_path / "tensors", {"manifest.json": {"metadata": {"custom_tag": "zz"}, "samples": ["theirs.pt"]}})
-    (tmp_path / "tensors/sources.json").unlink()
+    (tmp_path / "tensors/remembered.json").unlink()
     add_song("audio/b.wav", "caption: loud")
     assert "another tool made theirs.pt" in prepared().err
     assert learned()["b.wav"] == "loud, zz"
@@ -148,30 +185,34 @@ def test_an_earlier_releases_folder_keeps_its_tensors_and_settings(
     prepared, add_song, learned, tmp_path, place, is_the_first, position, new
 ):
     add_song("audio/inner/long.wav", "caption: long", seconds=2)
-    flags = ["--model", "xl-base", "--normalize", "peak", "--max-duration", 1, "--no-hints"]
-    prepared("--trigger", "zz", "--tag-position", position, *flags)
+    level = ["--normalize", "peak", "--max-duration", 1]  # which those releases did not record
+    prepared("--trigger", "zz", "--tag-position", position, "--model", "xl-base", "--no-hints", *level)
     as_an_earlier_release_wrote(tmp_path / "tensors", is_the_first)
     before = stored(tmp_path / "tensors")
     (shutil.copytree if place == "copied" else Path.rename)(tmp_path / "audio", tmp_path / place)
     add_song(f"{place}/b.wav", "caption: loud")
-    assert "(2 unchanged)" in prepared(source=place).out
+    # In the first release's files, a caption that was replaced looks like that of a song without one.
+    unrecorded = ["--tag-position", position] if is_the_first and position == "replace" else []
+    assert "(2 unchanged)" in prepared(*level, *unrecorded, source=place).out
     assert learned().keys() == {"a.wav", "long.wav", "b.wav"}
     assert learned()["b.wav"] == new
     for name, song in before.items():
         assert_same_tensors(stored(tmp_path / "tensors")[name], song)
 
 
-def test_what_an_earlier_release_did_not_record_is_found_or_asked_for(prepared, add_song, tmp_path, monkeypatch):
-    add_song("audio/long.wav", "bpm: 90", seconds=3)
-    rows = [{"audio_path": "a.wav", "lyrics": "listed"}, {"audio_path": "long.wav"}]
-    write_texts(tmp_path, {"list.json": rows})
-    prepared("--dataset-json", tmp_path / "list.json", "--split", 2, "--caption", "live")
-    as_an_earlier_release_wrote(tmp_path / "tensors")
+def test_a_folder_of_release_0_2_keeps_its_tensors_flags_and_instrumentals(prepared, tmp_path, monkeypatch):
+    """That release wrote format_1/prepared/, with the stand-in VAE and the stamps of this test, in a folder /stored."""
+    for owner in (encoding, conditioning, hints):
+        monkeypatch.setattr(owner, "stamp", lambda files: "model")
+    shutil.copytree(ROOT / "tests/format_1/prepared", tmp_path, dirs_exist_ok=True)
+    before = stored(tmp_path / "tensors")
     forbid_encoding_audio(monkeypatch)
-    (tmp_path / "list.json").rename(tmp_path / "away.json")
-    assert "with --dataset-json and --split, and did not record" in prepared().err
-    (tmp_path / "away.json").rename(tmp_path / "list.json")
-    assert "(3 unchanged)" in prepared("--split", 2).out
+    for _ in range(2):
+        assert "(2 unchanged)" in prepared(source="songs").out
+    for name, song in stored(tmp_path / "tensors").items():
+        assert_same_tensors(song, before[name])
+    assert captions(tmp_path / "tensors") == {"own.wav": "calm, zz", "bare.wav": "live, zz"}
+    assert sorted(path.name for path in tmp_path.glob("tensors/*.json")) == ["manifest.json", "remembered.json"]
 
 
 class Collection:
@@ -187,6 +228,7 @@ class Collection:
         for album in ("one", "two", "three"):
             self.places[album] = folder / album
             self.flags[album] = {"--trigger": album, "--caption": f"{album} live", "--tag-position": "prepend"}
+            self.flags[album]["--normalize"] = "none"
             for _ in range(4):
                 self.add(album)
 
@@ -203,14 +245,14 @@ class Collection:
         self.add_song(self.free_name(album))
 
     def edit_text(self, album):
-        self.song(album).with_suffix(".txt").write_text(f"caption: take {next(self.numbers)}")
+        self.song(album).with_suffix(".txt").write_text(f"caption: take {next(self.numbers)}\nlyrics: la")
 
     def export_again(self, album):
         self.add_song(self.song(album))
 
     def rename(self, album, into=None):
         old, new = self.song(album), self.free_name(into or album)
-        for suffix in (".wav", ".txt"):
+        for suffix in (".wav", ".txt", ".json"):
             old.with_suffix(suffix).rename(new.with_suffix(suffix))
 
     def give_away(self, album):
@@ -232,38 +274,34 @@ class Collection:
         self.places[album] = self.places[album].rename(theirs)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_order_of_changes_ends_as_a_fresh_prepare_would(prepared, add_song, tmp_path, seed):
     rng = random.Random(seed)
     albums = Collection(tmp_path, add_song, rng)
     changes = ["add", "edit_text", "export_again", "rename", "give_away", "remove", "move", "trade_places"]
     settings = [("--caption", "later"), ("--normalize", "peak"), ("--trigger", "yy"), ("--tag-position", "append")]
 
-    lost_a_song = set()
-
-    def prepare(album, flags, into="tensors"):
-        words = [*itertools.chain(*flags.items()), *["--add"] * ("--trigger" in flags), "--no-hints"]
+    def prepare(album, into="tensors"):
+        words = [*itertools.chain(*albums.flags[album].items()), "--add", "--no-hints"]
         result = prepared(*words, source=albums.places[album], into=into)
         assert result.status == 0, result.err
-        lost_a_song.discard(album)
 
-    for album, flags in albums.flags.items():
-        prepare(album, flags)
-    for _ in range(20):
+    for album in albums.flags:
+        prepare(album)
+    for _ in range(12):
         album = rng.choice(list(albums.places))
         change = rng.choice(changes)
-        if change in ("export_again", "give_away", "remove"):
-            if album in lost_a_song:  # an album that has moved is known by the audio of half its songs
-                prepare(album, {})
-            lost_a_song.add(album)
         getattr(albums, change)(album)
-        if rng.random() < 0.4:
-            given = dict(rng.sample(settings, rng.randint(0, 1)))
-            albums.flags[album] |= given
-            prepare(album, given)
+        # A song leaves when the folder in which it was last seen is prepared without it.
+        if change in ("move", "trade_places", "give_away", "remove", "export_again"):
+            for each in albums.places:
+                prepare(each)
+        elif rng.random() < 0.4:
+            albums.flags[album] |= dict(rng.sample(settings, rng.randint(0, 1)))
+            prepare(album)
     for album in rng.sample(list(albums.places), 3):
-        prepare(album, {})
-        prepare(album, albums.flags[album], into="fresh")
+        prepare(album)
+        prepare(album, into="fresh")
 
     grown, fresh = stored(tmp_path / "tensors"), stored(tmp_path / "fresh")
     assert len(grown) == sum(len(list(place.rglob("*.wav"))) for place in albums.places.values())

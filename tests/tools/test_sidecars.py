@@ -6,9 +6,9 @@ import pytest
 
 from acestep_lora import InputError
 from acestep_lora.settings import MAX_REPEATS
+from acestep_lora.tools.song_text import SongText, read_values, song_text
 from acestep_lora.tools.songs import lists
-from acestep_lora.tools.songs.prompts import SongText, read_values, song_text
-from acestep_lora.tools.songs.sidecars import read_song_folder
+from preparing import draft_with, read_song_folder
 
 pytest.importorskip("av")
 VERSE = "[Verse]\nRain on the roof\nTea in the pot"
@@ -25,7 +25,8 @@ def read(tmp_path):
                 text if isinstance(text, str) else json.dumps(text), encoding=encoding, newline="\r\n"
             )
         return {
-            entry.name: entry.problem or song_text(entry.fields)[0] for entry in read_song_folder(tmp_path, **options)
+            song.name: str(song.problem or "") or song.description.text
+            for song in read_song_folder(tmp_path, **options)
         }
 
     return run
@@ -133,7 +134,7 @@ def test_a_csv_as_a_spreadsheet_saves_it(read, capsys, delimiter):
         "two/a.wav": SongText(bpm=90),
         "b.v2.mp3": SongText("kept"),
     }
-    assert "line 9, names gone.wav" in capsys.readouterr().err
+    assert "names 1 that are not among the songs: gone.wav (line 9)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -207,7 +208,7 @@ def test_a_description_goes_to_the_file_that_it_names(read, tmp_path):
 ELEMENTS = f"""<CAPTION>\nbrushes\n</CAPTION>\n<LYRICS>\n{VERSE}\n</LYRICS>\n<BPM>92</BPM>
 <KEYSCALE>F major</KEYSCALE>\n<TIMESIGNATURE>3</TIMESIGNATURE>\n<DURATION>150</DURATION>\n<LANGUAGE>en</LANGUAGE>"""
 SECTIONS = f"# Caption\nbrushes\n\n## lyrics\n{VERSE}\n\n# Metadata\nbpm: 66\n- vocal_language: en"
-SIDE_STEP = f"""caption: brushes\ngenre: jazz\nsignature: 3/4\nis_instrumental: false\ncustom_tag: kvx\nrepeat: 2
+SIDE_STEP = f"""caption: brushes\ngenre: jazz\nsignature: 3/4\nis_instrumental: false\ncustom_tag: kvx\nrepeat: 1
 duration: 150\nlyrics:\n{VERSE}"""
 
 
@@ -283,7 +284,7 @@ def test_the_unused_keys_of_a_file_get_one_line(read, capsys):
     table = "file,bpm,Mood,Year\na,90,sad,\nb,90,glad,1999"
     songs = read({"a.wav": "", "a.json": settings, "b.wav": "", "b.json": settings, "l.csv": table})
     assert songs["a.wav"] == songs["b.wav"] == SongText("calm", "la", 90)
-    assert capsys.readouterr().err.splitlines() == [
+    assert sorted(capsys.readouterr().err.splitlines()) == [
         "warning: a.json, b.json: these keys are not used: raw_lyrics, seed, shift",
         "warning: l.csv: these keys are not used: Mood, Year",
     ]
@@ -300,10 +301,10 @@ def test_lyrics_of_megabytes_are_refused(read):
 
 def test_the_order_of_precedence(read, tmp_path, capsys):
     weakest_first = {
-        "a.draft.txt": "lyrics: take 0",
+        "a.draft.txt": draft_with(lyrics="take 0"),
         "a.srt": "1\n00:00:01,000 --> 00:00:02,000\ntake 1",
-        "lyrics/a.txt": "take 2",
-        "a.lrc": "[00:01]take 3",
+        "a.lrc": "[00:01]take 2",
+        "lyrics/a.txt": "take 3",
         "a_lyrics.txt": "take 4",
         "a.lyrics": "take 5",
         "a.txt": "lyrics: take 6",
@@ -321,7 +322,9 @@ def test_the_order_of_precedence(read, tmp_path, capsys):
 
 def test_only_typed_lyrics_outrank_is_instrumental(read, capsys):
     marked = {f"{name}.{suffix}": "is_instrumental: yes" for name in "abc" for suffix in ("wav", "txt")}
-    songs = read(marked | {"a.draft.txt": "bpm: 90\nlanguage: en\nlyrics:\nla", "b.lrc": "la", "c.lyrics.txt": "la"})
+    songs = read(
+        marked | {"a.draft.txt": draft_with(bpm="90", language="en", lyrics="la"), "b.lrc": "la", "c.lyrics.txt": "la"}
+    )
     assert songs == {"a.wav": SongText(bpm=90), "b.wav": SongText(), "c.wav": SongText(lyrics="la")}
     err = capsys.readouterr().err
     assert "b.wav: it is marked as instrumental, so" in err and "c.wav: it is marked as instrumental but" in err
@@ -399,7 +402,7 @@ def test_only_the_lyrics_that_are_used_are_doubted_or_timed(read, tmp_path, caps
     read({"a.wav": "", "a.lrc": "[00:00.00]Music: Eve\n[00:01.00]one", "a.lyrics.txt": "two"})
     assert "Eve" not in capsys.readouterr().err
     (entry,) = read_song_folder(tmp_path)
-    assert entry.timed_lyrics == []
+    assert entry.description.timed_lyrics == []
 
 
 def test_a_folder_of_lyrics_serves_the_songs_that_it_names_clearly(read, capsys):
@@ -422,8 +425,8 @@ def test_a_folder_of_lyrics_serves_the_songs_that_it_names_clearly(read, capsys)
 def test_a_folder_of_lyrics_may_lie_beside_the_one_that_is_named(read, tmp_path):
     read({"mp3/a.wav": "", "lyrics/a.txt": "one"})
     (entry,) = read_song_folder(tmp_path / "mp3")
-    assert entry.fields == {"lyrics": "one"}
-    assert entry.sources == {"lyrics": "lyrics/a.txt"}
+    assert entry.description.text.lyrics == "one"
+    assert entry.description.origins == {"lyrics": "lyrics/a.txt"}
 
 
 @pytest.mark.parametrize("name", ["metadata.jsonl", "train.jsonl"])

@@ -5,19 +5,14 @@ import pytest
 import torch
 
 from acestep_lora import InputError, TrainConfig
-from acestep_lora.settings import parse_flags
-from acestep_lora.tools.songs.audio import SAMPLE_RATE
+from acestep_lora.tools.audio import SAMPLE_RATE
+from acestep_lora.tools.commands import parse_line
+from acestep_lora.tools.describe.stages import Drafting
 from acestep_lora.tools.sound.wav import write_wav
-from acestep_lora.tools.switching import command_lines
-
-
-def lines_of(text):
-    return command_lines(shlex.split(text))
 
 
 def config_of(text):
-    (line,) = lines_of(text)
-    return parse_flags(line)
+    return parse_line(shlex.split(text))
 
 
 @pytest.fixture
@@ -104,7 +99,7 @@ def test_zero_means_off_without_labels_and_in_a_flag(preset):
 def test_all_that_is_lacked_is_named_at_once_and_before_preparing(preset):
     preset(optimizer_type="adafactor", target_loss=0.3, colour="red", adapter_type="lokr")
     with pytest.raises(InputError) as refusal:
-        lines_of("train --config preset.json -i a --loss-fn huber --huber-delta 1 --lokr-use-scalar --epocs 3")
+        config_of("train --config preset.json -i a --loss-fn huber --huber-delta 1 --lokr-use-scalar --epocs 3")
     assert {line.split(" would change")[0] for line in str(refusal.value).splitlines()} == {
         "--epocs is not a flag (the nearest valid one is --epochs)",
         "preset.json: colour is not a setting",
@@ -133,34 +128,42 @@ def test_all_that_is_lacked_is_named_at_once_and_before_preparing(preset):
 def test_a_wrong_value_is_named(preset, settings, words, message):
     preset(**settings)
     with pytest.raises(InputError, match=message):
-        lines_of(f"train --config preset.json {words}")
+        config_of(f"train --config preset.json {words}")
 
 
 @pytest.mark.parametrize(
-    ("theirs", "flags", "trains_on"),
+    ("theirs", "flags"),
     [
-        ("preprocess -i a -o t --normalize lufs --target-lufs -14", "--tensor-dir=t --normalize=loudness", None),
+        ("preprocess -i a -o t --normalize lufs --target-lufs -14", "--normalize loudness --preprocess-only"),
         (
             "preprocess a --tensor-output t --custom-tag zq --max-duration 0",
-            "--tensor-dir=t --trigger=zq --max-duration=0",
-            None,
+            "--trigger zq --max-duration 0 --preprocess-only",
         ),
-        ("train --preprocess-only --audio-dir a -d t -M sft", "--tensor-dir=t --model=sft", None),
-        ("fixed --preprocess --audio-dir a --tensor-output t --dataset-dir t --output-dir o", "--tensor-dir=t", None),
-        ("vanilla --preprocess --dataset-json a/d.json -d t", "--tensor-dir=t --dataset-json=a/d.json", None),
-        ("train --preprocess --audio-dir a --tensor-output t --output-dir o", "--tensor-dir=t", "t"),
-        ("--audio-dir a --tensor-dir t --max-duration 240", "--tensor-dir=t --max-duration=240", "t"),
+        ("train --preprocess-only --audio-dir a -d t -M sft", "--model sft --preprocess-only"),
+        ("fixed --preprocess --audio-dir a --tensor-output t --dataset-dir t --output-dir o", "--preprocess-only"),
+        ("vanilla --preprocess --dataset-json a/d.json -d t", "--dataset-json a/d.json --preprocess-only"),
+        ("train --preprocess --audio-dir a --tensor-output t --output-dir o", "--output-dir o"),
     ],
 )
-def test_preparing_comes_first(tmp_path, monkeypatch, theirs, flags, trains_on):
-    monkeypatch.chdir(tmp_path)
-    prepare, *training = lines_of(theirs)
-    assert prepare == ["prepare", str(tmp_path / "a"), *flags.split()]
-    assert [parse_flags(line).tensor_dir for line in training] == ([trains_on] if trains_on else [])
+def test_a_line_that_prepares_becomes_one_with_audio_dir(theirs, flags):
+    assert config_of(theirs).options == config_of(f"--audio-dir a --tensor-dir t {flags}").options
+
+
+def test_a_line_of_ours_is_not_rewritten():
+    words = ["--audio-dir", "a", "--caption", "calm, slow", "--rank", "4"]
+    assert parse_line(words).words == words
+
+
+def test_a_line_is_judged_by_what_it_does_there(preset):
+    assert config_of("fixed -d x --num-devices 1 --strategy ddp") == TrainConfig(tensor_dir="x")
+    with pytest.raises(InputError, match="--strategy ddp would change"):
+        config_of("fixed -d x --num-devices 2 --strategy ddp")
+    preset(name="stock", learning_rate=1e-4)
+    assert config_of("--config preset.json -d x --optimizer-type prodigy").lr is None
 
 
 def test_the_official_preprocess_says_that_it_stops(capsys):
-    lines_of("--yes fixed --preprocess --audio-dir a --dataset-dir t --output-dir o")
+    config_of("--yes fixed --preprocess --audio-dir a --dataset-dir t --output-dir o")
     assert "--preprocess prepares and stops" in capsys.readouterr().out
 
 
@@ -174,7 +177,7 @@ def test_their_other_commands_name_what_there_is_here(cli, theirs, ours):
 
 
 def test_a_run_name_points_to_the_output_folder(capsys):
-    lines_of("--tensor-dir x -n first")
+    config_of("--tensor-dir x -n first")
     assert "--run-name (--output-dir names a run)" in capsys.readouterr().out
 
 
@@ -184,16 +187,10 @@ def test_a_second_tensor_folder_is_mentioned_once(capsys, line):
     assert capsys.readouterr().err.count("only the last") == 1
 
 
-def test_torchrun_does_not_prepare(monkeypatch):
+def test_torchrun_does_not_prepare(cli, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "0")
-    with pytest.raises(InputError, match="run `prepare` once"):
-        lines_of("train --audio-dir a")
-
-
-@pytest.mark.parametrize("ours", ["inspect x", "dance -d x"])
-def test_our_commands_stay_as_they_are(ours):
-    assert lines_of(ours) == [ours.split()]
+    assert "run `prepare` once" in cli("train", "--audio-dir", "a").err
 
 
 @pytest.mark.parametrize(
@@ -205,28 +202,27 @@ def test_our_commands_stay_as_they_are(ours):
     ],
 )
 def test_one_line_gives_the_flags_for_their_defaults(capsys, theirs, flags):
-    lines_of(f"{theirs} --dataset-dir x")
+    config_of(f"{theirs} --dataset-dir x")
     out = capsys.readouterr().out
     assert out.endswith(f", add {flags}\n") and out.count("\n") == 1 if flags else out == ""
 
 
 @pytest.mark.parametrize(
-    ("words", "flags"),
+    ("words", "models"),
     [
-        ("--describe", "--captions --lyrics"),
-        ("--describe --instrumental --whisper-model w", "--captions"),
-        ("--caption calm --whisper-model w -M sft", "--model=sft --lyrics --whisper-model=w"),
+        ("--describe", ("1.7B", "openai/whisper-large-v3-turbo")),
+        ("--describe --instrumental --whisper-model w", ("1.7B", None)),
+        ("--caption calm --whisper-model w -M sft", (None, "w")),
     ],
 )
-def test_describe_drafts_what_the_line_does_not_give(tmp_path, words, flags):
-    describing, _, _ = lines_of(f"--audio-dir {tmp_path.as_posix()} {words}")
-    assert describing == ["describe", str(tmp_path), *flags.split()]
+def test_describe_drafts_what_the_line_does_not_give(words, models):
+    assert config_of(f"--audio-dir a {words}").drafting == Drafting(*models)
 
 
 def test_one_line_goes_from_songs_to_an_adapter(cli, audio_install, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     words = ["train", "--audio-dir", "album", "-c", audio_install, "--device", "cpu", "-e", 1, "-r", 2, "-o", "run"]
-    words += ["--self-target-modules", "q_proj", "--cross-target-modules", "v_proj"]
+    words += ["--instrumental", "--self-target-modules", "q_proj", "--cross-target-modules", "v_proj"]
     assert cli(*words).status == 2 and not (tmp_path / "run").exists()
     write_wav(tmp_path / "album/song.wav", torch.randn(2, SAMPLE_RATE) / 10)
     (tmp_path / "album/song.caption.txt").write_text("noise")

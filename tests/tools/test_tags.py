@@ -1,12 +1,13 @@
 """Descriptions inside the audio file."""
 
+from dataclasses import replace
+
 import pytest
 
-from acestep_lora.tools.songs.audio import container_tags, survey
-from acestep_lora.tools.songs.prompts import SongText, song_text
-from acestep_lora.tools.songs.sidecars import read_song_folder
+from acestep_lora.tools.audio import container_tags, survey
+from acestep_lora.tools.song_text import SongText
 from helpers import tone
-from preparing import ape_tag
+from preparing import ape_tag, draft_with, read_song_folder
 
 av = pytest.importorskip("av")
 CODECS = {".flac": "flac", ".opus": "libopus", ".m4a": "aac", ".mp3": "libmp3lame", ".mka": "libopus"}
@@ -33,14 +34,15 @@ def write_id3(path, frames, version=4, is_unsynchronised=False):
 
 def described(folder):
     (entry,) = read_song_folder(folder)
-    return song_text(entry.fields)[0]
+    text = entry.description.text
+    return replace(text, caption="") if text.caption == text.genre else text  # the genre stands in for a caption
 
 
 def test_id3(tmp_path, capsys):
     frames = [(b"USLT", "\3eng\0één\r\ntwee".encode()), (b"TBPM", b"\x0092"), (b"TKEY", b"\0Am")]
     write_id3(tmp_path / "a.mp3", [*frames, (b"TCON", b"\0(17)"), (b"TLAN", b"\0dut"), (b"TPE1", b"\0Me")])
     assert described(tmp_path) == SongText("", "één\ntwee", 92, "A minor", "", "nl", "Rock")
-    assert not capsys.readouterr().err
+    assert capsys.readouterr().err == "warning: a.mp3: it has no caption; its genre stands in\n"
 
 
 @pytest.mark.parametrize(
@@ -59,7 +61,7 @@ def test_vorbis_comments_and_mp4(tmp_path, name, tags, key):
 
 def test_tags_rank_between_a_draft_and_any_sidecar(tmp_path, capsys):
     write_tagged(tmp_path / "a.flac", {"LYRICS": "tagged", "BPM": "92"})
-    (tmp_path / "a.draft.txt").write_text("bpm: 46\nkey: C")
+    (tmp_path / "a.draft.txt").write_text(draft_with(bpm="46", key="C"))
     (tmp_path / "a.lrc").write_text("[00:01]synced")
     assert described(tmp_path) == SongText(lyrics="synced", bpm=92, keyscale="C major")
     assert "a.flac: *.lrc overrides the lyrics of tags" in capsys.readouterr().err
@@ -79,8 +81,8 @@ def test_an_unsynchronised_tag(tmp_path):
 @pytest.mark.parametrize(("words", "code_page"), [("Сани стоят", "cp1251"), ("下雨了", "gbk"), ("café", "cp1252")])
 def test_a_tag_in_a_code_page_is_refused_until_that_is_named_or_a_file_replaces_it(tmp_path, words, code_page):
     write_id3(tmp_path / "a.mp3", [(b"USLT", b"\0eng\0" + words.encode(code_page))])
-    assert "--encoding" in read_song_folder(tmp_path)[0].problem
-    assert read_song_folder(tmp_path, code_page=code_page)[0].fields == {"lyrics": words}
+    assert "--encoding" in str(read_song_folder(tmp_path)[0].problem)
+    assert read_song_folder(tmp_path, code_page=code_page)[0].description.text.lyrics == words
     (tmp_path / "a.lyrics.txt").write_text("typed")
     assert read_song_folder(tmp_path)[0].problem is None
 
@@ -97,9 +99,9 @@ def synced_frame(*texts):
 def test_plain_lyrics_win_over_synchronised_ones_and_get_their_times(tmp_path):
     synced = (b"SYLT", synced_frame("één", "twee"))
     write_id3(tmp_path / "a.mp3", [synced])
-    assert read_song_folder(tmp_path)[0].timed_lyrics == [(0.5, "één"), (1, "twee")]
+    assert read_song_folder(tmp_path)[0].description.timed_lyrics == [(0.5, "één"), (1, "twee")]
     write_id3(tmp_path / "a.mp3", [synced, (b"USLT", "\3eng\0[Verse]\nÉén,\ntwee!".encode())])
-    assert read_song_folder(tmp_path)[0].timed_lyrics == [(0.5, "[Verse]"), (0.5, "Één,"), (1, "twee!")]
+    assert read_song_folder(tmp_path)[0].description.timed_lyrics == [(0.5, "[Verse]"), (0.5, "Één,"), (1, "twee!")]
 
 
 def test_lyrics_that_cannot_be_read_leave_the_song_out(tmp_path):
@@ -107,8 +109,8 @@ def test_lyrics_that_cannot_be_read_leave_the_song_out(tmp_path):
     with write_tagged(tmp_path / "b.mp3", {}).open("ab") as file:
         file.write(ape_tag(b"Lyrics", b"one"))
     karaoke, ape = read_song_folder(tmp_path)
-    assert "times single syllables" in karaoke.problem
-    assert "in an APE tag" in ape.problem
+    assert "times single syllables" in str(karaoke.problem)
+    assert "in an APE tag" in str(ape.problem)
 
 
 def write_flac_comments(path, comments):
@@ -137,6 +139,6 @@ def test_bytes_that_are_not_unicode_in_a_tag_that_ffmpeg_reads(tmp_path):
     path = write_tagged(tmp_path / "a.mka", {"title": "caf?", "LYRICS": "un caf? noir", "BPM": "92"})
     path.write_bytes(path.read_bytes().replace(b"caf?", b"caf\xe9"))
     assert container_tags(path)["title"] == "caf\N{REPLACEMENT CHARACTER}"
-    assert "its lyrics tag is not Unicode" in read_song_folder(tmp_path)[0].problem
+    assert "its lyrics tag is not Unicode" in str(read_song_folder(tmp_path)[0].problem)
     (tmp_path / "a.lyrics.txt").write_text("typed")
     assert described(tmp_path) == SongText(lyrics="typed", bpm=92)

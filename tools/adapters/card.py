@@ -11,8 +11,8 @@ from huggingface_hub import ModelCardData
 from ...checkpoint import LOKR_FILE, LORA_FILE, AdapterWeights
 from ...decoder import MAIN_REPOSITORY, VARIANTS
 from ...runtime import InputError, read_text
+from ..playing import API_ADVICE, official_app_advice
 from .facts import base_size, recorded, recorded_settings, targets_of
-from .playing import API_ADVICE, official_app_advice
 
 CARD_FILE = "README.md"
 KINDS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}

@@ -10,9 +10,9 @@ from ...injection import match_modules
 from ...run_folder import find_adapter
 from ...runtime import InputError, inline, listing, say, user_path, warn
 from ..arguments import number
+from ..history import history_in
 from ..models import Source
-from ..report.history import history_in
-from ..report.verdict import choice_by_ear, verdict
+from ..verdict import choice_by_ear, verdict
 from .facts import adaptable_shapes, base_model_for, recorded
 from .reading import read_adapter
 

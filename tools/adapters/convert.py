@@ -7,12 +7,12 @@ from typing import Any
 from ...checkpoint import ADAPTER_FILES, UNFINISHED, AdapterWeights, atomic_write, write_adapter, write_text
 from ...runtime import InputError, inline, listing, say, user_path, warn
 from ..arguments import add_model_flags, command_parser
+from ..playing import loader_warnings
 from .card import CARD_FILE, card_of, may_be_replaced
 from .choice import read_chosen
 from .comfyui import base_weights, write_for_comfyui
 from .facts import base_model_for, in_first_layer, planning_for, published_shapes
 from .foreign import PEFT_PICKLE
-from .playing import loader_warnings
 from .rebuilding import rebuildable
 
 

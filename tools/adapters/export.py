@@ -22,13 +22,13 @@ from ...checkpoint import (
 from ...run_folder import Event, checkpoints_in, remove_files
 from ...runtime import InputError, inline, read_json, say
 from ...settings import TrainConfig
+from ..history import add_to_info
 from ..models import find_model
-from ..report.history import add_to_info
+from ..playing import API_ADVICE, official_app_advice
 from .card import CARD_FILE, card_of
 from .comfyui import base_weights, write_for_comfyui
 from .facts import planning_for, recorded
 from .foreign import parse_key
-from .playing import API_ADVICE, official_app_advice
 from .reading import read_adapter
 
 EXPORT_FOLDER = "export"

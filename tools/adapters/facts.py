@@ -16,10 +16,10 @@ from ...injection import changed_shape, kronecker_factors, layer_number, match_m
 from ...run_folder import find_adapter, run_dir_for_adapter
 from ...runtime import InputError, inline, say
 from ...settings import without
+from ..history import history_in
 from ..models import Source, find_model
-from ..report.history import history_in
-from ..report.verdict import planning_from
 from ..synthetic import REAL_2B, REAL_XL, config_of
+from ..verdict import planning_from
 from .foreign import open_adapter_file
 from .reading import read_adapter
 from .verdicts import Verdicts

@@ -28,8 +28,8 @@ from ...run_folder import ValidationMetrics, find_adapter, learned_record, run_d
 from ...runtime import RunError, choose_device, inline, is_out_of_memory, listing, progress_bar, say, user_path
 from ...settings import OPTIONS, Facts, TrainConfig, resolve
 from ..arguments import add_model_flags, command_parser, number
-from ..report.history import Score
-from ..sound.model import add_decoder_flags, inference_model
+from ..history import Score
+from ..inference import add_decoder_flags, inference_model
 from .choice import ChosenAdapter, adapter_paths, add_adapter_flags, check_fingerprints, fitting_base_model, read_chosen
 from .facts import recorded
 

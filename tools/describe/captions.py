@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ...runtime import InputError, inline, is_out_of_memory, read_json, read_text, user_path
 from ...speed.hardware import emulates
+from ..audio import SAMPLE_RATE
 from ..encoders.conditioning import keep_rotary_on_cpu, release
 from ..encoders.hints import find_hint_weights
 from ..encoders.parts import VAE_FOLDER, find_part
 from ..encoders.vae import encode, load_half
 from ..models import Source, find_model
-from ..songs.audio import SAMPLE_RATE
 from ..tensor_file import TensorFile
 
 PLANNERS = {size: f"acestep-5Hz-lm-{size}" for size in ("0.6B", "1.7B", "4B")}

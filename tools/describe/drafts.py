@@ -2,10 +2,8 @@
 
 import argparse
 import contextlib
-import os
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+import tempfile
+from collections.abc import Iterable
 
 import torch
 from huggingface_hub.utils import HFValidationError, validate_repo_id
@@ -16,6 +14,7 @@ from ...runtime import (
     InputError,
     RunError,
     choose_device,
+    detail,
     inline,
     is_out_of_memory,
     listing,
@@ -23,44 +22,52 @@ from ...runtime import (
     require_extra,
     say,
     user_path,
-    warn,
 )
-from ..arguments import add_device_flag, add_encoding_flag, add_model_flags, command_parser
+from ..arguments import Flags, add_device_flag, add_model_flags, command_parser
 from ..encoders.conditioning import release
 from ..encoders.parts import require_audio_extra
-from ..songs.record import Entry
-from ..songs.sidecars import read_song_folder
+from ..song_text import INSTRUMENTAL
+from ..songs.draft_file import draft_path, extended, open_keys, read_draft, with_miss_note
+from ..songs.planning import Plan, plan_songs
+from ..songs.prepare import add_text_flags, request_of
+from ..songs.song import Song, usable
+from ..songs.writing import Machine
 from .captions import DEFAULT_SIZE, PLANNERS, planner_name
-from .draft_file import draft_path, extended, open_keys, read_draft, with_miss_note
-from .stages import DEFAULT_MODEL, DEFAULT_WHISPER, NO_WORDS, Listen, Stage, stages_for, wants_captions
-
-# The keys of a draft, each with its name in a song's record.
-FIELD_OF = {"caption": "caption", "bpm": "bpm", "key": "keyscale", "language": "language", "lyrics": "lyrics"}
+from .stages import DEFAULT_WHISPER, Drafting, Listen, Stage, stages_for
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    """Those that `describe` does not share with `prepare`."""
-    add = parser.add_argument
-    add("--captions", action="store_true", help="also draft a caption, with the official app's planner")
+def add_model_choices(parser: Flags) -> None:
     sizes = ", ".join(PLANNERS)
-    add("--caption-model", help=f"its size ({sizes}) or folder; implies --captions (default: {DEFAULT_SIZE})")
-    add("--lyrics", action="store_true", help="also draft the words and their language, with Whisper")
-    add("--whisper-model", help=f"a name on the Hub or a folder; implies --lyrics (default: {DEFAULT_WHISPER})")
+    add = parser.add_argument
+    add(
+        "--caption-model",
+        metavar="M",
+        help=f"the planner that drafts captions: {sizes} or a folder (default: {DEFAULT_SIZE})",
+    )
+    add(
+        "--whisper-model",
+        metavar="M",
+        help=f"the Whisper that drafts lyrics: a name or a folder (default: {DEFAULT_WHISPER})",
+    )
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
     parser = command_parser("describe", __doc__)
-    parser.add_argument("folder", metavar="AUDIO_DIR", type=user_path, help="the songs")
-    add_flags(parser)
-    add_model_flags(parser, DEFAULT_MODEL)
-    parser.add_argument("--dataset-json", type=user_path, help="the official app's dataset; its values count as given")
-    add_encoding_flag(parser)
+    add = parser.add_argument
+    add("folder", metavar="AUDIO_DIR", type=user_path, help="the songs")
+    add("--captions", action="store_true", help="also draft a caption; --caption-model implies this")
+    add("--lyrics", action="store_true", help="also draft the words and their language; --whisper-model implies this")
+    add_model_choices(parser)
+    add("--tensor-dir", type=user_path, help="a tensor folder, whose remembered flags count as they do for `prepare`")
+    add_text_flags(parser)
+    add_model_flags(parser, "turbo")
+    parser.set_defaults(model=None)
     add_device_flag(parser)
     return parser.parse_args(arguments)
 
 
 def check_whisper_model(name: str) -> None:
-    folder = Path(os.path.expanduser(name))
+    folder = user_path(name)
     if (folder / "config.json").is_file():
         return
     with contextlib.suppress(HFValidationError):
@@ -73,125 +80,125 @@ def check_whisper_model(name: str) -> None:
     )
 
 
-def check(options: argparse.Namespace) -> None:
-    """The extras and the flags, as far as they can be judged without a download."""
+def check(drafting: Drafting, machine: Machine) -> None:
+    """Check the extras and the flags, as far as they can be judged without a download."""
     require_extra("describe", ["av", "transformers"], "`describe`")
-    if not options.folder.is_dir():
-        raise InputError(f"{options.folder} is not a folder; name the folder that holds the songs")
-    if wants_captions(options):
+    if drafting.caption_model:
         require_audio_extra("describe --captions")
-        install_folder(options.checkpoint_dir)
-        planner_name(options.caption_model or DEFAULT_SIZE)
-    if options.whisper_model:
-        check_whisper_model(options.whisper_model)
+        install_folder(machine.checkpoint_dir)
+        planner_name(drafting.caption_model)
+    if drafting.whisper_model:
+        check_whisper_model(drafting.whisper_model)
 
 
-@dataclass
-class Song:
-    entry: Entry
-    place: str  # such as 3/20
-    keys: list[str]  # those to draft
-    has_failed: bool = False
-
-    def keys_in(self, stage: Stage) -> list[str]:
-        return [key for key in stage.keys if key in self.keys]
-
-    def tell(self, outcome: str) -> None:
-        say(f"{self.place} {inline(self.entry.name)}: {outcome}")
-
-
-@contextlib.contextmanager
-def left_out_if_bad(song: Song) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        warn(f"{inline(song.entry.name)}: {error}")
-        song.has_failed = True
+def lacking_keys(song: Song, plan: Plan) -> list[str]:
+    """Return the keys of a draft for which `prepare` would have no value."""
+    description = song.description
+    is_sung = description.lacks_lyrics or description.text.lyrics != INSTRUMENTAL
+    is_one_song = song.path not in plan.sheets  # an album's tracks have no tempo or key in common
+    lacks = {
+        "caption": description.lacks_caption,
+        "bpm": is_one_song and "bpm" not in description.origins,
+        "key": is_one_song and "keyscale" not in description.origins,
+        "language": is_sung and "language" not in description.origins,
+        "lyrics": description.lacks_lyrics,
+    }
+    return [key for key, is_lacking in lacks.items() if is_lacking]
 
 
-def lacks(entry: Entry, key: str) -> bool:
-    is_instrumental = not entry.has_lyrics and (entry.is_marked_instrumental or "lyrics" in entry.fields)
-    if is_instrumental and key in ("language", "lyrics"):
-        return False
-    return not entry.fields.get(FIELD_OF[key])
-
-
-def plan(song: Song, stages: list[Stage]) -> None:
-    """Chooses the song's keys, and says why if there are none."""
-    if song.entry.problem:
-        raise InputError(song.entry.problem)
-    lacking = [key for stage in stages for key in stage.keys if lacks(song.entry, key)]
+def keys_to_draft(song: Song, plan: Plan, stages: list[Stage]) -> list[str]:
+    """Return the keys that are to be drafted for a song, and say why if there are none."""
+    lacking = [key for stage in stages for key in stage.keys if key in lacking_keys(song, plan)]
     if not lacking:
-        song.tell("lacks nothing")
-        return
-    draft = read_draft(song.entry.path)
-    song.keys = [key for stage in stages for key in open_keys(draft, stage.keys, stage.model) if key in lacking]
-    if not song.keys:
-        song.tell(f"its draft stays as it is; delete that file to draft {', '.join(lacking)} again")
+        detail(f"{inline(song.name)}: lacks nothing")
+        return []
+    draft = read_draft(song.path)
+    keys = [key for stage in stages for key in open_keys(draft, stage.keys, stage.model) if key in lacking]
+    if not keys:
+        detail(f"{inline(song.name)}: its draft stays as it is; delete that file to draft {', '.join(lacking)} again")
+    return keys
+
+
+def check_can_write_drafts(songs: Iterable[Song]) -> None:
+    for folder in dict.fromkeys(song.path.parent for song in songs):
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            remedy = "copy the songs to a folder of your own"
+            raise InputError(f"no draft can be written in {inline(folder)} ({error.strerror}); {remedy}") from error
 
 
 def summary(key: str, value: object) -> str:
     if not value:
         return "the planner's answer has no caption" if key == "caption" else f"no clear {key}"
-    if key != "lyrics":
-        return f"{key} {value}"
-    return "no words, so an instrumental" if value == NO_WORDS else f"lyrics of {len(str(value).splitlines())} lines"
+    return (
+        f"lyrics of {len(list(filter(None, str(value).splitlines())))} lines" if key == "lyrics" else f"{key} {value}"
+    )
 
 
-def describe_song(song: Song, stage: Stage, listen: Listen) -> None:
-    found = listen(song.entry, song.keys_in(stage))
+def describe_song(song: Song, wanted: list[str], stage: Stage, listen: Listen) -> None:
+    found = listen(song, wanted)
     # Listening takes a while, in which a person may have edited the draft.
-    before = read_draft(song.entry.path)
-    keys = open_keys(before, song.keys_in(stage), stage.model)
+    before = read_draft(song.path)
+    keys = open_keys(before, wanted, stage.model)
     draft = before
     for key in keys:
         if found[key]:
-            draft = extended(draft, {key: str(found[key])})
+            draft = extended(draft, key, str(found[key]))
         elif stage.model:
             draft = with_miss_note(draft, stage.model, key)
     if draft != before:
-        write_text(draft_path(song.entry.path), draft)
-    song.tell(", ".join(summary(key, found[key]) for key in keys) or "its draft stays as it is")
+        write_text(draft_path(song.path), draft)
+    outcome = ", ".join(summary(key, found[key]) for key in keys) or "its draft stays as it is"
+    detail(f"{inline(song.name)}: {outcome}")
 
 
-def run_stage(stage: Stage, songs: list[Song], device: torch.device) -> None:
-    waiting = [song for song in songs if not song.has_failed and song.keys_in(stage)]
+def run_stage(stage: Stage, keys_of: dict[Song, list[str]], device: torch.device) -> None:
+    wanted = {song: [key for key in stage.keys if key in keys_of[song]] for song in usable(keys_of)}
+    waiting = [song for song in wanted if wanted[song]]
     if not waiting:
         return
-    say(f"{stage.title}: listening to {len(waiting)} of {len(songs)} songs")
+    say(f"{stage.title}: listening to {len(waiting)} of {len(keys_of)} songs")
     try:
         listen = stage.load(device)
         for song in progress_bar(waiting, stage.title, unit="song"):
-            with left_out_if_bad(song):
-                describe_song(song, stage, listen)
+            with song.left_out_if_bad():
+                describe_song(song, wanted[song], stage, listen)
     except (RuntimeError, MemoryError, OSError) as error:
         if not is_out_of_memory(error):
             raise
         raise RunError(f"out of memory; {stage.less_memory}. The drafts so far are kept") from error
 
 
-def run(options: argparse.Namespace) -> list[str]:
-    """Takes options that `check` has passed. Returns the songs that could not be read, each named in a warning."""
-    device = choose_device(options.device)
-    entries = read_song_folder(options.folder, options.dataset_json, options.encoding)
-    if not entries:
-        raise InputError(f"{options.folder} holds no songs; name the folder of the audio files")
-    stages = stages_for(options)
-    songs = [Song(entry, f"{number}/{len(entries)}", keys=[]) for number, entry in enumerate(entries, 1)]
-    for song in songs:
-        with left_out_if_bad(song):
-            plan(song, stages)
+def describe(plan: Plan, drafting: Drafting, machine: Machine) -> None:
+    """Draft what the plan's songs lack. A song that cannot be read gets its `problem`, and the others go on."""
+    if not plan.has_audio:
+        raise InputError(f"{plan.request.folder} holds no songs; name the folder of the audio files")
+    device = choose_device(machine.device)
+    stages = stages_for(drafting, plan.recordings[0].flags.model, machine)
+    keys_of = {}
+    for song in usable(plan.recordings):
+        with song.left_out_if_bad():
+            keys_of[song] = keys_to_draft(song, plan, stages)
+    check_can_write_drafts(song for song in keys_of if keys_of[song])
     for stage in stages:
-        run_stage(stage, songs, device)
+        run_stage(stage, keys_of, device)
         release(device)
-    if any(draft_path(entry.path).exists() for entry in entries if not entry.problem):
-        say("These are drafts, which `prepare` reads. Check NAME.draft.txt beside each song.")
-    return [song.entry.name for song in songs if song.has_failed]
+    if any(keys_of.values()) and any(draft_path(song.path).exists() for song in keys_of):
+        say("These are drafts. Check NAME.draft.txt beside each song, and correct what is wrong.")
 
 
 def main(arguments: list[str]) -> int:
     options = parse(arguments)
-    check(options)
-    if failed := run(options):
-        raise InputError(f"{listing(failed)} could not be described, for the reasons above")
+    drafting = Drafting(
+        caption_model=options.caption_model or (DEFAULT_SIZE if options.captions else None),
+        whisper_model=options.whisper_model or (DEFAULT_WHISPER if options.lyrics else None),
+    )
+    machine = Machine(options.checkpoint_dir, options.device)
+    check(drafting, machine)
+    plan = plan_songs(request_of(options.folder, options.tensor_dir, vars(options)))
+    describe(plan, drafting, machine)
+    if failed := [song for song in plan.recordings if song.problem]:
+        reasons = [inline(f"{song.name}: {song.problem}") for song in failed]
+        raise InputError("\n  ".join([f"{listing(song.name for song in failed)} could not be described:", *reasons]))
     return 0

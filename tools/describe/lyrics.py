@@ -1,23 +1,26 @@
 """A song's words and their language, from Whisper. It invents words over music and silence, so much is left out."""
 
-import os
+import itertools
 import re
 import zlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import WhisperForConditionalGeneration, WhisperProcessor, logging
+from transformers import StoppingCriteriaList, WhisperForConditionalGeneration, WhisperProcessor, logging
 
-from ...runtime import InputError, inline, is_out_of_memory
+from ...runtime import InputError, inline, is_out_of_memory, user_path
+from ..song_text import INSTRUMENTAL
+from ..songs.lyrics import read_lyrics
 from .music import RATE
 
-WINDOW_SAMPLES = 30 * RATE
-SAMPLES_A_TIME_TOKEN = RATE // 50
+WINDOW_SECONDS = 30
+SECONDS_A_TIME_TOKEN = 0.02
+LEAST_ADVANCE_SECONDS = 2
 MOST_TOKENS = 224
 SILENT_PEAK = 1e-3
 # Without a voice Whisper cannot settle on a language. Its own mark for no speech misses most music.
@@ -25,32 +28,47 @@ LEAST_LANGUAGE_CHANCE = 0.5
 LEAST_LOG_PROBABILITY = -1.0
 MOST_COMPRESSION = 4.0  # Whisper's own limit is 2.4, which would drop a chorus that repeats one line
 FEWEST_DIFFERENT_TOKENS = 12
-# Whisper learned from subtitles, and over music it writes their remarks and credits.
-REMARKS = re.compile(r"\[.*?\]|\(.*?\)|\*.*?\*|[♪♫🎵🎶#]")
-CREDITS = re.compile(
-    r"for watching|see you next time|subscribe|subtitle|amara\.org|www\.|untertitel|sous-titr"
-    r"|subtítulos|sottotitoli|legendas|субтитры|продолжение следует|ご視聴|字幕|시청해"
-    r"|^\W*(thank you|thanks|you|bye|music)\W*$",
-    re.IGNORECASE,
-)
+TOKENS_BEFORE_A_LOOP_ENDS = 64  # so that a verse may follow a few bars of "la la la"
+STANZA_PAUSE_SECONDS = 3
+
+
+class Segment(NamedTuple):
+    """A line as Whisper times it, in seconds."""
+
+    start: float
+    end: float
+    words: str
 
 
 @dataclass
 class Heard:
     language: str = ""
-    lines: list[str] = field(default_factory=list)
+    lines: list[Segment] = field(default_factory=list)
+
+    def as_lrc(self) -> str:
+        """Return the lines with LRC's time stamps, and an empty line for each long pause."""
+        rows = []
+        for before, line in itertools.pairwise([*self.lines[:1], *self.lines]):
+            if line.start - before.end >= STANZA_PAUSE_SECONDS:
+                rows.append("")
+            minutes, hundredths = divmod(round(100 * line.start), 6000)
+            rows.append(f"[{minutes:02}:{hundredths / 100:05.2f}] {line.words}")
+        return "\n".join(rows)
 
 
-@dataclass
-class Line:
-    tokens: list[int]
-    end: int | None  # in samples from the window's start; None if the window ended first
+class Window(NamedTuple):
+    """What Whisper makes of up to 30 s."""
+
+    language: str = ""
+    lines: Sequence[Segment] = ()  # timed from the window's start
+    heard_seconds: float = WINDOW_SECONDS  # where the next window begins
 
 
 class Whisper:
     def __init__(self, name: str, device: torch.device) -> None:
         logging.set_verbosity_error()  # it warns of its own arguments at every window
-        folder = Path(os.path.expanduser(name))
+        logging.disable_progress_bar()
+        folder = user_path(name)
         source = str(folder) if folder.is_dir() else name
         try:
             self.processor: Any = WhisperProcessor.from_pretrained(source)
@@ -73,81 +91,105 @@ class Whisper:
         # In Whisper's vocabulary the times follow <|notimestamps|>.
         self.first_time_token = settings.no_timestamps_token_id + 1
 
-    def log_probabilities(self, encoded: Any, tokens: list[int]) -> Tensor:
-        """[tokens, vocabulary]: what would follow each token."""
-        given = torch.tensor([tokens], device=self.model.device)
-        return self.model(encoder_outputs=encoded, decoder_input_ids=given).logits[0].float().log_softmax(-1).cpu()
+    def language_chances(self, encoded: Any) -> Tensor:
+        """Return the probability of each of self.languages."""
+        start = torch.tensor([[self.start_token]], device=self.model.device)
+        logits = self.model(encoder_outputs=encoded, decoder_input_ids=start).logits[0, 0]
+        return logits[list(self.languages.values())].float().softmax(0)
 
-    def timed_lines(self, tokens: list[int]) -> list[Line]:
+    def seconds_of(self, token: int) -> float:
+        return (token - self.first_time_token) * SECONDS_A_TIME_TOKEN
+
+    def timed_lines(self, tokens: list[int]) -> tuple[list[Segment], float | None]:
+        """Return the finished lines, and the time at which Whisper began one that it did not finish.
+
+        Each line stands between two time tokens. One more time token at the end means "go on from here".
+        """
         lines = []
+        start = None
         words: list[int] = []
         for token in tokens:
             if token < self.tokenizer.eos_token_id:
                 words.append(token)
             elif token >= self.first_time_token and words:
-                lines.append(Line(words, (token - self.first_time_token) * SAMPLES_A_TIME_TOKEN))
+                lines.append(
+                    Segment(start or 0, self.seconds_of(token), " ".join(self.tokenizer.decode(words).split()))
+                )
+                start = None
                 words = []
-        return [*lines, Line(words, None)] if words else lines
+            elif token >= self.first_time_token:
+                start = self.seconds_of(token)
+        return lines, start
 
-    def is_believable(self, encoded: Any, tokens: list[int]) -> bool:
-        """Not if Whisper is stuck in a loop, or finds its own words unlikely."""
+    def is_looping(self, tokens: list[int]) -> bool:
         text = self.tokenizer.decode(tokens, skip_special_tokens=True).encode()
-        if not text or len(text) > MOST_COMPRESSION * len(zlib.compress(text)):
+        return len(text) > MOST_COMPRESSION * len(zlib.compress(text))
+
+    def stop_at_a_loop(self, tokens: Tensor, scores: Tensor) -> bool:
+        """Tell `generate` to stop. Over a wordless voice, Whisper would else repeat itself until the window is full."""
+        return tokens.shape[1] >= TOKENS_BEFORE_A_LOOP_ENDS and self.is_looping(tokens[0].tolist())
+
+    def is_believable(self, tokens: list[int], logits: Tensor) -> bool:
+        """Return False if Whisper wrote no words, is stuck in a loop, or finds its own words unlikely.
+
+        logits: [generated tokens, vocabulary], from which the last of the tokens were chosen.
+        """
+        generated = torch.tensor(tokens[-len(logits) :])
+        is_text = generated < self.tokenizer.eos_token_id
+        if not is_text.any() or self.is_looping(tokens):
             return False
-        following = torch.tensor(tokens[1:])
-        chances = self.log_probabilities(encoded, tokens[:-1])[range(len(following)), following]
-        is_text = following < self.tokenizer.eos_token_id
+        chances = logits.float().cpu().log_softmax(-1)[range(len(generated)), generated]
         return float(chances[is_text].mean()) >= LEAST_LOG_PROBABILITY
 
-    def hear_window(self, audio: np.ndarray, language: str | None) -> tuple[str, list[Line]]:
-        """The language and the lines of up to 30 s. There are no lines where Whisper is unsure."""
+    def hear_window(self, audio: np.ndarray, language: str) -> Window:
+        """Return what is sung in up to 30 s. There are no lines where Whisper is unsure."""
         if np.abs(audio).max() < SILENT_PEAK:
-            return "", []
+            return Window()
         features = self.processor(audio, sampling_rate=RATE, return_tensors="pt").input_features
         encoded = self.model.get_encoder()(features.to(self.model.device, self.model.dtype))
-        after_start = self.log_probabilities(encoded, [self.start_token])[0]
-        language_chances = after_start[list(self.languages.values())].softmax(0)
+        language_chances = self.language_chances(encoded)
         if language_chances.max() < LEAST_LANGUAGE_CHANCE:
-            return "", []
-        if language is None or language not in self.languages:
+            return Window()
+        if language not in self.languages:
             language = list(self.languages)[int(language_chances.argmax())]
-        tokens = self.model.generate(
+        output = self.model.generate(
             encoder_outputs=encoded,
             language=language,
             task="transcribe",
             return_timestamps=True,
             force_unique_generate_call=True,
             max_new_tokens=MOST_TOKENS,
-        )[0].tolist()
-        if not self.is_believable(encoded, tokens):
-            return "", []
-        return language, self.timed_lines(tokens)
+            stopping_criteria=StoppingCriteriaList([self.stop_at_a_loop]),
+            return_dict_in_generate=True,
+            output_logits=True,
+        )
+        tokens = output.sequences[0].tolist()
+        if not self.is_believable(tokens, torch.cat(output.logits)):
+            return Window()
+        lines, unfinished = self.timed_lines(tokens)
+        can_go_on = unfinished is not None and unfinished >= LEAST_ADVANCE_SECONDS
+        return Window(language, lines, unfinished if unfinished and can_go_on else WINDOW_SECONDS)
 
     @torch.inference_mode()
-    def hear(self, audio: np.ndarray, language: str | None = None) -> Heard:
-        """Empty unless there is clear singing. Without a given language, each window chooses its own."""
-        kept: list[str] = []
-        tokens: set[int] = set()
+    def hear(self, audio: np.ndarray, language: str = "") -> Heard:
+        """Return the words, or none unless there is clear singing. Without a language, each window chooses its own."""
+        kept = []
         letters_by_language: Counter[str] = Counter()
-        start = 0
-        while start < len(audio) - RATE // 2:
-            spoken, lines = self.hear_window(audio[start : start + WINDOW_SAMPLES], language)
-            step = WINDOW_SAMPLES
-            if start + WINDOW_SAMPLES < len(audio) and len(lines) > 1 and lines[-2].end:
-                # The window may cut its last line in two, so the next window begins with that line.
-                step = lines[-2].end
-                lines.pop()
-            start += step
-            for line in lines:
-                if text := cleaned(self.tokenizer.decode(line.tokens)):
-                    kept.append(text)
-                    tokens.update(line.tokens)
-                    letters_by_language[spoken] += len(text)
+        seconds = 0.0
+        while seconds < len(audio) / RATE - 0.5:
+            window = self.hear_window(audio[round(seconds * RATE) :][: WINDOW_SECONDS * RATE], language)
+            for line in window.lines:
+                if words := sung_part(line.words):
+                    kept.append(Segment(seconds + line.start, seconds + line.end, words))
+                    letters_by_language[window.language] += len(words)
+            seconds += window.heard_seconds
+        tokens = {token for line in kept for token in self.tokenizer.encode(line.words, add_special_tokens=False)}
         if len(tokens) < FEWEST_DIFFERENT_TOKENS:
             return Heard()
         return Heard(max(letters_by_language, key=letters_by_language.__getitem__), kept)
 
 
-def cleaned(line: str) -> str:
-    text = " ".join(REMARKS.sub(" ", line).split())
-    return text if re.search(r"\w", text) and not CREDITS.search(text) else ""
+def sung_part(line: str) -> str:
+    """Return what the cleaner of all lyrics leaves of one of Whisper's lines."""
+    words = read_lyrics(line, is_drafted=True).text
+    return words if re.search(r"\w", words) and words != INSTRUMENTAL else ""

@@ -1,9 +1,15 @@
 """A song's tempo and key, or None where they are not clear. `benchmarks/describe.py` measures both."""
 
+import contextlib
+import math
+from pathlib import Path
+
 import av
 import numpy as np
 import torch
 from transformers.audio_utils import mel_filter_bank, power_to_db
+
+from ..audio import SAMPLE_RATE, AudioReader
 
 RATE = 16_000  # what Whisper takes, and enough for beats and notes
 SHORTEST_SECONDS = 8
@@ -39,13 +45,16 @@ LEAST_KEY_FIT = 0.75
 LEAST_KEY_LEAD = 0.05
 
 
-def mono(audio: np.ndarray, rate: int) -> np.ndarray:
-    """[channels, samples] at any rate -> [samples] at RATE."""
-    frame = av.AudioFrame.from_ndarray(audio.mean(0, np.float32, keepdims=True), format="flt", layout="mono")
-    frame.sample_rate = rate
+def read_mono(path: Path, max_seconds: float = math.inf) -> np.ndarray:
+    """Return a file's audio as [samples] at RATE. It is converted a second at a time, so an album fits in memory."""
     resampler = av.AudioResampler(rate=RATE)
-    parts = [*resampler.resample(frame), *resampler.resample(None)]
-    return np.concatenate([part.to_ndarray()[0] for part in parts])
+    parts = []
+    with contextlib.closing(AudioReader(path)) as reader:
+        for second in reader.seconds_until(max_seconds * SAMPLE_RATE):
+            frame = av.AudioFrame.from_ndarray(second.mean(1, np.float32)[None], format="flt", layout="mono")
+            frame.sample_rate = SAMPLE_RATE
+            parts += resampler.resample(frame)
+    return np.concatenate([part.to_ndarray()[0] for part in [*parts, *resampler.resample(None)]])
 
 
 def spectrogram(audio: np.ndarray, window_samples: int, hop_samples: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...decoder import WEIGHTS_FILE
 from ...runtime import InputError, read_json, warn
 from ..models import COMFY_PREFIX, Source, fill
-from ..songs.prompts import SongText
+from ..song_text import SongText
 from ..tensor_file import TensorFile
 from .encoder import ConditionEncoder
 from .parts import TEXT_ENCODER_FOLDER, find_part, read_silence, silence_file, stamp

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ...decoder import LATENT_CHANNELS
 from ...runtime import InputError, is_out_of_memory, read_json, say
+from ..audio import SAMPLES_A_FRAME
 from ..models import Source, fill
-from ..songs.audio import SAMPLES_A_FRAME
 
 VAE_FILE = "diffusion_pytorch_model.safetensors"
 WINDOW_FRAMES = 200

@@ -3,7 +3,7 @@
 from itertools import accumulate
 from statistics import fmean
 
-from .history import History, Score, losses_by
+from ..history import History, Score, losses_by
 from .markup import Html, element, joined
 from .plots import Mark, Point, Series, plot
 

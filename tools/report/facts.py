@@ -8,8 +8,8 @@ from typing import Any
 from ...checkpoint import read_record
 from ...run_folder import checkpoints_in, saved_step, step_of
 from ...runtime import InputError
-from .history import History
-from .verdict import advice, planning, verdict
+from ..history import History
+from ..verdict import advice, planning, verdict
 
 LOSSES = ("step", "val_loss", "base_val_loss", "hinted_val_loss", "hinted_base_val_loss", "held_out")
 

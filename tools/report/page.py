@@ -16,10 +16,10 @@ from ...runtime import InputError, inline, say, user_path
 from ..adapters.facts import change_by_layer
 from ..adapters.reading import read_adapter
 from ..arguments import command_parser
+from ..history import History, losses_by
+from ..verdict import advice, planning, verdict
 from .curves import plots
-from .history import History, losses_by
 from .markup import RELOADING, Html, document, element, joined, player, table
-from .verdict import advice, planning, verdict
 
 SIGNS = {"good": "✓", "mixed": "!", "unknown": "?", "harmful": "✕"}  # so that no colour is needed
 ENDINGS = {

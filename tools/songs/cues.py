@@ -3,15 +3,15 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from ...data import AUDIO_SUFFIXES
 from ...decoder import FRAMES_PER_SECOND
-from ...runtime import InputError, inline, warn
-from .record import Entry, folded
-from .typed_text import NotUnicodeError, read_typed
+from ...runtime import InputError, inline, read_text, warn
+from .fields import folded
+from .song import Song
+from .typed_text import ENCODING_REMEDY, NotUnicodeError, read_typed
 
 CD_FRAMES_PER_SECOND = 75
 CUE_TIME = re.compile(r"(\d{1,4}):([0-5]?\d)(?::([0-6]?\d|7[0-4]))?")
@@ -90,41 +90,40 @@ def without_format(path: Path) -> str:
 
 
 def cuts_in(path: Path, code_page: str | None) -> dict[str, list[Track]]:
-    """An album with a file for each track needs no cuts, so its sheet need not be Unicode either."""
-    try:
-        tracks_in = read_cue(read_typed(path, code_page), path.name)
-    except NotUnicodeError:
-        if any(len(tracks) > 1 for tracks in read_cue(read_typed(path, "latin-1"), path.name).values()):
-            raise
-        return {}
-    return {file: tracks for file, tracks in tracks_in.items() if len(tracks) > 1}
+    """Return the tracks of each file that has several. The times are ASCII, so undecodable titles do no harm."""
+    text = read_typed(path, code_page) if code_page else read_text(path, errors="replace")
+    return {file: tracks for file, tracks in read_cue(text, path.name).items() if len(tracks) > 1}
 
 
-def sheets_of(files: list[Path], entries: list[Entry], code_page_of: Callable[[Path], str | None]) -> dict[Path, Sheet]:
+def sheets_of(sheet_files: list[Path], songs: list[Song], code_page: str | None) -> dict[Path, Sheet]:
     """The sheet that cuts each recording: the one that names it, else the one that has its name."""
-    entries_at = defaultdict(list)
-    for entry in entries:
-        entries_at[without_format(entry.path)].append(entry)
+    songs_at = defaultdict(list)
+    for song in songs:
+        songs_at[without_format(song.path)].append(song)
     sheets: dict[Path, Sheet] = {}
-    for path in [path for path in files if path.suffix.lower() == ".cue"]:
-        namesakes = entries_at[without_format(path.with_suffix(""))]
+    for path in sheet_files:
+        namesakes = songs_at[without_format(path.with_suffix(""))]
         try:
-            tracks_in = cuts_in(path, code_page_of(path))
+            tracks_in = cuts_in(path, code_page)
         except NotUnicodeError:
             raise
         except InputError as error:
             warn(f"{inline(error)}. The sheet is not used")
-            for entry in namesakes:
-                entry.problem = entry.problem or str(error)
+            for song in namesakes:
+                song.problem = song.problem or error
             continue
         for file, tracks in tracks_in.items():
-            named = entries_at[without_format(path.parent / file)]
-            named = named or entries_at[without_format(path.parent / file.rpartition("/")[2])]
-            songs = named or (namesakes if len(tracks_in) == 1 else [])
-            if not songs:
+            named = songs_at[without_format(path.parent / file)]
+            named = named or songs_at[without_format(path.parent / file.rpartition("/")[2])]
+            its_songs = named or (namesakes if len(tracks_in) == 1 else [])
+            if not its_songs and "\N{REPLACEMENT CHARACTER}" in file:
+                raise NotUnicodeError(f"{inline(path)} is not Unicode text; {ENCODING_REMEDY}")
+            if not its_songs:
                 warn(f"{inline(path.name)} is not used, since no song here is {file!r}; correct its FILE line")
-            for entry in songs:
-                first = sheets.setdefault(entry.path, Sheet(path.name, tracks))
+            for song in its_songs:
+                first = sheets.setdefault(song.path, Sheet(path.name, tracks))
                 if [track.start for track in first.tracks] != [track.start for track in tracks]:
-                    entry.problem = entry.problem or f"{first.name} and {path.name} give it different tracks; keep one"
+                    song.problem = song.problem or InputError(
+                        f"{first.name} and {path.name} give it different tracks; keep one"
+                    )
     return sheets

@@ -16,9 +16,9 @@ from ...data import (
 )
 from ...decoder import FRAMES_PER_SECOND
 from ...runtime import InputError, inline
+from ..song_text import SongText, read_values
 from .overview import SHOWN_FIELDS, Learned, aligned, flags, table
-from .prompts import SongText, read_values
-from .stored import STORED, latents_fingerprint, part_of, stored_metadata
+from .tensor_folder import STORED, latents_fingerprint, part_of, stored_metadata
 
 UNFINISHED = "`prepare` has not finished this folder, so training refuses it; run `prepare` again"
 EDITING_NOTE = "Captions and lyrics are encoded in the tensors. After editing one, run `prepare` again."

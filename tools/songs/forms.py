@@ -5,15 +5,16 @@ import textwrap
 from typing import NamedTuple
 
 from ...runtime import InputError
+from ..song_text import INSTRUMENTAL, READERS, read_values
+from .fields import BOOKKEEPING, FIELD_OF, STYLE_FIELDS, Fields, TextFile, field_of, heading, known_fields, meaning
 from .lyrics import TRANSCRIBER_HEADER, quoted, without_markup
-from .prompts import INSTRUMENTAL, READERS, read_values
-from .record import BOOKKEEPING, FIELD_OF, STYLE_FIELDS, Fields, Origin, heading, known_fields, meaning
 from .stamps import TTML_START, Line
 
 KEYED_LINE = re.compile(r"\s*([^\W\d][\w\s()/-]{0,30})([:：=])(.*)")
 SECTION = re.compile(r"^#{1,3} *(caption|lyrics?|metadata|languages?):? *$", re.IGNORECASE | re.MULTILINE)
 ELEMENT = re.compile(r"<(\w+)>((?:(?!<\1>).)*?)</\1>", re.IGNORECASE | re.DOTALL)
 OPENING_TAG = re.compile(r"^[ \t]*<(\w+)>", re.MULTILINE)
+SECTION_NAME = re.compile(r"intro|verse|(?:pre.?)?chorus|refrain|hook|bridge|outro", re.IGNORECASE)
 YAML_BLOCK = re.compile(r"[|>][+-]?")
 LYRICS_HINT = "if they are lyrics, put a `lyrics:` line before them"
 
@@ -24,7 +25,7 @@ class KeyedValue(NamedTuple):
 
     @property
     def field(self) -> str | None:
-        return FIELD_OF.get(heading(self.key))
+        return field_of(self.key)
 
     @property
     def value(self) -> str:
@@ -94,6 +95,12 @@ def is_keyed(text: str) -> bool:
         return False  # `Lyrics: Anna Berg`, below a title or a song, is a credit
     if fields & {"caption", "lyrics"}:
         return True
+    # A downloader's form has a style beside a setting that makes sense, and may have blocks under keys of its own.
+    has_setting = any(keyed.field in READERS and keyed.is_understood for keyed in values)
+    styles = [keyed for keyed in values if keyed.field in STYLE_FIELDS]
+    has_verses = any(SECTION_NAME.match(keyed.key) for keyed in values) or any(keyed.has_verses for keyed in styles)
+    if not unkeyed and has_setting and styles and not has_verses:
+        return True
     return not unkeyed and bool(fields or not values) and not any(keyed.looks_sung for keyed in values)
 
 
@@ -111,29 +118,29 @@ def end_of_lyrics(lines: list[str], given: set[str | None]) -> int:
     return end
 
 
-def read_keyed(text: str, origin: Origin) -> Fields:
+def read_keyed(text: str, file: TextFile) -> Fields:
     left_out, values = split_keyed(text)
     if values and values[-1].field == "lyrics":
         lines = values[-1].lines
         end = end_of_lyrics(lines, {keyed.field for keyed in values})
         if after := [line for line in lines[end:] if line.strip()]:
-            origin.note(f"read as keys and not sung: {quoted(after)}. Keys belong before `lyrics:`")
+            file.note(f"read as keys and not sung: {quoted(after)}. Keys belong before `lyrics:`")
         if Line(lines[0]).is_sung and re.search(r"\w", lines[0]) and lines[1:2] == [""]:
-            origin.note(f"{quoted(lines[:1])} is sung, since it follows `lyrics:`; if it is a credit, delete it")
+            file.note(f"{quoted(lines[:1])} is sung, since it follows `lyrics:`; if it is a credit, delete it")
         del lines[end:]
         values += split_keyed("\n".join(after))[1]
     pairs = []
     for keyed in values:
         value = keyed.value
         if keyed.field in STYLE_FIELDS and keyed.has_verses:
-            origin.note(f"the lines after its {keyed.key} continue it; {LYRICS_HINT}")
+            file.note(f"the lines after its {keyed.key} continue it; {LYRICS_HINT}")
         elif keyed.field not in (*STYLE_FIELDS, "lyrics"):
             value, *rest = value.strip().split("\n")
             left_out += filter(None, rest)
         pairs.append((keyed.key, value))
     if left_out:
-        origin.note(f"these lines belong to no key, and are left out: {quoted(left_out)}; {LYRICS_HINT}")
-    return known_fields(pairs, origin)
+        file.note(f"these lines belong to no key, and are left out: {quoted(left_out)}; {LYRICS_HINT}")
+    return known_fields(pairs, file)
 
 
 def has_sections(text: str) -> bool:
@@ -146,12 +153,12 @@ def has_sections(text: str) -> bool:
     )
 
 
-def read_sections(text: str, origin: Origin) -> Fields:
+def read_sections(text: str, file: TextFile) -> Fields:
     opening, *parts = SECTION.split(text)
     sections = list(zip(parts[::2], parts[1::2], strict=True))
     keyed = [opening, *(content for name, content in sections if heading(name) == "metadata")]
     named = [(name, content) for name, content in sections if heading(name) != "metadata"]
-    return read_keyed(re.sub(r"(?m)^[-*] ", "", "\n".join(keyed)), origin) | known_fields(named, origin)
+    return read_keyed(re.sub(r"(?m)^[-*] ", "", "\n".join(keyed)), file) | known_fields(named, file)
 
 
 def has_elements(text: str) -> bool:
@@ -160,19 +167,19 @@ def has_elements(text: str) -> bool:
     return any(tag in ("caption", "lyrics") or f"</{tag}>" in text.lower() for tag in known)
 
 
-def read_elements(text: str, origin: Origin) -> Fields:
+def read_elements(text: str, file: TextFile) -> Fields:
     rest = ELEMENT.sub("\n", text).strip()
     if unclosed := OPENING_TAG.search(rest):
-        raise InputError(f"{origin.name} opens <{unclosed[1]}> and never closes it; add </{unclosed[1]}>")
+        raise InputError(f"{file.name} opens <{unclosed[1]}> and never closes it; add </{unclosed[1]}>")
     if rest:
-        origin.note(f"the text outside its elements is left out: {rest[:60]}")
-    return known_fields(ELEMENT.findall(text), origin)
+        file.note(f"the text outside its elements is left out: {rest[:60]}")
+    return known_fields(ELEMENT.findall(text), file)
 
 
-def read_caption(text: str, origin: Origin) -> Fields:
+def read_caption(text: str, file: TextFile) -> Fields:
     """A line such as `bpm: 92` is a key here too, while `Tempo: slow` may well describe the song."""
     if any(keyed.field == "caption" for keyed in split_keyed(text)[1]):
-        return read_keyed(text, origin)
+        return read_keyed(text, file)
     caption = []
     settings = []
     for line in text.split("\n"):
@@ -181,7 +188,7 @@ def read_caption(text: str, origin: Origin) -> Fields:
             settings.append((keyed.key, keyed.value))
         else:
             caption.append(line)
-    return known_fields([("caption", "\n".join(caption)), *settings], origin)
+    return known_fields([("caption", "\n".join(caption)), *settings], file)
 
 
 def is_one_paragraph(text: str) -> bool:
@@ -192,12 +199,12 @@ def is_one_paragraph(text: str) -> bool:
     return not words.startswith("[") and meaning("lyrics", words) != INSTRUMENTAL
 
 
-def read_form(text: str, field: str, origin: Origin, may_have_keys: bool = False) -> Fields:
+def read_form(text: str, field: str, file: TextFile, may_have_keys: bool = False) -> Fields:
     """`field` is what the text holds if it has no form that says otherwise."""
     if has_elements(text):
-        return read_elements(text, origin)
+        return read_elements(text, file)
     if has_sections(text):
-        return read_sections(text, origin)
+        return read_sections(text, file)
     if may_have_keys and is_keyed(text):
-        return read_keyed(text, origin)
-    return read_caption(text, origin) if field == "caption" else known_fields([(field, text)], origin)
+        return read_keyed(text, file)
+    return read_caption(text, file) if field == "caption" else known_fields([(field, text)], file)

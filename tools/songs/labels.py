@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ...decoder import FRAMES_PER_SECOND
-from .record import folded
+from .fields import folded
 
 Metadata = dict[str, Any]
 

@@ -7,13 +7,14 @@ import os
 import re
 import reprlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...data import normalize_name
 from ...runtime import InputError, inline, listing, warn
-from .record import FIELD_OF, FILE_HEADINGS, Entry, Notes, Origin, folded, heading, known_fields, meaning
+from .fields import FIELD_OF, FILE_HEADINGS, Fields, Notes, Reading, TextFile, folded, heading, known_fields, meaning
+from .song import Song
 from .typed_text import read_json_lines, read_typed, read_typed_json
 
 LONGEST_PATH = 4096
@@ -34,36 +35,36 @@ def reference_in(cells: Iterable[tuple[str, Any]], headings: Iterable[str] = FIL
     return normalize_name(reference[:LONGEST_PATH].replace("\0", ""))
 
 
-def songs_below(entries: list[Entry]) -> dict[Path, list[Entry]]:
+def songs_below(songs: list[Song]) -> dict[Path, list[Song]]:
     """For each folder that has any."""
     below = defaultdict(list)
-    for entry in entries:
-        for parent in entry.path.parents:
-            below[parent].append(entry)
+    for song in songs:
+        for parent in song.path.parents:
+            below[parent].append(song)
     return dict(below)
 
 
 class SongIndex:
     """Finds songs by a path that may come from another machine, or lack its suffix."""
 
-    def __init__(self, entries: list[Entry], folder: Path) -> None:
+    def __init__(self, songs: list[Song], folder: Path) -> None:
         self.folder = folder
-        self.by_ending: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
-        for entry in entries:
-            *folders, file = self.parts_of(entry)
+        self.by_ending: dict[tuple[str, ...], list[Song]] = defaultdict(list)
+        for song in songs:
+            *folders, file = self.parts_of(song)
             for start in range(len(folders) + 1):
-                self.by_ending[(*folders[start:], file)].append(entry)
-                self.by_ending[(*folders[start:], file.rpartition(".")[0])].append(entry)
+                self.by_ending[(*folders[start:], file)].append(song)
+                self.by_ending[(*folders[start:], file.rpartition(".")[0])].append(song)
 
-    def parts_of(self, entry: Entry) -> list[str]:
-        return [folded(part) for part in entry.path.relative_to(self.folder).parts]
+    def parts_of(self, song: Song) -> list[str]:
+        return [folded(part) for part in song.path.relative_to(self.folder).parts]
 
-    def ending_in(self, parts: tuple[str, ...]) -> list[Entry]:
+    def ending_in(self, parts: tuple[str, ...]) -> list[Song]:
         """A bare name, or a path from this folder, means the song that is exactly there."""
         found = self.by_ending.get(parts, [])
-        return [entry for entry in found if len(self.parts_of(entry)) == len(parts)] or found
+        return [song for song in found if len(self.parts_of(song)) == len(parts)] or found
 
-    def find(self, reference: str) -> list[Entry]:
+    def find(self, reference: str, file: TextFile) -> list[Song]:
         """Those whose paths share the longest ending with it."""
         parts = tuple(folded(part) for part in re.split(r"[\\/]", reference.strip()) if part not in ("", "."))
         endings = (parts[start:] for start in range(len(parts)))
@@ -71,14 +72,14 @@ class SongIndex:
         if not ending:
             return []
         found = self.ending_in(parts) if ending == parts else self.by_ending[ending]
-        found = [entry for entry in found if entry.path.name in reference] or found
+        found = [song for song in found if song.path.name in reference] or found
         if len(found) == 1 and len(ending) == 1 and len(parts) > 1 and found[0].path.parent != self.folder:
-            warn(inline(f"{reference.strip()} is taken to mean {found[0].name}, though its folder has another name"))
+            file.notes.add(found[0].name, f"{file.name} names it in another folder, and is taken to mean this song")
         return found
 
 
-def ambiguous(where: str, reference: str, found: list[Entry]) -> str:
-    names = listing(entry.name for entry in found)
+def ambiguous(where: str, reference: str, found: list[Song]) -> str:
+    names = listing(song.name for song in found)
     return f"{where} names {reference}, which could be {names}; write its folder and suffix"
 
 
@@ -128,31 +129,45 @@ def read_rows(path: Path, code_page: str | None) -> list[Row]:
     return rows
 
 
-def apply_tables(tables: dict[Path, str | None], folder: Path, entries: list[Entry], notes: Notes) -> None:
-    """A table, given with its code page, describes the songs in and below its own folder, or else all of them."""
-    below = songs_below(entries)
-    given: dict[tuple[str, str], tuple[Any, str]] = {}  # for a song and a field: the value, and the row that gave it
-    for path, code_page in tables.items():
+def read_table(
+    path: Path, code_page: str | None, index: SongIndex, file: TextFile
+) -> Iterator[tuple[Song, str, Fields]]:
+    """Yield each song that a row names, with the place of that row and its fields."""
+    absent = []
+    for row in read_rows(path, code_page):
+        where = f"{file.name}, line {row.line},"
+        found = index.find(row.reference, file)
+        if not found:
+            absent.append(f"{row.reference or 'no file'} (line {row.line})")
+        for song in found:
+            with song.left_out_if_bad():
+                if len(found) > 1:
+                    raise InputError(ambiguous(where, row.reference, found))
+                if row.overflows:
+                    raise InputError(f"{where} has more cells than headings; put text with commas in quotes")
+                yield song, where, known_fields(row.cells, file)
+    if absent:
+        file.note(f"it names {len(absent)} that are not among the songs: {listing(absent, 3)}")
+
+
+def read_tables(tables: list[Path], folder: Path, songs: list[Song], notes: Notes) -> dict[Song, list[Reading]]:
+    """Return what the tables say of each song. One describes the songs in and below its own folder, or else all."""
+    below = songs_below(songs)
+    readings = defaultdict(list)
+    given: dict[tuple[Song, str], tuple[Any, str]] = {}  # for a song and a field: the value, and the row that gave it
+    for path in tables:
         scope = path.parent if path.parent in below else folder
-        index = SongIndex(below[scope], scope)
-        origin = Origin(normalize_name(path.relative_to(folder).as_posix()), notes)
-        for row in read_rows(path, code_page):
-            where = f"{origin.name}, line {row.line},"
-            found = index.find(row.reference)
-            if not found:
-                warn(inline(f"{where} names {row.reference or 'no file'}, which is not among the songs"))
-            for entry in found:
-                with entry.left_out_if_bad():
-                    if len(found) > 1:
-                        raise InputError(ambiguous(where, row.reference, found))
-                    if row.overflows:
-                        raise InputError(f"{where} has more cells than headings; put text with commas in quotes")
-                    fields = known_fields(row.cells, origin)
-                    for name, text in fields.items():
-                        value, first = given.setdefault((entry.name, name), (meaning(name, text), where))
-                        if value != meaning(name, text):
-                            raise InputError(f"{first} and {where} disagree about its {name}; keep one")
-                    entry.take(fields, origin.name, notes)
+        file = TextFile(normalize_name(path.relative_to(folder).as_posix()), notes)
+        code_page = below[scope][0].flags.encoding
+        for song, where, fields in read_table(path, code_page, SongIndex(below[scope], scope), file):
+            readings[song].append(Reading(file.name, fields))
+            for name, text in fields.items():
+                value, first = given.setdefault((song, name), (meaning(name, text), where))
+                if value != meaning(name, text):
+                    song.problem = song.problem or InputError(
+                        f"{first} and {where} disagree about its {name}; keep one"
+                    )
+    return readings
 
 
 # The dataset JSON
@@ -185,38 +200,36 @@ class DatasetFile:
             raise InputError(f"{inline(self.path)}: genre_ratio {shown} is not a number from 0 to 100; correct it")
         return float(given)
 
-    def choose(
-        self, entries: list[Entry], folder: Path, notes: Notes, describe: Callable[[Entry], None]
-    ) -> list[Entry]:
-        """Its songs, with its values. `describe` reads what lies beside a song that is outside the folder."""
-        origin = Origin(normalize_name(self.path.name), notes)
-        shared = known_fields([(key, self.settings.get(key)) for key in ("customtag", "tagposition")], origin)
-        index = SongIndex(entries, folder)
-        by_place = {os.path.realpath(entry.path): entry for entry in entries}
-        chosen: dict[str, Entry] = {}
+    def choose(self, songs: list[Song], folder: Path, notes: Notes) -> dict[Song, Reading]:
+        """Return its songs, each with what it says of them. Some may lie outside the folder."""
+        file = TextFile(normalize_name(self.path.name), notes)
+        shared = known_fields([(key, self.settings.get(key)) for key in ("customtag", "tagposition")], file)
+        index = SongIndex(songs, folder)
+        by_place = {os.path.realpath(song.path): song for song in songs}
+        chosen: dict[Song, Reading] = {}
         for number, sample in enumerate(self.samples, 1):
             where = f"{self.path}, song {number},"
             reference = reference_in(sample.items(), ("audiopath", "filename", *FILE_HEADINGS))
             place = os.path.realpath(self.path.parent / reference.replace("\\", "/"))
-            found = [by_place[place]] if place in by_place else index.find(reference)
+            found = [by_place[place]] if place in by_place else index.find(reference, file)
             is_elsewhere = place not in by_place and os.path.isfile(place)
-            if is_elsewhere and not any(filecmp.cmp(place, entry.path, shallow=False) for entry in found):
-                found = [Entry(Path(place), normalize_name("/".join(Path(place).parts[-2:])))]
-                describe(found[0])
+            if is_elsewhere and not any(filecmp.cmp(place, song.path, shallow=False) for song in found):
+                by_place[place] = Song(Path(place), normalize_name("/".join(Path(place).parts[-2:])))
+                found = [by_place[place]]
 
-            entry = found[0] if len(found) == 1 else Entry(Path(place), reference or f"song {number}")
-            if len(found) > 1:
-                entry.problem = ambiguous(where, reference, found)
-            elif not found:
-                entry.problem = f"{where} names {reference or 'no file'}, which is not among the songs; correct it"
-            elif entry.name in chosen:
-                entry.problem = f"{where} names {reference} a second time; keep one"
-            with entry.left_out_if_bad():
-                fields = known_fields(sample.items(), origin)
-                is_described = entry.is_described or bool(fields)  # the list's own trigger word describes no song
-                entry.take(shared | fields, origin.name, notes)
-                entry.is_described = is_described
-            chosen[entry.name] = entry
-        if others := [entry.name for entry in entries if entry.name not in chosen]:
-            warn(f"{inline(self.path)} leaves out {listing(others)}")
-        return list(chosen.values())
+            song = found[0] if len(found) == 1 else Song(Path(place), reference or f"song {number}")
+            fields: Fields = {}
+            with song.left_out_if_bad():
+                if len(found) > 1:
+                    raise InputError(ambiguous(where, reference, found))
+                if not found:
+                    raise InputError(
+                        f"{where} names {reference or 'no file'}, which is not among the songs; correct it"
+                    )
+                if song in chosen:
+                    raise InputError(f"{where} names {reference} a second time; keep one")
+                fields = shared | known_fields(sample.items(), file)
+            chosen[song] = Reading(file.name, fields)
+        if others := [song.name for song in songs if song not in chosen]:
+            notes.general.append(f"{inline(self.path)} leaves out {listing(others)}")
+        return chosen

@@ -5,19 +5,15 @@ import unicodedata
 from collections import defaultdict
 from dataclasses import dataclass
 
+from ...decoder import FRAMES_PER_SECOND
 from ...runtime import inline, listing
-from .prompts import INSTRUMENTAL, SongText
+from ..song_text import SongText
+from .resolve import mention_of_vocals
+from .song import Song
 from .stamps import Line
 
+WIDTH = 100  # columns
 SHOWN_FIELDS = {"caption": "caption", "lyrics": "lyrics", "bpm": "bpm", "keyscale": "key", "language": "language"}
-FIRST_WORDS_LETTERS = 28
-VOICE = r"(?:vocals?|vocalists?|voices?|singers?|singing|sings|sung|rapper|rapping|rapped|lyrics)"
-SPEAKS_OF_VOCALS = re.compile(rf"\b{VOICE}\b|人声|[男女]声|ボーカル|보컬|вокал", re.IGNORECASE)
-MEANS_NO_WORDS = re.compile(
-    rf"\b(?:no|non|not|without|wordless)[ -](?:(?!with |but |just |only )\w+ ){{0,3}}{VOICE}\b"
-    rf"|\b{VOICE}[ -](?:free|less|like|chops?|samples?|pads?|bowls?)\b|无人声|ボーカルなし|без вокала",
-    re.IGNORECASE,
-)
 
 
 @dataclass
@@ -35,17 +31,36 @@ class Learned:
         return " ".join(self.text.final_caption().split())
 
     @property
+    def first_words(self) -> str:
+        return clipped(" ".join(" / ".join(self.sung_lines).split()), 70)
+
+    @property
+    def length(self) -> str:
+        minutes, seconds = divmod(round(self.seconds), 60)
+        return f"{minutes}:{seconds:02}"
+
+    @property
     def sung_lines(self) -> list[str]:
         return [line.strip() for line in self.text.lyrics.splitlines() if Line(line).is_sung]
 
-    @property
-    def first_words(self) -> str:
-        words = " ".join(" / ".join(self.sung_lines).split())
-        return words if len(words) <= FIRST_WORDS_LETTERS else words[:FIRST_WORDS_LETTERS].rstrip(" /") + "..."
+
+def clock(frame: int) -> str:
+    minutes, frames = divmod(frame, 60 * FRAMES_PER_SECOND)
+    return f"{minutes}:{frames / FRAMES_PER_SECOND:05.2f}"
 
 
 def columns_wide(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
+
+
+def clipped(text: str, width: int) -> str:
+    """Return the text, cut to so many columns."""
+    text = inline(text[: 2 * width])
+    if columns_wide(text) <= width:
+        return text
+    while columns_wide(text) > width - 3:
+        text = text[:-1]
+    return text.rstrip(" /") + "..."
 
 
 def aligned(rows: list[dict[str, object]]) -> list[str]:
@@ -72,22 +87,40 @@ def provenance(sources: dict[str, str]) -> str:
 
 
 def table(songs: list[Learned]) -> list[str]:
-    def row(song: Learned) -> dict[str, object]:
-        minutes, seconds = divmod(round(song.seconds), 60)
-        lines = "1 line" if len(song.sung_lines) == 1 else f"{len(song.sung_lines)} lines"
-        return {
-            "song": song.name,
-            "length": f"{minutes}:{seconds:02}",
-            "lyrics": "none" if song.text.lyrics == INSTRUMENTAL else lines,
-            "first words": song.first_words or "-",
+    """Return a line for each song that says where its text came from, and below it the start of that text."""
+    rows: list[dict[str, object]] = [
+        {
+            "song": clipped(song.name, 28),
+            "length": song.length,
             "bpm": song.text.bpm or "-",
-            "key": song.text.keyscale or "-",
-            "language": "-" if song.text.language == "unknown" else song.text.language,
-            "from": provenance(song.sources) or "-",
-            "caption": song.caption or "-",
+            "key": clipped(song.text.keyscale or "-", 8),
+            "language": clipped(song.text.language.replace("unknown", "-"), 8),
+            "caption from": clipped(song.sources.get("caption", "-"), 17),
+            "lyrics from": clipped(song.sources.get("lyrics", "-"), 17),
         }
+        for song in songs
+    ]
+    lines = aligned(rows)[:1]
+    for song, row in zip(songs, aligned(rows)[1:], strict=True):
+        lines += [row, clipped(f"  caption: {song.caption or '-'}", WIDTH)]
+        if song.sung_lines:
+            count = "1 line" if len(song.sung_lines) == 1 else f"{len(song.sung_lines)} lines"
+            lines.append(f"  lyrics: {song.first_words} ({count})")
+    return lines
 
-    return aligned([row(song) for song in songs])
+
+def cuts_table(songs: list[Song]) -> list[str]:
+    rows: list[dict[str, object]] = [
+        {
+            "piece": song.name,
+            "from": clock(song.piece.start),
+            "to": clock(song.piece.end),
+            "starts at": song.piece.reason,
+        }
+        for song in songs
+        if song.piece
+    ]
+    return aligned(rows)
 
 
 def in_full(song: Learned) -> list[str]:
@@ -108,10 +141,10 @@ def flag_of(song: Learned) -> str | None:
     text = song.text
     if text.caption in ("", text.custom_tag) and text.tag_position != "replace":
         return "it has no caption; write one in a .caption.txt file beside the song"
-    vocals = SPEAKS_OF_VOCALS.search(MEANS_NO_WORDS.sub("", song.caption))
+    vocals = mention_of_vocals(song.caption)
     if vocals and not song.sung_lines:
         return (
-            f"its caption says {vocals[0]!r}, but it has no lyrics, so singing would be learned as instrumental; "
+            f"its caption says {vocals!r}, but it has no lyrics, so singing would be learned as instrumental; "
             "write them in a .lyrics.txt file beside the song, or draft them with `describe --lyrics`"
         )
     if re.fullmatch(r"\w{1,10}", text.lyrics):  # a stand-in such as `TBD`, or `no` in any language
@@ -120,11 +153,19 @@ def flag_of(song: Learned) -> str | None:
 
 
 def flags(songs: list[Learned]) -> list[str]:
-    found = [f"{inline(song.name)}: {flag}" for song in songs if (flag := flag_of(song))]
-    names_of = defaultdict(list)
+    """Return one warning for each cause, with all the songs that it concerns."""
+    names_with_flag = defaultdict(list)
+    names_with_audio = defaultdict(list)
     for song in songs:
-        names_of[song.fingerprint].append(song.name)
-    for names in names_of.values():
+        names_with_flag[flag_of(song)].append(song.name)
+        names_with_audio[song.fingerprint].append(song.name)
+    found = [f"{listing(names)}: {flag}" for flag, names in names_with_flag.items() if flag]
+    for names in names_with_audio.values():
         if len(names) > 1:
             found.append(f"{listing(names)} are the same audio, which is then learned more than the rest; keep one")
     return found
+
+
+def as_learned(song: Song) -> Learned:
+    audio = f"{song.recording.fingerprint} from frame {song.piece.start if song.piece else 0}"
+    return Learned(song.name, song.frames / FRAMES_PER_SECOND, song.description.text, song.description.origins, audio)

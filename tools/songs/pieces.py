@@ -4,45 +4,27 @@ Every cut lies between two of the model's frames, so that the pieces lose none.
 """
 
 import contextlib
-import dataclasses
-import hashlib
 import itertools
 import math
-from array import array
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
 from ...decoder import FRAMES_PER_SECOND
-from ...runtime import InputError, inline, say, warn
-from .audio import NOT_FINITE, SAMPLES_A_FRAME, AudioReader
+from ...runtime import InputError
+from ...settings import without
+from ..audio import SAMPLES_A_FRAME, AudioReader, hear
+from ..song_text import INSTRUMENTAL
 from .cues import Sheet, Track
-from .jobs import Job, Piece
-from .overview import aligned
-from .prompts import INSTRUMENTAL
+from .fields import Notes
+from .overview import clock
+from .song import Piece, Song
 
 QUIET_FRAMES = 7  # a moment's level is heard over 0.28 s on each side, so that a gap between two beats is no pause
 AS_QUIET = 10 ** (1 / 10)  # moments within 1 dB of the quietest count as equal, and the latest of them is taken
 SHORTEST_REST = 0.1  # of the limit
-SURVEY_ERROR = 0.02  # a length that is taken without decoding may be this share too short
-
-
-def hear(reader: AudioReader, end_frame: float = math.inf) -> tuple[str, np.ndarray]:
-    """From the reader's position: the song_id, which is a digest of the samples, and the power of each frame."""
-    digest = hashlib.sha256()
-    powers = array("d")
-    for second in reader.seconds_until(end_frame * SAMPLES_A_FRAME):
-        digest.update(second.data)
-        frames = len(second) // SAMPLES_A_FRAME
-        by_frame = second[: frames * SAMPLES_A_FRAME].reshape(frames, 2 * SAMPLES_A_FRAME)
-        powers.extend(np.square(by_frame, dtype=np.float64).mean(1))
-    return digest.hexdigest()[:32], np.array(powers)
-
-
-def song_id_of(path: Path) -> str:
-    with contextlib.closing(AudioReader(path)) as reader:
-        return hear(reader)[0]
 
 
 def levels_at_cuts(powers: np.ndarray) -> np.ndarray:
@@ -76,84 +58,74 @@ def frame_at(seconds: float) -> int:
     return round(seconds * FRAMES_PER_SECOND)
 
 
-def clock(frame: int) -> str:
-    minutes, frames = divmod(frame, 60 * FRAMES_PER_SECOND)
-    return f"{minutes}:{frames / FRAMES_PER_SECOND:05.2f}"
-
-
-def track_pieces(job: Job, reader: AudioReader, end: float, track: int, reason: str) -> list[Piece]:
+def track_pieces(song: Song, reader: AudioReader, end: float, track: int, reason: str) -> list[Piece]:
     """Of the song that lies between the reader's position and the frame `end`."""
     first = reader.position // SAMPLES_A_FRAME
     song_id, powers = hear(reader, end)
-    if not np.isfinite(powers).all():
-        raise InputError(NOT_FINITE)
-    powers = powers[: frame_at(job.settings.max_duration) or None]
+    powers = powers[: frame_at(song.flags.max_duration) or None]
     cuts = []
-    if job.settings.split and len(powers):
-        line_starts = [frame_at(seconds) - first for seconds, _ in job.entry.timed_lyrics]
-        cuts = quiet_cuts(powers, math.floor(job.settings.split * FRAMES_PER_SECOND), line_starts)
+    if song.flags.split and len(powers):
+        line_starts = [frame_at(seconds) - first for seconds, _ in song.description.timed_lyrics]
+        cuts = quiet_cuts(powers, math.floor(song.flags.split * FRAMES_PER_SECOND), line_starts)
     return [
         Piece(first + start, first + stop, track, song_id, "a quiet moment" if start else reason)
         for start, stop in itertools.pairwise([0, *cuts, len(powers)])
     ]
 
 
-def pieces_of(job: Job, sheet: Sheet | None) -> list[Piece]:
+def pieces_of(song: Song, sheet: Sheet | None) -> list[Piece]:
     """What comes before a sheet's first track goes with that track."""
     tracks = sheet.tracks if sheet else [Track(0, "")]
     ends = [*(track.start for track in tracks[1:]), math.inf]
     pieces = []
-    with contextlib.closing(AudioReader(job.entry.path)) as reader:
+    with contextlib.closing(AudioReader(song.path)) as reader:
         for number, (track, end) in enumerate(zip(tracks, ends, strict=True), 1):
             reason = f"track {number} {track.title}".strip() if sheet else "the start"
-            pieces += track_pieces(job, reader, end, number if sheet else 0, reason)
+            pieces += track_pieces(song, reader, end, number if sheet else 0, reason)
     if sheet and pieces[-1].start == pieces[-1].end:
         length = clock(reader.position // SAMPLES_A_FRAME)
         last = clock(tracks[-1].start)
         raise InputError(f"it ends at {length}, but {sheet.name} starts a track at {last}; correct or remove the sheet")
-    if len(pieces) > 1:  # an uncut song is checked when it is encoded
-        reader.check_damage()
     return pieces
 
 
-def piece_job(whole: Job, number: int, piece: Piece) -> Job:
-    lines = [line for seconds, line in whole.entry.timed_lyrics if piece.start <= frame_at(seconds) < piece.end]
+def piece_song(whole: Song, number: int, piece: Piece) -> Song:
+    """Return a piece as a song of its own, with the lines that start in it."""
+    description = whole.description
+    lines = [line for seconds, line in description.timed_lyrics if piece.start <= frame_at(seconds) < piece.end]
     lyrics = "\n".join(lines).strip() or INSTRUMENTAL
-    entry = dataclasses.replace(whole.entry, name=f"{whole.entry.name}#{number}", sources=dict(whole.entry.sources))
-    if lyrics == INSTRUMENTAL:
-        entry.sources.pop("lyrics", None)
-    return dataclasses.replace(
-        whole,
-        entry=entry,
-        name=f"{whole.name.removesuffix('.pt')}-{number:03}.pt",
-        text=dataclasses.replace(whole.text, lyrics=lyrics),
-        piece=piece,
-        frames=piece.end - piece.start,
-    )
+    description = replace(description, text=replace(description.text, lyrics=lyrics))
+    if lyrics == INSTRUMENTAL and description.has_drafted_lyrics:  # that Whisper heard nothing there proves nothing
+        origins = description.origins | {"lyrics": "--instrumental"}
+        is_confirmed = whole.flags.instrumental
+        description = replace(
+            description,
+            lacks_lyrics=not is_confirmed,
+            origins=origins if is_confirmed else without(origins, ["lyrics"]),
+        )
+    tensor_name = f"{whole.whole_name.removesuffix('.pt')}-{number:03}.pt"
+    return replace(whole, name=f"{whole.name}#{number}", tensor_name=tensor_name, description=description, piece=piece)
 
 
-def cut(job: Job, sheet: Sheet | None) -> list[Job]:
-    """The job itself, if it needs no cut."""
-    name = inline(job.entry.name)
-    split = job.settings.split
-    has_untimed_lyrics = job.text.lyrics != INSTRUMENTAL and not job.entry.timed_lyrics
-    may_be_too_long = split and job.frames > (1 - SURVEY_ERROR) * split * FRAMES_PER_SECOND - 1
-    if has_untimed_lyrics and (sheet or may_be_too_long):  # its pieces would be learned as instrumental
-        warn(f"{name} is not cut, since its lyrics have no times and cannot be divided; time them in an .lrc file")
-        return [job]
-    pieces = pieces_of(job, sheet) if sheet or may_be_too_long else []
+def cut(song: Song, sheet: Sheet | None, notes: Notes) -> list[Song]:
+    """Return the song's pieces, or the song itself if it needs no cut."""
+    timed_lyrics = song.description.timed_lyrics
+    if not sheet and not 0 < song.flags.split * FRAMES_PER_SECOND < song.frames:
+        return [song]
+    if song.description.text.lyrics != INSTRUMENTAL and not timed_lyrics:
+        notes.add(
+            song.name, "it is not cut, since its lyrics have no times and cannot be divided; time them in an .lrc file"
+        )
+        return [song]
+    pieces = pieces_of(song, sheet)
     if len(pieces) < 2:
-        return [job]
-
-    rows: list[dict[str, object]] = [
-        {"piece": f"{name}#{number}", "from": clock(piece.start), "to": clock(piece.end), "starts at": piece.reason}
-        for number, piece in enumerate(pieces, 1)
-    ]
-    say("\n  ".join([f"{name} is cut into {len(pieces)} pieces:", *aligned(rows)]))
-    late = [line for seconds, line in job.entry.timed_lyrics if line.strip() and frame_at(seconds) >= pieces[-1].end]
-    if late and not job.settings.max_duration:
-        warn(f"{name}: the lyrics from {late[0][:40]!r} on are timed after its end, and are left out; check the times")
-    return [piece_job(job, number, piece) for number, piece in enumerate(pieces, 1)]
+        return [song]
+    late = [line for seconds, line in timed_lyrics if line.strip() and frame_at(seconds) >= pieces[-1].end]
+    if late and not song.flags.max_duration:
+        notes.add(
+            song.name, f"the lyrics from {late[0][:40]!r} on are timed after its end, and are left out; check the times"
+        )
+    return [piece_song(song, number, piece) for number, piece in enumerate(pieces, 1)]
 
 
 class PieceReader:

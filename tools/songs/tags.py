@@ -2,15 +2,18 @@
 
 import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from ...runtime import InputError
-from .audio import ape_tag_of, container_tags
+from ..audio import ape_tag_of, container_tags
+from .fields import Notes, Reading, TextFile, heading, known_fields
 from .lyrics import read_lyrics
-from .record import TAGS, Entry, Notes, Origin, heading, known_fields
+from .song import Song
 from .stamps import STAMP
 from .typed_text import ENCODING_REMEDY, NotUnicodeError
 
+LABEL = "tags"
 TAG_NAMES = {
     "lyrics": ["lyrics", "unsyncedlyrics", "uslt", "syncedlyrics"],
     "bpm": ["bpm", "tbpm", "tempo"],
@@ -52,34 +55,38 @@ def times_syllables(lyrics: str) -> bool:
     return is_many and 4 * sum(1 for part in parts if SEVERAL_WORDS.search(part)) < len(parts)
 
 
-def take_lyrics(entry: Entry, values: list[str], notes: Notes) -> None:
-    """The first plain lyrics win, and timed ones give them their times."""
+def lyric_readings(values: list[str], file: TextFile) -> Iterator[Reading]:
+    """Yield each tag of lyrics, weakest first. The first plain lyrics win, and timed ones give them their times."""
     if not any(re.search("[\r\n]", value.strip()) for value in values):  # a comment for each line
         values = ["\n".join(values)]
     usable = [value for value in values if not times_syllables(value)]
     if not usable:
-        entry.unreadable["lyrics"] = InputError(f"its lyrics tag times single syllables and has no lines; {MOVE_THEM}")
+        yield unreadable("lyrics", InputError(f"its lyrics tag times single syllables and has no lines; {MOVE_THEM}"))
     for value in sorted(reversed(usable), key=lambda value: not read_lyrics(value, is_from_a_player=True).timed):
-        entry.take(known_fields([("lyrics", value)], Origin(entry.name, notes)), TAGS, notes)
+        yield Reading(LABEL, known_fields([("lyrics", value)], file), is_lrc=True)
 
 
-def take_tags(entry: Entry, code_page: str | None, notes: Notes) -> None:
+def unreadable(field: str, error: InputError) -> Reading:
+    return Reading(LABEL, {}, {field: error})
+
+
+def read_tags(song: Song, notes: Notes) -> Iterator[Reading]:
+    code_page = song.flags.encoding
+    file = TextFile(song.name, notes)
     try:
-        tags = stored_tags(entry.path, "utf-8")
-        has_ape_lyrics = re.search(rb"(?i)\0(?:unsynced ?)?lyrics\0[^\0]", ape_tag_of(entry.path))
+        tags = stored_tags(song.path, code_page or "utf-8")
+        has_ape_lyrics = re.search(rb"(?i)\0(?:unsynced ?)?lyrics\0[^\0]", ape_tag_of(song.path))
     except (InputError, OSError):  # it is reported when the audio is read
         return
+    if has_ape_lyrics and "lyrics" not in tags:
+        yield unreadable("lyrics", InputError(f"its lyrics are in an APE tag, which is not read; {MOVE_THEM}"))
     for field, values in tags.items():
-        if code_page and UNDECODED in "".join(values):
-            values = stored_tags(entry.path, code_page)[field]
         if UNDECODED in "".join(values):
             problem = f"its {field} tag is not {code_page or 'Unicode'} text; with a tag editor {ENCODING_REMEDY}"
-            entry.unreadable[field] = NotUnicodeError(problem)
+            yield unreadable(field, NotUnicodeError(problem))
         elif field == "lyrics":
-            take_lyrics(entry, values, notes)
+            yield from lyric_readings(values, file)
         else:
             genres = (genre.strip() for value in values for genre in value.split(";"))
             text = ", ".join(dict.fromkeys(genres)) if field == "genre" else values[0]
-            entry.take(known_fields([(field, text)], Origin(entry.name, notes)), TAGS, notes)
-    if has_ape_lyrics and "lyrics" not in entry.fields:
-        entry.unreadable["lyrics"] = InputError(f"its lyrics are in an APE tag, which is not read; {MOVE_THEM}")
+            yield Reading(LABEL, known_fields([(field, text)], file))

@@ -10,10 +10,10 @@ from ..adapters.choice import ChosenAdapter
 from ..adapters.reading import read_adapter
 from ..arguments import command_parser, number
 from ..encoders.parts import require_audio_extra
-from ..report.history import History, Save
+from ..history import History, Save
 from ..report.markup import document, element, player, table
 from ..report.page import verdict_box
-from ..report.verdict import advice, verdict
+from ..verdict import advice, verdict
 from .takes import Request, Take, add_sampling_flags, request_of, write_takes
 
 PAGE_FILE = "compare.html"

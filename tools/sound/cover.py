@@ -7,12 +7,12 @@ from torch import Tensor
 
 from ...decoder import FRAMES_PER_SECOND
 from ...runtime import InputError, inline, say, warn
+from ..audio import SAMPLES_A_FRAME, peak_of, read_audio, survey
 from ..encoders.conditioning import release
 from ..encoders.hints import Hinter
 from ..encoders.vae import encode, load_half
+from ..level import SILENT_PEAK
 from ..models import Source
-from ..songs.audio import SAMPLES_A_FRAME, peak_of, read_audio, survey
-from ..songs.level import SILENT_PEAK
 from .prompt import SECONDS_LIMITS, Prompt, plain_inputs
 from .sampler import Cover, Inputs
 
@@ -28,7 +28,7 @@ class Original(NamedTuple):
     def read(cls, path: Path, most_frames: int | None, strength: float) -> "Original":
         most_seconds = most_frames / FRAMES_PER_SECOND if most_frames else None
         try:
-            if not most_seconds and survey(path).seconds > SECONDS_LIMITS["most"]:
+            if not most_seconds and survey(path).frames > SECONDS_LIMITS["most"] * FRAMES_PER_SECOND:
                 raise InputError(f"it is over the limit of {SECONDS_LIMITS['most']} seconds; give a shorter --duration")
             original = cls(path, read_audio(path, most_seconds), strength)
         except InputError as error:

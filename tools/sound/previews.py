@@ -16,8 +16,8 @@ from ...runtime import CPU, inline, is_out_of_memory, say
 from ..encoders.conditioning import Conditioner
 from ..encoders.parts import VAE_FOLDER, find_part
 from ..encoders.vae import decode, load_half
+from ..history import add_to_info
 from ..models import Source, find_model
-from ..report.history import add_to_info
 from .prompt import DEFAULT_SECONDS, Prompt, encode_prompts, read_prompts
 from .sampler import Inputs, Sampling, generate, seeded_noise
 from .wav import write_wav

@@ -14,7 +14,7 @@ from ...runtime import InputError, inline, read_text, suggestion, warn
 from ...settings import parse_number
 from ..encoders.conditioning import Conditioner
 from ..encoders.encoder import context_for
-from ..songs.prompts import SongText, song_text
+from ..song_text import SongText, song_text
 from ..songs.typed_text import plain_text
 from .sampler import Inputs, seeded_noise
 

@@ -19,10 +19,10 @@ from ..encoders.conditioning import Conditioner, release
 from ..encoders.hints import Hinter
 from ..encoders.parts import VAE_FOLDER, find_part
 from ..encoders.vae import VAE_FILE, decode, load_half
+from ..inference import add_decoder_flags, inference_model
 from ..models import Source, find_model
-from ..songs.sidecars import lyrics_in_file
+from ..songs.planning import lyrics_in_file
 from .cover import Original, encode_cover
-from .model import add_decoder_flags, inference_model
 from .prompt import DEFAULT_SECONDS, DEFAULT_SEED, SECONDS_LIMITS, SEED_LIMITS, Prompt, encode_prompts
 from .sampler import Cover, Inputs, Sampling, generate
 from .wav import check_writable, write_wav

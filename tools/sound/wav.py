@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...checkpoint import atomic_write, remove, temporary_for
 from ...runtime import InputError, RunError, inline, retry_if_locked
-from ..songs.audio import PEAK, SAMPLE_RATE
+from ..audio import PEAK, SAMPLE_RATE
 
 
 def check_writable(path: Path) -> None:

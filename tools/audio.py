@@ -1,10 +1,11 @@
 """Audio files, read as 48 kHz stereo."""
 
 import contextlib
-import ctypes
 import hashlib
 import itertools
 import math
+import re
+from array import array
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data import MAX_FRAMES
-from ...decoder import FRAMES_PER_SECOND
-from ...runtime import InputError, inline, is_lfs_pointer, warn
+from ..data import MAX_FRAMES
+from ..decoder import FRAMES_PER_SECOND
+from ..runtime import InputError, inline, is_lfs_pointer, warn
 
 SAMPLE_RATE = 48_000
 SAMPLES_A_FRAME = SAMPLE_RATE // FRAMES_PER_SECOND
@@ -32,6 +33,9 @@ TAG_STARTS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 APE_FOOTER_BYTES = 32
 ID3V1_BYTES = 128
 MOST_DAMAGED_PACKETS = 2
+HEADER_BYTES = 1500  # before the audio; enough for the mp3 frame that counts the others
+MP3_FRAME_COUNT = re.compile(rb"(?:(?:Xing|Info)\0\0\0[\x01\x03\x05\x07\x09\x0b\x0d\x0f]|VBRI.{10})(.{4})", re.DOTALL)
+UNKNOWN_WAV_BYTES = 0x7FFF0000  # a program that cannot know the size writes one at least this large
 NOT_FINITE = "its samples hold NaN or infinity; export it again"
 
 
@@ -101,29 +105,6 @@ def check_length(samples: float) -> None:
         raise InputError(f"it is over the limit of {minutes} minutes; give `prepare` --split 240")
 
 
-class Survey(NamedTuple):
-    """What a file shows without being decoded."""
-
-    seconds: float
-    channels: int
-    fingerprint: str  # the same for a copy with other tags
-
-
-def survey(path: Path) -> Survey:
-    fingerprint = hashlib.sha256()
-    ticks = 0
-    with opened(path) as container:
-        stream = container.streams.audio[0]
-        for packet in packets_of(container, path):
-            # An Ogg file's last packet may shorten the stream, and FFmpeg passes that on as an unsigned number.
-            ticks += ctypes.c_int32(packet.duration or 0).value
-            fingerprint.update(packet)
-        seconds = float(ticks * stream.time_base)
-        if container.format.name not in ("mp3", "aac", "ogg"):  # these only estimate; others may not time each packet
-            seconds = max(seconds, (container.duration or 0) / 1e6)
-        return Survey(seconds, len(stream.codec_context.layout.channels), fingerprint.hexdigest()[:32])
-
-
 def stereo_blocks(frames: Iterable[Any]) -> Iterator[np.ndarray]:
     """Each [samples, 2]. The rate and the channels may change on the way, as in joined mp3s."""
     import av
@@ -151,7 +132,7 @@ class AudioReader:
         self.position = 0  # in samples
         self.blocks = self.decode()
         self.left_over = bytearray()
-        self.is_mixed_down = False
+        self.channels = 2  # the file's own number, once it is open
         self.damaged_packets = 0
 
     def frames(self, container: Any) -> Iterator[Any]:
@@ -166,7 +147,7 @@ class AudioReader:
 
     def decode(self) -> Generator[np.ndarray, None, None]:
         with opened(self.path) as container:
-            self.is_mixed_down = len(container.streams.audio[0].codec_context.layout.channels) > 2
+            self.channels = len(container.streams.audio[0].codec_context.layout.channels)
             yield from stereo_blocks(self.frames(container))
 
     def close(self) -> None:
@@ -207,9 +188,67 @@ class AudioReader:
         peak = peak_of(audio)
         if not math.isfinite(peak):
             raise InputError(NOT_FINITE)
-        if self.is_mixed_down and peak > 1:  # the sum of several channels can pass full scale
+        if self.channels > 2 and peak > 1:  # the sum of several channels can pass full scale
             audio.div_(peak)
         return audio
+
+
+class Recording(NamedTuple):
+    """What one decoding of an audio file shows."""
+
+    fingerprint: str  # of the decoded samples, so it is the same under any name and with any tags
+    samples: int
+    channels: int
+
+    @property
+    def frames(self) -> int:
+        return self.samples // SAMPLES_A_FRAME
+
+
+def hear(reader: AudioReader, end_frame: float = math.inf) -> tuple[str, np.ndarray]:
+    """Decode from the reader's position on, and return the fingerprint of those samples and the power of each frame."""
+    digest = hashlib.sha256()
+    powers = array("d")
+    for second in reader.seconds_until(end_frame * SAMPLES_A_FRAME):
+        digest.update(second.data)
+        frames = len(second) // SAMPLES_A_FRAME
+        by_frame = second[: frames * SAMPLES_A_FRAME].reshape(frames, 2 * SAMPLES_A_FRAME)
+        powers.extend(np.square(by_frame, dtype=np.float64).mean(1))
+    if not np.isfinite(powers).all():
+        raise InputError(NOT_FINITE)
+    return digest.hexdigest()[:32], np.array(powers)
+
+
+def promised_seconds(path: Path) -> float:
+    """Return the length that the file's header states, or 0 if it states none, as that of a stream does."""
+    with opened(path) as container, path.open("rb") as file:
+        stream = container.streams.audio[0]
+        first_packet = next(container.demux(stream))
+        audio_start = first_packet.pos or 0
+        file.seek(max(0, audio_start - HEADER_BYTES))
+        header = file.read(min(audio_start, HEADER_BYTES))
+        if container.format.name == "wav":  # FFmpeg goes by the file's size where the header promises more
+            size = int.from_bytes(header[-4:], "little")
+            is_stated = header[-8:-4] == b"data" and size < UNKNOWN_WAV_BYTES and stream.codec_context.bit_rate
+            return 8 * size / stream.codec_context.bit_rate if is_stated else 0
+        # FFmpeg estimates an mp3's length from its size unless it has this count of frames, and at times even then.
+        if container.format.name == "mp3" and (count := MP3_FRAME_COUNT.search(header)):
+            return float(int.from_bytes(count[1]) * (first_packet.duration or 0) * stream.time_base)
+        if stream.duration and container.format.name.startswith(("flac", "mov", "aiff")):
+            return float(stream.duration * stream.time_base)
+    return 0
+
+
+def survey(path: Path) -> Recording:
+    """Decode a whole file, a second at a time. Raise if it is damaged, or if much of it is missing."""
+    with contextlib.closing(AudioReader(path)) as reader:
+        fingerprint, _ = hear(reader)
+    seconds = reader.position / SAMPLE_RATE
+    promised = promised_seconds(path)
+    if seconds < 0.9 * promised - 0.1:  # an encoder's padding counts in some headers
+        raise InputError(f"it is cut off after {seconds:.1f} of its {promised:.1f} s; copy or download it again")
+    reader.check_damage()
+    return Recording(fingerprint, reader.position, reader.channels)
 
 
 def read_audio(path: Path, max_seconds: float | None = None) -> Tensor:

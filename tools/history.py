@@ -9,10 +9,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-from ...checkpoint import write_json
-from ...run_folder import is_harmful, read_history, recommended_save, saved_step
-from ...runtime import InputError, inline, read_json
-from ...settings import CONFIG_FILE, INFO_FILE
+from ..checkpoint import write_json
+from ..run_folder import is_harmful, read_history, recommended_save, saved_step
+from ..runtime import InputError, inline, read_json
+from ..settings import CONFIG_FILE, INFO_FILE
 
 TIME_BINS = 16  # fine enough to keep turbo's eight times apart, but for the two highest
 LEAST_GAIN = 0.0005  # the noise of a paired gain shrinks with the change, so it would call any tiny gain clear

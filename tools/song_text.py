@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ...data import has_trigger
-from ...runtime import warn
-from ...settings import MAX_REPEATS
+from ..data import has_trigger
+from ..runtime import warn
+from ..settings import MAX_REPEATS
 from .languages import language_warning, read_language
 
 INSTRUMENTAL = "[Instrumental]"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...checkpoint import AdapterWeights
+from ..checkpoint import AdapterWeights
 
 API_ADVICE = "The official API rewrites the caption unless use_cot_caption is off."
 

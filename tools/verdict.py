@@ -4,9 +4,9 @@ import math
 from statistics import fmean, variance
 from typing import NamedTuple
 
-from ...run_folder import saved_step
-from ..adapters.playing import planner_advice
+from ..run_folder import saved_step
 from .history import History, Score, Validation, evened_out
+from .playing import planner_advice
 
 
 class Verdict(NamedTuple):

@@ -1,6 +1,8 @@
 """The languages that the model knows."""
 
 import re
+import unicodedata
+from collections import Counter
 
 # Each code, with its English name, the three-letter codes of tags, and the country codes that people type for it.
 OTHER_NAMES = {
@@ -74,3 +76,40 @@ def language_warning(code: str) -> str | None:
     if code == "unknown" or code in OTHER_NAMES:
         return None
     return f"language {code!r} is used as it is, but the model was trained only on {' '.join(OTHER_NAMES)}"
+
+
+# The languages that are written in other letters than Latin ones, by the first word of those letters' Unicode names.
+WRITTEN_IN = {
+    "CYRILLIC": "bg ru sr uk az",
+    "GREEK": "el",
+    "ARABIC": "ar fa ur pa ms",
+    "HEBREW": "he",
+    "DEVANAGARI": "hi ne sa",
+    "BENGALI": "bn",
+    "GURMUKHI": "pa",
+    "TAMIL": "ta",
+    "TELUGU": "te",
+    "THAI": "th",
+    "HANGUL": "ko",
+    "HIRAGANA": "ja",
+    "KATAKANA": "ja",
+    "CJK": "zh yue ja ko",
+}
+# Frequent in English, and no words of the other languages that are written in Latin letters.
+ENGLISH_WORDS = re.compile(
+    r"\b(?:the|and|you|your|my|it|of|that|this|with|when|what|where|they|she|our|are|can|from|like|know|love|never"
+    r"|one|two|out|up|down|now|there|here|not|have|got|i'm|don't)\b"
+)
+
+
+def script_of(letter: str) -> str:
+    return unicodedata.name(letter, "").partition(" ")[0]
+
+
+def lyrics_contradict(language: str, lyrics: str) -> bool:
+    """Return whether these words are clearly not in that language. Any language may be written in Latin letters."""
+    scripts = Counter(script_of(letter) for letter in lyrics if letter.isalpha())
+    script = max(scripts, key=scripts.__getitem__, default="")
+    if script in WRITTEN_IN:
+        return language in OTHER_NAMES and language not in WRITTEN_IN[script].split()
+    return language == "en" and 15 * len(ENGLISH_WORDS.findall(lyrics.lower())) < len(lyrics.split())

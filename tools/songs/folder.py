@@ -6,14 +6,15 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from ...data import AUDIO_SUFFIXES, MANIFEST_FILE
-from ...runtime import listing, warn
+from ...data import AUDIO_SUFFIXES, MANIFEST_FILE, normalize_name
+from ...runtime import listing
 from ...settings import INFO_FILE
-from .audio import can_decode
+from ..audio import can_decode
+from .fields import Notes, folded
 from .lists import SongIndex, songs_below
-from .record import Entry, folded
+from .song import Song
 
-SOURCES_FILE = "sources.json"
+TENSOR_RECORDS = (MANIFEST_FILE, "remembered.json", "sources.json")  # the tensors may lie among the songs
 HIDDEN_FOLDER = re.compile(r"\.\w\S*|__MACOSX")  # a program's, where `.38 Special` is a band's
 COMPARISON_PAGE = "compare.html"
 COMPARISON_FILE = re.compile(r"compare\.html|base\.wav|step_\d{6}.*\.wav")
@@ -55,7 +56,7 @@ def visible_files(folder: Path) -> list[Path]:
 
 def is_harmless(path: Path) -> bool:
     is_hidden = path.name.startswith(".") and not path.name.startswith("..")  # a title may start with dots
-    return is_hidden or path.suffix.lower() in HARMLESS_SUFFIXES.split() or path.name in (MANIFEST_FILE, SOURCES_FILE)
+    return is_hidden or path.suffix.lower() in HARMLESS_SUFFIXES.split() or path.name in TENSOR_RECORDS
 
 
 def is_audio(path: Path) -> bool:
@@ -72,9 +73,9 @@ def files_in(folder: Path) -> FolderFiles:
     return files
 
 
-def name_unread(files: list[Path], folder: Path) -> None:
+def note_unread(files: list[Path], folder: Path, notes: Notes) -> None:
     if names := [path.relative_to(folder).as_posix() for path in files if not is_harmless(path)]:
-        warn(
+        notes.general.append(
             f"nothing reads {listing(names, 20)}. Beside song.wav go song.caption.txt, song.lyrics.txt, song.lrc, "
             "song.txt or song.json; a dataset file needs --dataset-json; audio that cannot be decoded needs converting"
         )
@@ -85,24 +86,36 @@ def is_lyrics_folder(folder: Path) -> bool:
     return LYRICS_FOLDER.fullmatch(folded(folder.name)) is not None
 
 
-def in_lyrics_folders(folder: Path, files: list[Path], entries: list[Entry]) -> dict[Path, list[Path]]:
-    """Each song's files in a folder such as `album/lyrics`, which may also lie beside the folder that was named.
+def other_albums_beside(folder: Path) -> list[Song]:
+    """Return the audio files around the named folder, to which a lyrics folder beside it may belong just as well."""
+    paths = [*folder.parent.glob("*"), *folder.parent.glob("*/*")]
+    return [Song(path, "") for path in paths if path.suffix.lower() in AUDIO_SUFFIXES and path.parent != folder]
 
-    A file belongs to the one song whose path ends as its own does within that folder. Typed lyrics come last.
+
+def in_lyrics_folders(folder: Path, files: list[Path], songs: list[Song], notes: Notes) -> dict[Song, list[Path]]:
+    """Return each song's files in a folder such as `album/lyrics`, which may also lie beside the named folder.
+
+    A file belongs to the one song whose path ends as its own does within that folder.
     """
     siblings = [path for path in sorted(folder.parent.glob("*")) if is_lyrics_folder(path) and path != folder]
     files = files + [path for sibling in siblings for path in visible_files(sibling)]
-    below = songs_below(entries)
+    below = songs_below(songs + (other_albums_beside(folder) if siblings else []))
     indexes: dict[Path, SongIndex] = {}
     found = defaultdict(list)
-    for path in sorted(files, key=lambda path: path.suffix.lower() in (".txt", ".lyrics")):
+    for path in files:
         stem, has_ending = LYRICS_ENDING.subn("", folded(path.name))
         home = next(filter(is_lyrics_folder, path.parents), None) if has_ending else None
         if not home or home in below or home.parent not in below:  # a folder that holds audio is an album
             continue
         if home not in indexes:
             indexes[home] = SongIndex(below[home.parent], home.parent)
-        songs = indexes[home].ending_in((*map(folded, path.parent.relative_to(home).parts), stem))
-        if len(songs) == 1:
-            found[songs[0].path].append(path)
+        named = indexes[home].ending_in((*map(folded, path.parent.relative_to(home).parts), stem))
+        # Copies in other formats are one song, unless they have only a track's number in common.
+        are_copies = len({song.path.suffix for song in named}) == len(named) and not stem.isdigit()
+        if len(named) == 1 or are_copies:
+            for song in named:
+                found[song].append(path)
+        elif any(song.name for song in named):
+            name = normalize_name(path.relative_to(home.parent).as_posix())
+            notes.add(name, "songs in several folders have its name, so it is not used; put it beside its own song")
     return found

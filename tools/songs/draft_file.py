@@ -1,18 +1,23 @@
-"""NAME.draft.txt, which `describe` extends and a person edits."""
+"""NAME.draft.txt, which `describe` extends and a person edits. A digest of each drafted value tells the two apart."""
 
+import hashlib
 import os
 import re
 from pathlib import Path
 
 from ...runtime import inline, read_text
-from ..songs.sidecars import DRAFT_SUFFIX
+from ...settings import without
+from .fields import Fields, Notes, TextFile, field_of
+from .forms import read_keyed
 
+DRAFT_SUFFIX = ".draft.txt"
 HEADER = """\
 # This is a draft that `describe` estimated from the audio. Listen, and correct or delete what is wrong.
-# The song's tags and its other files win over it. `describe` keeps your edits, and drafts each value only once.
+# A value that you change counts as your own. In the lyrics, [01:23.45] is the time at which a line starts.
 # Drafted so far:
 """
 DRAFTED_LINE = re.compile(r"^# Drafted so far:(.*)$", re.MULTILINE)
+DRAFTED_KEY = re.compile(r"(\w+)(?:=(\w+))?")  # older drafts have no digests
 KEYED_LINE = re.compile(r"^[ \t]*(\w+)[ \t]*:", re.MULTILINE)
 LYRICS_LINE = re.compile(r"^[ \t]*lyrics?[ \t]*:", re.MULTILINE | re.IGNORECASE)
 
@@ -40,7 +45,7 @@ def open_keys(draft: str, keys: list[str], model: str | None) -> list[str]:
     drafted = DRAFTED_LINE.search(draft)
     if not drafted:
         return []
-    taken = re.findall(r"\w+", drafted[1]) + KEYED_LINE.findall(draft.lower())
+    taken = [key for key, _ in DRAFTED_KEY.findall(drafted[1])] + KEYED_LINE.findall(draft.lower())
     missed = [key for key in keys if model and miss_note(model, key) in draft]
     return [key for key in keys if key not in taken + missed]
 
@@ -49,12 +54,27 @@ def with_miss_note(draft: str, model: str, key: str) -> str:
     return DRAFTED_LINE.sub(lambda line: f"{line[0]}\n{miss_note(model, key)}", draft, count=1)
 
 
-def extended(draft: str, values: dict[str, str]) -> str:
-    """Changes no line but the list of what was drafted. All after `lyrics:` is lyrics, so that key stays last."""
-    draft = DRAFTED_LINE.sub(lambda line: " ".join([line[0].rstrip(), *values]), draft, count=1)
+def value_digest(text: str) -> str:
+    """Return a digest that survives what an editor does to spaces and line ends."""
+    return hashlib.sha256(" ".join(text.split()).encode()).hexdigest()[:6]
+
+
+def extended(draft: str, key: str, value: str) -> str:
+    """Return the draft with one more value. All after `lyrics:` is lyrics, so that key stays last."""
+    entry = f"lyrics:\n{value}\n" if key == "lyrics" else f"{key}: {value}\n"
+    as_read = "".join(read_keyed(entry, TextFile("", Notes())).values())
+    draft = DRAFTED_LINE.sub(lambda line: f"{line[0].rstrip()} {key}={value_digest(as_read)}", draft, count=1)
     if not draft.endswith("\n"):
         draft += "\n"
     lyrics_line = LYRICS_LINE.search(draft)
     place = lyrics_line.start() if lyrics_line else len(draft)
-    lines = [f"lyrics:\n{value}\n" if key == "lyrics" else f"{key}: {value}\n" for key, value in values.items()]
-    return draft[:place] + "".join(lines) + draft[place:]
+    return draft[:place] + entry + draft[place:]
+
+
+def guesses_and_edits(draft: str, file: TextFile) -> tuple[Fields, Fields]:
+    """Return the values that are as `describe` wrote them, and those that a person has changed or added."""
+    drafted = DRAFTED_LINE.search(draft)
+    digests = {field_of(key): digest for key, digest in DRAFTED_KEY.findall(drafted[1] if drafted else "")}
+    fields = read_keyed(draft, file)
+    guesses = {name: text for name, text in fields.items() if digests.get(name) in ("", value_digest(text))}
+    return guesses, without(fields, guesses)

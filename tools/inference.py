@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from ...decoder import BaseModel, Source, load_model
-from ...runtime import DTYPES, InputError, choose_precision, say
-from ...settings import Parser
-from ..arguments import add_device_flag, number
+from ..decoder import BaseModel, Source, load_model
+from ..runtime import DTYPES, InputError, choose_precision, say
+from ..settings import Parser
+from .arguments import add_device_flag, number
 
 
 def add_decoder_flags(parser: Parser) -> None:
