@@ -28,8 +28,8 @@ def inference_model(
     precision, reason = choose_precision(options.precision, device, source.config.family)
     say(f"Loading {source} on {device}, in {precision} ({reason})")
     int8 = options.quantize == "int8"
-    if importlib.util.find_spec("...speed", __package__):
-        from ...speed import inference
+    if importlib.util.find_spec("..speed", __package__):
+        from ..speed import inference
 
         return inference.sampling_model(source, device, DTYPES[precision], int8, options.offload_layers, frames, rows)
     if int8 or options.offload_layers:

@@ -15,6 +15,7 @@ def write_album(songs):
     for number in range(songs):
         write_audio(Path(f"my_songs/{number}.wav"), tone(0.5, hertz=(220 * (number + 1), 330)))
         Path(f"my_songs/{number}.caption.txt").write_text(f"tone number {number}")
+        Path(f"my_songs/{number}.lyrics.txt").write_text("[Instrumental]")
 
 
 @pytest.mark.parametrize("variant", ["turbo", "xl-base"])

@@ -102,7 +102,6 @@ def request_of(folder: Path, tensor_dir: Path | None, flags: Mapping[str, Any]) 
 
 
 def check_can_write(tensor_dir: Path) -> None:
-    require_audio_extra("prepare")
     place = next(path for path in (tensor_dir, *tensor_dir.parents) if os.path.lexists(path))
     if not place.is_dir():
         raise InputError(f"{inline(place)} is not a folder; give another --tensor-dir")
@@ -220,9 +219,13 @@ def prepare(request: Request, machine: Machine, line: list[str], accepts_other_t
 def main(arguments: list[str]) -> int:
     options = parse(arguments)
     line = ["prepare", *arguments]
-    request = request_of(options.source, options.tensor_dir, vars(options))
-    if options.dry_run or options.show is not None:
+    only_shows = options.dry_run or options.show is not None
+    if only_shows:
         require_extra("audio", ["av", "tinytag"], "`prepare`")
+    else:
+        require_audio_extra("prepare")
+    request = request_of(options.source, options.tensor_dir, vars(options))
+    if only_shows:
         preview(plan_songs(request), options.show, line, options.add)
         return 0
     if not options.tensor_dir:
