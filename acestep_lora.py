@@ -36,7 +36,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -48,8 +48,8 @@ from torch.optim.lr_scheduler import ConstantLR, CosineAnnealingLR, LinearLR, LR
 from torch.utils.checkpoint import checkpoint as recomputed  # importing our checkpoint.py takes that name
 
 from .checkpoint import (
-    AdapterWeights, Checkpoint, Progress, RunIdentity, RunRecord, State, accept_resume, adapter_metadata,
-    check_can_inherit, check_same_optimizer, check_same_run, read_adapter,
+    AdapterWeights, Checkpoint, Measurement, Progress, RunIdentity, RunRecord, State, accept_resume, adapter_metadata,
+    check_can_inherit, check_same_optimizer, check_same_run, read_adapter, triggers_in,
 )  # fmt: skip
 from .data import (
     Batch, Dataset, Example, SongLoss, SongMapping, Split, check_family, check_hints, check_songs, identity_of,
@@ -63,16 +63,16 @@ from .injection import Adapter, attach, choose_targets, inherited_targets, injec
 from .run_folder import (
     EndEvent, EpochEvent, Event, Listener, Origin, Outcome, RunFolder, RunInfo, RunSummary, SaveEvent, SongSummary,
     StartEvent, StepEvent, StepLine, ValidationEvent, ValidationLine, ValidationMetrics, find_adapter, find_origin,
-    locked, recommended_save, saved_step,
+    locked, ranked_loss, read_save_metadata, recommended_save, saved_step,
 )  # fmt: skip
 from .runtime import (
     DTYPES, TRAINS_ALONE, InputError, RunError, Signals, all_gather, choose_device, choose_precision, defer_interrupt,
-    format_command, inline, join_processes, listing, on_rank_zero, process_info, progress_bar, release_freed_memory,
-    say, seeded, select_device, user_path, warn, write_line,
+    detail, format_command, inline, join_processes, listing, on_rank_zero, process_info, progress_bar,
+    release_freed_memory, say, seeded, select_device, user_path, verbosity, warn, write_line,
 )  # fmt: skip
 from .settings import (
     CONFIG_FILE, DERIVED, OPTIONS, RECIPE, Facts, ResolvedConfig, TrainConfig, __version__, check_kernels, flag,
-    inherit, parse_flags, require_optimizer, resolve, settings_of, total_steps, with_absolute_paths,
+    inherit, parse_flags, require_optimizer, resolve, settings_of, total_steps, with_absolute_paths, without,
 )  # fmt: skip
 
 
@@ -83,6 +83,10 @@ __all__ = [
 
 MAX_SKIPS_IN_A_ROW = 5
 SAFETY_SECONDS = 9 * 60  # between saves, so that with the step in progress a kill loses about ten minutes at most
+
+# A run has learned once it has made so many updates, and so many times those of its best save (docs/recipes.md).
+LEARNED_AFTER_STEPS = 400
+LEARNED_AFTER_TIMES_BEST = 3
 
 LossFunction = Callable[[Tensor, Tensor, Tensor], Tensor]  # (prediction, target, t) -> one loss for each song
 OptimizerFunction = Callable[[dict[str, Tensor], ResolvedConfig], Optimizer]  # see make_optimizer
@@ -129,6 +133,8 @@ class Trainer:
     listeners: list[Listener]
     upcoming: Iterator[list[Example]]  # the examples of each further update
     base_losses: "ValidationLosses | None" = None  # measured at the first validation
+    measurement: Measurement | None = None  # of the weights as they are now, which their saves carry
+    triggers: list[str]  # the trigger words that the weights have learned
     has_updated: bool = False  # in this process
     skips_in_a_row: int = 0
     listener_wants_stop: bool = False
@@ -235,9 +241,11 @@ class Trainer:
         return float(grad_norm)
 
     def after_update(self) -> None:
-        """Check the optimizer's state once, and update the moving average of the weights."""
+        """Check the optimizer's state once, note what the weights have learned, and update their moving average."""
+        self.measurement = None
         if not self.has_updated:  # an optimizer makes its state at its first step
             self.state.check_can_be_saved()
+            self.triggers = sorted({*self.triggers, *self.data.triggers()})
             self.has_updated = True
         if self.adapter.ema:
             with optimizer_in_eval_mode(self.optimizer):
@@ -253,7 +261,7 @@ class Trainer:
         """Say that an update was skipped, and end the run after too many in a row."""
         skipped = f"skipped the update after step {self.progress.step}"
         if self.scaler.is_enabled() and not bad_songs and self.scaler.get_scale() >= 1:
-            say(f"The GradScaler {skipped} and lowered its scale, which is normal now and then")
+            detail(f"The GradScaler {skipped} and lowered its scale, which is normal now and then")
             return
         songs = listing(dict.fromkeys(bad_songs))
         warn(f"{skipped}: the loss is not finite for {songs}" if songs else f"{skipped}: the gradient is not finite")
@@ -270,20 +278,18 @@ class Trainer:
         every = self.config.val_every
         if not every or progress.validated_step == progress.step or (progress.step % every and not self.is_complete):
             return None
-        self.base_losses = self.base_losses or self.validation_losses(adapted=False)
-        base = self.base_losses
-        ours = self.validation_losses(adapted=True)
-        if not all_finite(ours.plain + ours.hinted + base.plain + base.hinted):
+        line = self.measure()
+        if not (line and self.measurement):
             advice = overflow_advice(self.config)
-            if self.is_complete and not progress.best_step and all_finite(base.plain):
+            if self.is_complete and not progress.best_step and self.base_losses and all_finite(self.base_losses.plain):
                 raise RunError(f"training diverged: no validation of the adapter was finite. {advice}")
             progress.validated_step = progress.step
             warn(f"the validation at step {progress.step} is not finite. {advice}")
             return None
-        line = validation_line(progress.step, ours, base, held_out=bool(self.data.held_out))
         self.log(line)
         self.emit(ValidationEvent(event="validation", **line))
-        is_best = progress.is_best(line["val_loss"])
+        loss = ranked_loss(self.measurement)
+        is_best = progress.is_best(loss)
         if is_best:
             try:
                 self.save_adapter("best")
@@ -295,7 +301,20 @@ class Trainer:
         is_saved_as_best = all(all_gather([is_best]))
         # It counts only now, so that a run that ends before this line validates again when it is resumed.
         with defer_interrupt(), self.state.updating():
-            progress.count_validation(line["val_loss"], is_saved_as_best)
+            progress.count_validation(loss, is_saved_as_best)
+        return line
+
+    def measure(self) -> ValidationLine | None:
+        """Compare the adapter with the base model, and set `measurement`. Return None if a loss is not finite."""
+        self.base_losses = self.base_losses or self.validation_losses(adapted=False)
+        base = self.base_losses
+        ours = self.validation_losses(adapted=True)
+        if not all_finite(ours.plain + ours.hinted + base.plain + base.hinted):
+            return None
+        line = validation_line(self.progress.step, ours, base, held_out=bool(self.data.held_out))
+        self.measurement = cast(Measurement, without(line, ["step", "by_time", "by_song"]))
+        if ours.hinted and self.record["ranks_with_hints"]:
+            self.measurement["hinted_weight"] = self.config.hint_ratio
         return line
 
     def validation_losses(self, adapted: bool) -> "ValidationLosses":
@@ -362,25 +381,34 @@ class Trainer:
 
     def export_adapter(self, ema: bool) -> AdapterWeights:
         """Return a copy of the trained weights, or of their moving average, as an adapter's file holds them."""
-        metadata = self.metadata.copy()
+        metadata = adapter_metadata(self.record, len(self.data.repeats), self.triggers)
         metadata["step"] = self.progress.step
+        is_measured = ema or not self.adapter.ema  # a run that keeps an average validates only that
+        metadata["validation"] = self.measurement if is_measured else None
         with optimizer_in_eval_mode(self.optimizer):
             return self.adapter.export(self.adapter.ema if ema else self.adapter.weights, metadata)
 
     # Ending
 
     @property
-    def has_stopped_improving(self) -> bool:
-        return self.progress.validations_since_best >= (self.config.early_stop_patience or math.inf)
-
-    @property
     def is_complete(self) -> bool:
         """Return whether the run has reached its length, or the point at which it ends early."""
-        if self.has_stopped_improving:
-            return True
+        return self.has_reached_length or self.has_stopped_improving
+
+    @property
+    def has_reached_length(self) -> bool:
         if self.config.max_steps:
             return self.progress.step >= self.config.max_steps
         return self.progress.epoch >= self.config.epochs
+
+    @property
+    def has_stopped_improving(self) -> bool:
+        progress = self.progress
+        if progress.validations_since_best >= (self.config.early_stop_patience or math.inf):
+            return True
+        if not (self.config.stop_when_learned and progress.best_step and progress.validated_step == progress.step):
+            return False
+        return progress.step >= max(LEARNED_AFTER_STEPS, LEARNED_AFTER_TIMES_BEST * progress.best_step)
 
     def finish(self) -> "TrainResult":
         """End the run, and save a checkpoint. A complete run also gets final/, and any other can be resumed."""
@@ -394,6 +422,8 @@ class Trainer:
             if self.progress.step or self.progress.skipped:
                 self.save_checkpoint()
             if self.is_complete:
+                if self.config.val_every and not self.has_updated and not self.measurement:  # resumed at its end
+                    self.measure()
                 self.save_adapter("final")
             path, problem = on_rank_zero(self.adapter_to_use)
             self.has_ended = True
@@ -401,7 +431,7 @@ class Trainer:
             if not self.is_complete:
                 self.emit_end("stopped", path)
             else:
-                self.emit_end("stopped_early" if self.has_stopped_improving else "finished", path, problem)
+                self.emit_end("finished" if self.has_reached_length else "stopped_early", path, problem)
         return self.result
 
     def adapter_to_use(self) -> tuple[Path | None, str | None]:
@@ -436,7 +466,7 @@ class Trainer:
 
     def close(self) -> None:
         """Finish the run if it has not ended, unlock its folder and take the adapter off the decoder."""
-        with own_context(self.alone), self.undo:
+        with own_context(self.alone, self.is_verbose), self.undo:
             if not self.has_ended:
                 self.finish()
 
@@ -444,14 +474,14 @@ class Trainer:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with closing(self), own_context(self.alone):
+        with closing(self), own_context(self.alone, self.is_verbose):
             if error:
                 self.end_after_error(error)
 
     @contextmanager
     def working(self) -> Iterator[None]:
         """Surround all work on the run. Gradients are on inside, and any error ends the run with a save."""
-        with own_context(self.alone), self.engine.errors_explained(RunError, "during training"):
+        with own_context(self.alone, self.is_verbose), self.engine.errors_explained(RunError, "during training"):
             try:
                 yield
             except BaseException as error:
@@ -510,10 +540,11 @@ class Trainer:
         self.loss = loss
         self.stop = stop or threading.Event()
         self.alone = alone
+        self.is_verbose = config.verbose
         hooks = find_hooks()
         self.engine = hooks.Engine()
         # `undo` collects what `close` puts back: the device's settings, the lock, and the decoder as it was.
-        with own_context(alone), ExitStack() as undo:
+        with own_context(alone, config.verbose), ExitStack() as undo:
             try:
                 with self.engine.errors_explained(InputError, "while loading the model"):
                     plan = plan_run(config, decoder, songs, hooks, self.engine, undo)
@@ -524,7 +555,7 @@ class Trainer:
                     self.set_up_model(plan, null_condition, undo)
                     self.set_up_optimizer(plan.origin.checkpoint, optimizer or make_optimizer)
                     undo.enter_context(self.engine.prepared(self))
-                    self.take_over_folder(plan)
+                    self.take_over_folder(plan, hooks.updates_export)
             except OSError as error:
                 raise InputError(str(error)) from error
             self.upcoming = undo.enter_context(closing(self.engine.prefetched(self.examples_by_update())))
@@ -536,7 +567,8 @@ class Trainer:
         """Return the console, the listeners of tools/ and the caller's. Only rank 0 has any."""
         if process_info().rank != 0:
             return []
-        return [Console(self.config), *hooks.listeners_for(self.data, self.evaluating), *given]
+        console = Console(self.config, names_adapter=not hooks.updates_export)
+        return [console, *hooks.listeners_for(self.data, self.evaluating), *given]
 
     def set_up_model(self, plan: "RunPlan", null_condition: Tensor | None, undo: ExitStack) -> None:
         """Load and freeze the base model, check it against the run's origin, and put the adapter on it."""
@@ -548,13 +580,19 @@ class Trainer:
             self.model = wrap_external_decoder(plan.decoder, null_condition, config)
         identity = plan.identity.copy()
         identity["base_model"] = self.model.record()
-        settings = settings_of(config, RECIPE)
-        self.record = RunRecord(identity=identity, settings=settings, total_steps=plan.total_steps, changed_songs=[])
-        self.record["engine"] = self.engine.name
+        self.record = RunRecord(
+            identity=identity,
+            settings=settings_of(config, RECIPE),
+            total_steps=plan.total_steps,
+            changed_songs=[],
+            ranks_with_hints=origin.checkpoint.record["ranks_with_hints"] if origin.checkpoint else True,
+            engine=self.engine.name,
+        )
         check_processes_agree(self.record)
         if origin.checkpoint:
             self.record["changed_songs"] = accept_resume(origin.checkpoint, self.record, config.allow_changed_songs)
-        self.metadata = adapter_metadata(self.record, len(self.data.repeats), self.data.triggers())
+        # The songs may have another word by now, which is not learned until the next update.
+        self.triggers = triggers_in(read_save_metadata(origin.checkpoint.path)) if origin.checkpoint else []
 
         undo.enter_context(frozen(self.model.decoder, config.gradient_checkpointing))
         self.adapter = undo.enter_context(injected(self.model.decoder, identity["targets"], config))
@@ -585,7 +623,7 @@ class Trainer:
         if resumed:
             self.state.load(resumed)
 
-    def take_over_folder(self, plan: "RunPlan") -> None:
+    def take_over_folder(self, plan: "RunPlan", updates_export: bool) -> None:
         """Make the output folder this run's. Any failure before this has left an earlier run in it as it was."""
         # A derived setting is worked out again when run_config.json is used. The target settings depend on each
         # other, so they are left out: editing one of them in that file must not change the others.
@@ -597,7 +635,7 @@ class Trainer:
             changed_songs=self.record["changed_songs"],
             learned=self.record["identity"]["learned"],
         )
-        self.folder = RunFolder(self.config)
+        self.folder = RunFolder(self.config, updates_export)
         keeps_best = on_rank_zero(
             lambda: self.folder.begin(plan.origin.checkpoint, self.record, info, plan.given.device)
         )
@@ -620,6 +658,7 @@ class Trainer:
 
     def summary(self) -> RunSummary:
         data = self.data
+        triggers = data.triggers()
         return RunSummary(
             base_model=self.model.record(),
             total_steps=self.record["total_steps"],
@@ -627,8 +666,8 @@ class Trainer:
             parameters=self.adapter.gradient.numel(),
             songs_an_update=min(data.songs_per_update, len(data.epoch_items)),
             updates_an_epoch=data.updates_per_epoch,
-            trigger=self.metadata.get("trigger"),
-            triggers=data.triggers(),
+            trigger=triggers[0] if len(triggers) == 1 else None,
+            triggers=triggers,
             songs=[
                 SongSummary(
                     name=song.name,
@@ -670,9 +709,9 @@ class TrainResult:
 
 
 @contextmanager
-def own_context(alone: bool) -> Iterator[None]:
+def own_context(alone: bool, is_verbose: bool) -> Iterator[None]:
     """Turn gradients on inside the block, whatever mode the caller is in. alone: ignore torchrun's other processes."""
-    with ExitStack() as undo, torch.inference_mode(False), torch.enable_grad():
+    with ExitStack() as undo, torch.inference_mode(False), torch.enable_grad(), verbosity(is_verbose):
         undo.callback(TRAINS_ALONE.reset, TRAINS_ALONE.set(alone))
         yield
 
@@ -978,6 +1017,7 @@ class Hooks:
     read_initial_adapter: Callable[[Path], AdapterWeights]
     hold_songs: Callable[[Path], AbstractContextManager[None]]  # keeps `prepare` away from a tensor folder
     listeners_for: Callable[[Dataset, Evaluating], list[Listener]]
+    updates_export: bool  # whether those listeners write export/ and report.html, and say what to use
     run_line: Callable[[list[str], Signals], int]
 
 
@@ -991,6 +1031,7 @@ def find_hooks() -> Hooks:
         read_initial_adapter=read_adapter,
         hold_songs=lambda tensor_dir: nullcontext(),
         listeners_for=no_listeners,
+        updates_export=False,
         run_line=run_training,
     )
     for folder in ("speed", "tools"):
@@ -1093,7 +1134,7 @@ def plan_run(
     identity = identity_of(resolved, data, targets or choose_targets(decoder, resolved), learned_before)
     if resumed:
         check_same_run(resumed, identity, resolved.allow_changed_songs)
-    say(f"Device: {device}, in {precision} ({reason})")
+    detail(f"Device: {device}, in {precision} ({reason})")
     return RunPlan(given, resolved, origin, source, decoder, data, identity, total_steps(resolved, split.size))
 
 
@@ -1174,39 +1215,44 @@ def load_adapter(decoder: AnyModule, path: str | os.PathLike[str] | None, streng
 class Console:
     """The listener that shows a run: a bar on a terminal, and plain lines in a log."""
 
-    def __init__(self, config: ResolvedConfig) -> None:
+    def __init__(self, config: ResolvedConfig, names_adapter: bool) -> None:
         self.config = config
-        self.seconds = 0.0
-        self.steps = 0
+        self.names_adapter = names_adapter
 
     def __call__(self, event: Event) -> None:
         if event["event"] == "start":
-            self.total_steps = event["total_steps"]
-            say(f"Training {event['parameters']:,} parameters for {self.total_steps} updates")
-            self.bar = progress_bar(None, "Training", total=self.total_steps, initial=event["step"], unit="step")
+            self.show_start(event)
         elif event["event"] == "step":
             self.show_step(event)
         elif event["event"] == "epoch" and self.bar.disable and event["loss"] is not None:
-            say(f"epoch {event['epoch']}: mean loss {event['loss']:.4f}")
+            detail(f"epoch {event['epoch']}: mean loss {event['loss']:.4f}")
         elif event["event"] == "validation":
             name = "held-out loss" if event["held_out"] else "loss on learned songs"
             losses = f"{event['val_loss']:.4f}, against the base model's {event['base_val_loss']:.4f}"
-            say(f"step {event['step']}: {name} {losses}")
+            detail(f"step {event['step']}: {name} {losses}")
         elif event["event"] == "save" and event["kind"] == "checkpoint":
-            say(f"Saved {event['path']}")
+            detail(f"Saved {event['path']}")
         elif event["event"] == "end":
             self.bar.close()
             self.show_end(event)
 
+    def show_start(self, start: StartEvent) -> None:
+        self.total_steps = start["total_steps"]
+        self.first_step = start["step"]
+        or_less = ", or until it has learned" if self.config.stop_when_learned else ""
+        say(f"Training on {self.config.device} for {self.total_steps} updates{or_less}")
+        detail(f"The adapter has {start['parameters']:,} parameters")
+        self.bar = progress_bar(None, "Training", total=self.total_steps, initial=start["step"], unit="step")
+
     def show_step(self, event: StepEvent) -> None:
         step = event["step"]
-        self.seconds += event["seconds"]
-        self.steps += 1
+        if step == self.first_step + 1:
+            self.started = time.monotonic() - event["seconds"]
         figures = f"loss {event['loss']:.4f}, lr {event['lr']:.2e}"
         self.bar.set_postfix_str(f"epoch {event['epoch']}, {figures}", refresh=False)
         self.bar.update()
         if self.bar.disable and (step % self.config.log_every == 0 or step in (1, self.total_steps)):
-            pace = self.seconds / self.steps
+            pace = (time.monotonic() - self.started) / (step - self.first_step)  # with validations and previews
             left = self.bar.format_interval(pace * (self.total_steps - step))
             say(f"step {step}/{self.total_steps}: {figures}, {pace:.2f} s/step, {left} left")
 
@@ -1215,11 +1261,12 @@ class Console:
             say(f"{end['skipped']} updates were skipped because they were not finite")
         if end["outcome"] == "stopped":
             say(f"Stopped after step {end['step']}")
-        if end["outcome"] == "stopped_early":
-            say(f"Ended early: no new best in {self.config.early_stop_patience} validations")
-        if end["outcome"] in ("finished", "stopped_early"):
-            result = f"The adapter is {end['path']}" if end["path"] else f"There is no adapter to use: {end['problem']}"
-            say(f"Done after {end['step']} updates. {result}")
+        elif end["outcome"] == "stopped_early":
+            say(f"Ended early, after {end['step']} updates: there was no new best since step {end['best_step']}")
+        elif end["outcome"] == "finished":
+            say(f"Done after {end['step']} updates")
+        if self.names_adapter and end["outcome"] in ("finished", "stopped_early"):
+            say(f"The adapter is {end['path']}" if end["path"] else f"There is no adapter to use: {end['problem']}")
 
 
 def resume_advice(output_dir: str) -> str:
@@ -1250,9 +1297,8 @@ def run_config(config: TrainConfig, signals: Signals) -> int:
 def main(arguments: list[str] | None = None) -> int:
     """Run the command line. Return 0 when done, 1 for a failed run, 2 for wrong input, or 128 plus a signal."""
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(
-            stream, io.TextIOWrapper
-        ):  # redirected on Windows, it would have a code page that lacks most letters
+        # Redirected on Windows, it would have a code page that lacks most letters.
+        if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8")
     signals = Signals()
     try:

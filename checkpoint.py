@@ -21,8 +21,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from .runtime import InputError, RunError, is_lfs_pointer, listing, read_json, retry_if_locked, say
-from .settings import ADAPTER_SHAPE, OPTIONS, Settings, TrainConfig, flag, settings_of
+from .runtime import InputError, RunError, is_lfs_pointer, listing, read_json, retry_if_locked, say, short_path
+from .settings import ADAPTER_SHAPE, OPTIONS, Settings, TrainConfig, flag, settings_of, without
 
 FORMAT_VERSION = 1
 UNFINISHED = ".__writing__"
@@ -75,6 +75,7 @@ class RunRecord(TypedDict):
     settings: Settings  # those of RECIPE
     total_steps: int
     changed_songs: list[ChangedSongs]  # one entry for each resume with --allow-changed-songs
+    ranks_with_hints: bool  # whether best/ is chosen by the loss with hints too. The runs of the releases do not
     optimizer: NotRequired[str]  # its class and its groups; the releases did not record it
     engine: NotRequired[str]  # plain or fast; they did not record this either
 
@@ -92,6 +93,19 @@ class CheckpointRecord(RunRecord, StateRecord):
     """The content of state.json."""
 
 
+class Measurement(TypedDict):
+    """The validation of exactly the weights of one save."""
+
+    val_loss: float
+    base_val_loss: float
+    gain_error: float
+    held_out: bool
+    hinted_val_loss: NotRequired[float]
+    hinted_base_val_loss: NotRequired[float]
+    hinted_gain_error: NotRequired[float]
+    hinted_weight: NotRequired[float]  # the share of the loss with hints when saves are ranked
+
+
 class AdapterMetadata(TypedDict, total=False):
     """How an adapter was trained. It is shared with the adapter, so it holds no path and no song's name."""
 
@@ -101,6 +115,8 @@ class AdapterMetadata(TypedDict, total=False):
     trigger: str
     triggers: list[str]  # in place of `trigger`, if there are several
     step: int
+    validation: Measurement | None  # None if these weights were not measured. The releases did not write the key
+    strength: float  # what `convert --strength` has built in
     mix: list[Settings]  # the parts of an adapter that `mix` made
     learned: LearnedRecord  # only in the adapters of earlier releases
 
@@ -146,8 +162,7 @@ class AdapterWeights:
     @property
     def trigger_phrase(self) -> str:
         """Return its trigger word, or all of them with commas between. It is empty if none is recorded."""
-        several = self.about.get("triggers")
-        return ", ".join(map(str, several)) if isinstance(several, list) else str(self.about.get("trigger") or "")
+        return ", ".join(triggers_in(self.about))
 
     def scale(self, module: str) -> float:
         """Return the number by which the product of this module's factors must still be multiplied."""
@@ -175,6 +190,13 @@ def adapter_metadata(record: RunRecord, song_count: int, triggers: list[str]) ->
     elif triggers:
         metadata["trigger"] = triggers[0]
     return metadata
+
+
+def triggers_in(metadata: AdapterMetadata) -> list[str]:
+    """Return the trigger words that an adapter records."""
+    several = metadata.get("triggers")
+    words = several if isinstance(several, list) else [metadata.get("trigger")]
+    return [str(word) for word in words if word]
 
 
 def write_adapter(folder: Path, adapter: AdapterWeights) -> None:
@@ -345,14 +367,14 @@ class Progress:
         self.epoch_songs = 0
         return mean_loss
 
-    def is_best(self, val_loss: float) -> bool:
-        return self.best_loss is None or val_loss < self.best_loss
+    def is_best(self, loss: float) -> bool:
+        return self.best_loss is None or loss < self.best_loss
 
-    def count_validation(self, val_loss: float, is_saved_as_best: bool) -> None:
+    def count_validation(self, loss: float, is_saved_as_best: bool) -> None:
         self.validated_step = self.step
         self.validations_since_best += 1
         if is_saved_as_best:
-            self.best_loss = val_loss
+            self.best_loss = loss
             self.best_step = self.step
             self.validations_since_best = 0
 
@@ -384,9 +406,7 @@ class State:
         self.is_updating = False
 
     def optimizer_entries(self) -> dict[str, Any]:
-        """Return each weight's optimizer state, and what the optimizer has changed in its groups, such as Prodigy's
-        step size.
-        """
+        """Return each weight's optimizer state, and what has changed in the groups, such as Prodigy's step size."""
         entries: dict[str, Any] = {}
         for name, weight in self.weights.items():
             entries |= {f"optimizer/{name}/{key}": one for key, one in self.optimizer.state.get(weight, {}).items()}
@@ -581,10 +601,10 @@ def accept_resume(resumed: Checkpoint, record: RunRecord, allow_changed_songs: b
     total_steps = record["total_steps"]
     if resumed.step > total_steps:
         raise InputError(f"{resumed.path} is past this run's {total_steps} updates; raise --epochs or --max-steps")
-    say(f"Resuming from {resumed.path}, after step {resumed.step}")
+    say(f"Resuming from {short_path(resumed.path)}, after step {resumed.step}")
     if (planned_steps := resumed.record["total_steps"]) != total_steps:
         say(f"The schedule changes from {planned_steps} to {total_steps} updates; the rate follows the new one")
-    for change in differences(resumed.record["settings"], record["settings"]):
+    for change in differences(resumed.record["settings"], without(record["settings"], ["stop_when_learned"])):
         say(f"Note: {change}")
     if resumed.record.get("engine", record["engine"]) != record["engine"] and record["settings"].get("dropout"):
         engines = f"the {resumed.record['engine']} engine and goes on in the {record['engine']} one"
@@ -604,6 +624,7 @@ def accept_resume(resumed: Checkpoint, record: RunRecord, allow_changed_songs: b
 def upgraded(record: dict[str, Any]) -> CheckpointRecord:
     """Return a record with the keys filled in that earlier releases did not write."""
     settings = {"scheduler_type": "cosine", "shift": 3.0, "loss_weighting": "none", "hint_ratio": 0.0}
+    settings["stop_when_learned"] = False
     identity = {"hints": {}, "repeats": {}, "repairs_contexts": False} | record["identity"]
     if "held_out" not in identity:  # the seed alone decided
         seed, share = identity["fixed"]["seed"], identity["fixed"]["val_split"]
@@ -611,9 +632,8 @@ def upgraded(record: dict[str, Any]) -> CheckpointRecord:
         order = np.random.default_rng([seed, 2, 0, 0, 0]).permutation(len(names))
         count = max(1, round(len(names) * share)) if share else 0
         identity["held_out"] = [names[number] for number in order[:count]]
-    filled: dict[str, Any] = (
-        {"changed_songs": []} | record | {"settings": settings | record["settings"], "identity": identity}
-    )
+    filled: dict[str, Any] = {"changed_songs": [], "ranks_with_hints": False} | record
+    filled |= {"settings": settings | record["settings"], "identity": identity}
     return cast(CheckpointRecord, filled)
 
 
@@ -635,8 +655,9 @@ def safetensors_header(tensors: dict[str, Tensor], metadata: dict[str, str]) -> 
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    """Write a safetensors file. The library's own writer renames a hidden file, which fails if a virus scanner has
-    opened it.
+    """Write a safetensors file.
+
+    The library's own writer renames a hidden file, which fails if a virus scanner has opened it.
     """
     widest_first = dict(sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0])))  # so all are aligned
     with path.open("wb") as file:
@@ -730,8 +751,9 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def temporary_for(path: Path) -> Path:
-    """Return the temporary path for writing this one. An existing folder may be a disk of its own, so its temporary
-    path lies inside it.
+    """Return the temporary path for writing this one.
+
+    An existing folder may be a disk of its own, so its temporary path lies inside it.
     """
     return path / UNFINISHED if path.is_dir() else path.with_name(f".{path.name}{UNFINISHED}")
 

@@ -20,11 +20,11 @@ from .checkpoint import BaseModelRecord, SafetensorsFile, checksum
 from .runtime import (
     DTYPES,
     InputError,
+    detail,
     listing,
     progress_bar,
     read_json,
     release_freed_memory,
-    say,
     suggestion,
     user_path,
     warn,
@@ -498,9 +498,7 @@ def local_model_path(model: str) -> Path | None:
 
 
 def find_model(model: str, checkpoint_dir: str | None = None) -> Source:
-    """Find the model that --model names. A variant comes from an official install if it is there, and else from the
-    Hub.
-    """
+    """Find the model that --model names. A variant comes from an official install, and else from the Hub."""
     if path := local_model_path(model):
         if path.is_file():
             remedy = "name a model's folder, or copy the project's tools/ folder too"
@@ -515,7 +513,7 @@ def find_model(model: str, checkpoint_dir: str | None = None) -> Source:
         raise InputError(
             f"--model {model} is no folder, file or variant ({', '.join(VARIANTS)}); {suggestion(variant, VARIANTS)}"
         )
-    say(f"{folder} is not in {install}; using the Hub and its cache")
+    detail(f"{folder} is not in {install}; using the Hub and its cache")
     if variant == "turbo":
         return Source(folder, Path(folder), MAIN_REPOSITORY)
     return Source(folder, Path(), f"ACE-Step/{folder}")
@@ -554,8 +552,9 @@ def load_model(
     dtype: torch.dtype,
     place: Callable[[Decoder, str, Tensor], None] | None = None,
 ) -> BaseModel:
-    """Load a frozen model. place: a function that puts each weight into the decoder, if it is to be packed or
-    offloaded.
+    """Load a frozen model.
+
+    place: a function that puts each weight into the decoder, if it is to be packed or offloaded.
     """
     decoder = empty_decoder(source.config)
     total = 0
@@ -677,4 +676,4 @@ def use_own_checkpointing(decoder: Any, undo: contextlib.ExitStack, was_asked: b
         decoder.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     else:
         decoder.gradient_checkpointing_enable()
-    say("Memory: using the decoder's own gradient checkpointing")
+    detail("Memory: using the decoder's own gradient checkpointing")

@@ -8,7 +8,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
@@ -26,6 +26,7 @@ from .checkpoint import (
     STATE_FILE,
     TEMPORARY_MARK,
     UNFINISHED,
+    AdapterMetadata,
     AdapterWeights,
     BaseModelRecord,
     ChangedSongs,
@@ -39,6 +40,7 @@ from .checkpoint import (
     atomic_write,
     changed_songs,
     encode_with_digests,
+    file_digest,
     flush_to_disk,
     read_checkpoint,
     read_metadata,
@@ -48,16 +50,32 @@ from .checkpoint import (
     write_tensors,
     write_text,
 )
-from .runtime import InputError, RunError, format_size, listing, on_rank_zero, read_json, retry_if_locked, say, warn
+from .runtime import (
+    InputError,
+    RunError,
+    detail,
+    format_size,
+    listing,
+    on_rank_zero,
+    read_json,
+    retry_if_locked,
+    say,
+    short_path,
+    warn,
+)
 from .settings import CONFIG_FILE, INFO_FILE, OPTIONS, ResolvedConfig, Settings, TrainConfig, settings_of
 
 LOCK_FILE = ".lock"
 LONGEST_INNER_PATH = 70  # characters, of what a run writes inside its folder
 METRICS_FILE = "metrics.jsonl"
+# tools/ writes these four.
 REPORT_FILE = "report.html"
-# All that a run writes beside its checkpoints. Whatever else is in its folder is the user's.
+LINE_FILE = "line.json"
+EXPORT_FOLDER = "export"
+EXPORTED_FILE = ".exported.json"  # the digests by which our files in export/ are told from the user's
+# All that a run writes beside its checkpoints and its export. Whatever else is in its folder is the user's.
 RUN_FILES = [
-    *(CONFIG_FILE, INFO_FILE, METRICS_FILE, REPORT_FILE),
+    *(CONFIG_FILE, INFO_FILE, METRICS_FILE, REPORT_FILE, LINE_FILE),
     *("samples/base_*.wav", "samples/step_*.wav", "tensorboard/*.acestep_lora"),
     *(f"{folder}/{name}" for folder in ("best", "final") for name in ADAPTER_FILES),
 ]
@@ -185,24 +203,27 @@ def disk_errors_explained() -> Iterator[None]:
 class RunFolder:
     """The writer of a run's folder. Only rank 0 uses it, under the lock, and nothing changes before `begin`."""
 
-    def __init__(self, config: ResolvedConfig) -> None:
+    def __init__(self, config: ResolvedConfig, updates_export: bool) -> None:
+        """updates_export: whether this run's listeners will replace export/ and report.html, as those of tools/ do."""
         self.config = config
+        self.updates_export = updates_export
         self.path = Path(config.output_dir)
         self.last_checkpoint: Path | None = None
         self.validations: list[dict[str, Any]] = []
         self.unlogged = ""
+        self.whole_log_bytes: int | None = None  # where a write began that has not succeeded yet
 
     def begin(self, resumed: Checkpoint | None, record: RunRecord, info: RunInfo, asked_device: str) -> bool:
         """Make the folder hold this run alone, up to its starting point. Return whether best/ still counts.
 
-        asked_device: what run_config.json records, so that `auto` still chooses when the run resumes on another
-        machine.
+        asked_device: what run_config.json records, so that `auto` chooses again on another machine.
         """
         self.last_checkpoint = path_inside(self.path, resumed)
         resumes_here = self.last_checkpoint is not None
         self.check_space(resumed.step if resumed else 0, info)
         rewritten = [self.path / name for name in (METRICS_FILE, CONFIG_FILE, INFO_FILE)]
-        check_not_locked(rewritten if resumes_here else run_files(self.path))
+        old_export = exported_files(self.path) if self.config.overwrite and not resumes_here else []
+        check_not_locked(rewritten if resumes_here else run_files(self.path) + old_export)
         for leftover in [*self.path.glob(f"*{UNFINISHED}"), *self.path.glob(f"*/*{UNFINISHED}")]:
             with contextlib.suppress(PermissionError):
                 remove(leftover)
@@ -210,11 +231,20 @@ class RunFolder:
         origin = run_dir_for_checkpoint(resumed.path) if resumed and not resumes_here else self.path
         history = history_up_to(origin, resumed) if resumed else []
         best_counts = resumed is not None and is_best_comparable(origin, resumed, record)
+        report = self.path / REPORT_FILE
         if resumed and resumes_here:
-            self.set_aside(saves_after(self.path, resumed.step) + ([] if best_counts else [self.path / "best"]))
+            outdated = saves_after(self.path, resumed.step)
+            outdated += [] if best_counts else [self.path / "best"]
+            outdated += [] if self.updates_export else [report, *exported_files(self.path)]
+            self.set_aside(outdated)
         else:
             self.set_aside([] if self.config.overwrite else [self.path / "best"])
-            remove_files(self.path, run_files(self.path))
+            # An export that was not overwritten is all that is left of its run, and now counts as the user's.
+            remove_files(self.path, [*old_export, self.path / EXPORTED_FILE])
+            # A browser may be showing the report, so it stays for the moment until it is replaced.
+            remove_files(
+                self.path, [file for file in run_files(self.path) if file != report or not self.updates_export]
+            )
             if best_counts and saved_step(origin / "best"):
                 with atomic_write(self.path / "best") as temporary:
                     shutil.copytree(origin / "best", temporary, copy_function=shutil.copyfile)
@@ -228,9 +258,7 @@ class RunFolder:
         return best_counts
 
     def check_space(self, step: int, info: RunInfo) -> None:
-        """Raise if the disk has no room for the run, by an upper estimate. A checkpoint is written before an older one
-        is pruned.
-        """
+        """Raise if the disk has no room for the run. A checkpoint is written before an older one is pruned."""
         config = self.config
         intervals = filter(None, [info["updates_an_epoch"] * (config.save_every or 0), config.save_every_steps])
         to_come = 1 + sum((info["total_steps"] - step) // interval for interval in intervals)
@@ -246,7 +274,7 @@ class RunFolder:
                 f"{format_size(needed)}; "
                 "free some disk space, lower --keep-last or --keep-states, or raise --save-every"
             )
-        say(f"Disk: up to {format_size(needed)} for {to_come} checkpoints")
+        detail(f"Disk: up to {format_size(needed)} for {to_come} checkpoints")
 
     def set_aside(self, paths: list[Path]) -> None:
         """Move saves that this run would wrongly replace to superseded/, with the history that they belong to."""
@@ -260,9 +288,10 @@ class RunFolder:
         write_text(aside / METRICS_FILE, "".join(json.dumps(line) + "\n" for line in read_history(self.path)))
         for path in paths:
             target = aside / path.relative_to(self.path)
-            target.parent.mkdir(exist_ok=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(path, target)  # checkpoints/ may be a link to another disk
-        say(f"Kept {listing(path.name for path in paths)}, which this run would replace, in {aside}")
+            remove_empty_parents(self.path, path)
+        say(f"Kept {listing(path.name for path in paths)}, which this run would replace, in {short_path(aside)}")
 
     def check_place(self) -> None:
         if not self.path.is_dir():
@@ -279,8 +308,13 @@ class RunFolder:
 
     def append_to_log(self) -> None:
         with (self.path / METRICS_FILE).open("ab") as file:
+            if self.whole_log_bytes is not None and self.whole_log_bytes < file.tell():
+                file.truncate(self.whole_log_bytes)  # a full disk has left half a line
+            else:
+                self.whole_log_bytes = file.tell()
             file.write(self.unlogged.encode())
         self.unlogged = ""
+        self.whole_log_bytes = None
 
     @disk_errors_explained()
     def save_adapter(self, name: str, adapter: AdapterWeights) -> Path:
@@ -350,6 +384,20 @@ def run_files(run: Path) -> list[Path]:
     return files + [file for checkpoint in checkpoints_in(run) for file in checkpoint_files(checkpoint)]
 
 
+def exported_files(run: Path) -> list[Path]:
+    """Return the files in export/ that are still as they were exported. All others there are the user's."""
+    return [file for file in sorted((run / EXPORT_FOLDER).rglob("*")) if is_exported(run, file)]
+
+
+def is_exported(run: Path, file: Path) -> bool:
+    try:
+        digests = read_json(run / EXPORTED_FILE).get(file.relative_to(run).as_posix())
+    except InputError:
+        return False
+    # While a file is being replaced, it has two digests with a space between them.
+    return isinstance(digests, str) and file.is_file() and file_digest(file) in digests.split()
+
+
 def path_inside(run: Path, checkpoint: Checkpoint | None) -> Path | None:
     """Return a checkpoint's path in this run's folder, however it was named, or None if it is another run's."""
     same = (path for path in checkpoints_in(run) if checkpoint and path.samefile(checkpoint.path))
@@ -397,8 +445,15 @@ def find_origin(config: TrainConfig, read_initial_adapter: Callable[[Path], Adap
     if not config.init_from:
         return Origin()
     file = find_adapter(Path(config.init_from))
+    origin = origin_of_adapter(file, read_initial_adapter)
+    save = file.parent if file.name in ADAPTER_FILES else file
+    say(f"Starting from {short_path(save)}, in its shape and with its targets")
+    return origin
+
+
+def origin_of_adapter(path: Path, read_initial_adapter: Callable[[Path], AdapterWeights]) -> Origin:
+    file = find_adapter(path)
     adapter = read_initial_adapter(file)
-    say(f"Starting from {file}, in its shape and with its targets")
     run_dir = run_dir_for_adapter(file)
     return Origin(
         adapter=adapter,
@@ -424,7 +479,7 @@ def checkpoint_to_resume(config: TrainConfig) -> Checkpoint | None:
         if path_inside(run, resumed):
             return resumed
     if wanted == "latest" and not saved_step(run / "final"):
-        say(f"{run} has no checkpoint yet; starting afresh")
+        say(f"{short_path(run)} has no checkpoint yet; starting afresh")
     elif run_files(run) and not config.overwrite:
         resume = "" if wanted == "latest" else "give --resume-from latest to go on with it, "
         raise InputError(f"{run} already holds a run; {resume}add --overwrite, or choose another --output-dir")
@@ -447,7 +502,7 @@ def find_adapter(path: Path) -> Path:
         run, path = path, recommended_save(path, read_history(path))
         if read_json(run / INFO_FILE).get("outcome") == "failed":
             remedy = f"resume it, or name a save's own folder, such as {path}"
-            raise InputError(f"the run in {run} failed, so no save is advised; {remedy}")
+            raise InputError(f"the run in {run} failed, so no save is recommended; {remedy}")
     for folder in (path, path / "adapter", path / "final", path / "final" / "adapter"):  # as other trainers have them
         for patterns in ([LORA_FILE, LOKR_FILE], ["adapter_model.bin"], ["[!.]*.safetensors"]):
             found = sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
@@ -465,11 +520,10 @@ def recommended_save(run: Path, history: list[dict[str, Any]]) -> Path:
         saves = checkpoints_in(run)
         remedy = f"resume it, or name one of its saves, such as {saves[-1]}" if saves else "resume it"
         raise InputError(f"{run} has no final/ or best/, because its run has not finished; {remedy}")
-    validations = {line["step"]: line for line in history if "val_loss" in line}
-    measured = {name: validations[step] for name, step in steps.items() if step in validations}
-    if "best" in steps and "best" not in measured:  # its line is lost, but it was the best
+    measured = {name: one for name in steps if (one := measurement_of(read_save_metadata(run / name), history))}
+    if "best" in steps and "best" not in measured:  # a release saved it, and its line is lost
         return run / ("final" if steps["best"] == steps.get("final") else "best")
-    name = min(measured, key=lambda name: measured[name]["val_loss"], default="final")
+    name = min(measured, key=lambda name: relative_loss(measured[name]), default="final")
     if measured and is_harmful(measured[name]):
         raise InputError(
             f"every save of {run} is worse than the base model; train again with a lower --lr. "
@@ -478,7 +532,26 @@ def recommended_save(run: Path, history: list[dict[str, Any]]) -> Path:
     return run / name
 
 
-def is_harmful(validation: dict[str, Any]) -> bool:
+def measurement_of(metadata: AdapterMetadata, history: list[dict[str, Any]]) -> Mapping[str, Any] | None:
+    """Return a save's own validation. The releases stored none in a save, so theirs go by the line of their step."""
+    if "validation" in metadata:
+        return metadata["validation"]
+    lines = (line for line in history if "val_loss" in line and line["step"] == metadata.get("step"))
+    return next(lines, None)
+
+
+def ranked_loss(measurement: Mapping[str, Any], key: str = "val_loss") -> float:
+    """Return the loss by which saves are ranked: those without hints and with, weighted as they are in training."""
+    weight = measurement.get("hinted_weight", 0)
+    return (1 - weight) * measurement[key] + weight * measurement.get(f"hinted_{key}", 0)
+
+
+def relative_loss(measurement: Mapping[str, Any]) -> float:
+    """Return the ranked loss as a share of the base model's, which compares even if the songs have changed."""
+    return ranked_loss(measurement) / ranked_loss(measurement, "base_val_loss")
+
+
+def is_harmful(validation: Mapping[str, Any]) -> bool:
     """Return whether the adapter is clearly worse than the base model, both without hints and with them."""
     verdicts = []
     for mode in ("", "hinted_") if "hinted_val_loss" in validation else ("",):
@@ -489,37 +562,36 @@ def is_harmful(validation: dict[str, Any]) -> bool:
     return all(verdicts)
 
 
+def read_save_metadata(folder: Path) -> AdapterMetadata:
+    """Return what the adapter in a save's folder records, which is nothing if there is none."""
+    try:
+        return read_metadata(SafetensorsFile(find_adapter(folder)))
+    except ValueError:
+        return {}
+
+
 def saved_step(folder: Path) -> int:
     """Return the step of the adapter in a save's folder, or 0 if there is none."""
-    try:
-        return read_metadata(SafetensorsFile(find_adapter(folder))).get("step", 0)
-    except ValueError:
-        return 0
+    return read_save_metadata(folder).get("step", 0)
 
 
 def run_dir_for_adapter(adapter_file: Path) -> Path | None:
     """Return the folder of the run that saved this adapter, if the adapter still lies where the run put it."""
     file = adapter_file.resolve()
     for folder in (parent for parent in file.parents[1:4] if (parent / INFO_FILE).is_file()):
-        place, name, *_ = file.relative_to(folder).parts
-        is_its_export = place == "export" and Path(name).stem == read_json(folder / INFO_FILE).get("export")
-        if place in ("best", "final", "checkpoints") or is_its_export:
+        if file.relative_to(folder).parts[0] in ("best", "final", "checkpoints") or is_exported(folder, file):
             return folder
     return None
 
 
 def run_dir_for_checkpoint(checkpoint: Path) -> Path:
-    """Return the folder of a checkpoint's run. The checkpoint may be named through `..` or a link, and checkpoints/ may
-    itself be a link.
-    """
+    """Return the folder of a checkpoint's run. Its path may have `..` or a link, and checkpoints/ may be a link."""
     as_named = Path(os.path.abspath(checkpoint)).parent.parent
     return as_named if (as_named / INFO_FILE).exists() else checkpoint.resolve().parent.parent
 
 
 def learned_record(adapter: AdapterWeights, run: Path | None) -> LearnedRecord | None:
-    """Return the record of an adapter's songs from its run's folder. The adapters of earlier releases hold it
-    themselves.
-    """
+    """Return the record of an adapter's songs, from its run's folder. Older adapters hold it themselves."""
     return adapter.about.get("learned") or (read_json(run / INFO_FILE).get("learned") if run else None)
 
 
@@ -568,7 +640,9 @@ def is_best_comparable(run: Path, resumed: Checkpoint, record: RunRecord) -> boo
     held_out = record["identity"]["held_out"]
     has_other_songs = any(name in held_out or not held_out for name in songs)
     has_other_draws = any(name in settings for name in ("chunk_duration", "timestep_mode", "shift"))
-    return best_step == resumed.record["progress"]["best_step"] and not has_other_songs and not has_other_draws
+    has_other_ranking = "hint_ratio" in settings and record["ranks_with_hints"]
+    is_its_best = best_step == resumed.record["progress"]["best_step"]
+    return is_its_best and not (has_other_songs or has_other_draws or has_other_ranking)
 
 
 # The lock
@@ -639,8 +713,7 @@ def existing_files(checkpoint: Path, names: list[str]) -> list[Path]:
 def checkpoint_files(checkpoint: Path) -> list[Path]:
     """Return a checkpoint's files in the order for deleting them.
 
-    The record goes first and the temporary mark last, so that what a kill leaves is neither resumed nor kept for
-    good.
+    The record goes first and the temporary mark last, so what a kill leaves is neither resumed nor kept for good.
     """
     return [checkpoint] if checkpoint.is_symlink() else existing_files(checkpoint, [*CHECKPOINT_FILES, TEMPORARY_MARK])
 
@@ -652,9 +725,13 @@ def remove_files(folder: Path, files: list[Path]) -> None:
         if file.name == STATE_FILE and file.is_file() and not file.is_symlink() and file.stat().st_nlink == 1:
             retry_if_locked(file.write_bytes, b"")
         remove(file)
-        for parent in file.relative_to(folder).parents[:-1]:
-            with contextlib.suppress(OSError):
-                (folder / parent).rmdir()
+        remove_empty_parents(folder, file)
+
+
+def remove_empty_parents(folder: Path, file: Path) -> None:
+    for parent in file.relative_to(folder).parents[:-1]:
+        with contextlib.suppress(OSError):
+            (folder / parent).rmdir()
 
 
 def check_not_locked(paths: list[Path]) -> None:

@@ -145,6 +145,15 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path)).absolute()
 
 
+def short_path(path: str | os.PathLike[str]) -> str:
+    """Return a path as a user would type it here: relative if it lies inside the current folder, and else absolute."""
+    absolute = Path(os.path.abspath(path))
+    if not absolute.is_relative_to(Path.cwd()):
+        return str(absolute)
+    relative = str(absolute.relative_to(Path.cwd()))
+    return os.path.join(".", relative) if relative.startswith(("-", "~")) else relative
+
+
 def retry_if_locked(action: Callable[..., Result], *arguments: Any) -> Result:
     """Call a file operation, and retry for five seconds while another program holds the file.
 

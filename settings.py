@@ -96,6 +96,9 @@ class TrainConfig:
 
     val_split: float | None = option(None, "the share held out (default: 0.1 from ten songs on)", least=0, below=1)
     val_every: int | None = option(None, "updates between validations (default: a tenth of the time)", least=1)
+    stop_when_learned: bool | None = option(
+        None, "end once held-out songs stop gaining (default: if no length is given)"
+    )
     early_stop_patience: int | None = option(None, "end after so many validations without a new best", least=1)
 
     device: str = option("auto", "auto, cpu, cuda, cuda:N, mps or xpu")
@@ -112,6 +115,7 @@ class TrainConfig:
     keep_last: int | None = option(None, "checkpoints to keep (default: all)", least=1)
     keep_states: int = option(3, "checkpoints that stay resumable; older ones stay as adapters", least=1)
     log_every: int = option(10, "updates between lines when there is no terminal", least=1)
+    verbose: bool = option(False, "also print the device, the memory plan, every song and every validation")
     sample_every: int | None = option(None, "epochs between audio previews (needs the audio extra)", least=1)
     sample_prompts: str | None = option(None, "a file of captions, lyrics and seeds for the previews")
     tensorboard: bool = option(False, "also log to TensorBoard")
@@ -146,6 +150,7 @@ class ResolvedConfig(TrainConfig):
     cfg_ratio: float
     hint_ratio: float
     val_split: float
+    stop_when_learned: bool
     save_every: int
 
     @property
@@ -165,7 +170,7 @@ NOT_RECIPE = [
     "tensor_dir", "model", "checkpoint_dir", "output_dir", "preserve_dir", "resume_from", "init_from",
     "device", "gradient_checkpointing", "offload_layers", "cuda_graphs", "fast_kernels", "compile",
     "save_every", "save_every_steps", "keep_last", "keep_states", "log_every", "sample_every", "sample_prompts",
-    "tensorboard", "overwrite", "skip_invalid", "allow_changed_songs",
+    "verbose", "tensorboard", "overwrite", "skip_invalid", "allow_changed_songs",
 ]  # fmt: skip
 # Adapters record all the other settings, and a resumed run keeps them or reports their changes.
 RECIPE = [name for name in OPTIONS if name not in NOT_RECIPE]
@@ -173,7 +178,7 @@ TARGET_SETTINGS = ["target_modules", "attention_type", "target_mlp", "layers"]
 # When these are not given, a new run works them out, and a resumed one keeps what it began with.
 DERIVED = [
     "lr", "target_modules", "attention_type", "target_mlp", "epochs", "save_every",
-    "timestep_mode", "shift", "cfg_ratio", "hint_ratio", "val_split", "val_every",
+    "timestep_mode", "shift", "cfg_ratio", "hint_ratio", "val_split", "val_every", "stop_when_learned",
 ]  # fmt: skip
 INPUT_PATHS = ["tensor_dir", "preserve_dir", "checkpoint_dir", "init_from", "sample_prompts"]
 
@@ -226,6 +231,8 @@ def inherit(given: TrainConfig, recorded: Settings, fixed: Settings) -> TrainCon
     fixed: what the adapter of --init-from dictates, such as its rank. This wins even over a given value.
     """
     names = DERIVED if given.epochs else [*DERIVED, "max_steps"]
+    if given.epochs or given.max_steps:  # a length that is given is always kept
+        names = [name for name in names if name != "stop_when_learned"]
     inherited: Settings = {name: recorded.get(name) for name in names if getattr(given, name) is None}
     return dataclasses.replace(given, **inherited | fixed)
 
@@ -234,8 +241,9 @@ def resolve(chosen: TrainConfig, facts: Facts) -> ResolvedConfig:
     """Return the settings with a default for each one that is still open. This reads nothing but its arguments."""
     epochs = math.ceil(total_steps(chosen, facts.split) / facts.split.updates_per_epoch)
     save_every = chosen.save_every or max(10, math.ceil(epochs / 10))
+    has_own_end = chosen.epochs or chosen.max_steps or chosen.early_stop_patience
     defaults: Settings = {
-        "lr": 1.0 if chosen.optimizer_type == "prodigy" else DEFAULT_LR[chosen.adapter_type],
+        "lr": default_lr(chosen.optimizer_type, chosen.adapter_type),
         "target_modules": ATTENTION_TARGETS,
         "attention_type": "both",
         "target_mlp": not (chosen.target_modules or chosen.attention_type),
@@ -248,6 +256,7 @@ def resolve(chosen: TrainConfig, facts: Facts) -> ResolvedConfig:
         "sample_every": save_every if chosen.sample_prompts else None,
         "val_split": DEFAULT_VAL_SPLIT if facts.split.held_out else 0.0,
         "val_every": validation_interval(chosen, facts.split),
+        "stop_when_learned": bool(facts.split.held_out) and not has_own_end,
     }
     settings = {name: getattr(chosen, name) for name in OPTIONS}
     settings |= {name: default for name, default in defaults.items() if settings[name] is None}
@@ -277,6 +286,10 @@ def validation_interval(config: TrainConfig, split: SplitSize) -> int | None:
         return math.ceil(steps / affordable)
     is_asked_for = config.val_split or config.early_stop_patience
     return math.ceil(10 * cost_in_updates) if is_asked_for else None
+
+
+def default_lr(optimizer_type: str, adapter_type: str) -> float:
+    return 1.0 if optimizer_type == "prodigy" else DEFAULT_LR[adapter_type]
 
 
 def default_shift(model_name: str | None) -> float:
@@ -483,6 +496,8 @@ def override_with_flags(stored: Settings, flags: Settings) -> Settings:
     """Lay the flags over a file's settings. A flag also drops the settings that would defeat or contradict it."""
     if "epochs" in flags:
         stored = without(stored, ["max_steps"])
+    if "epochs" in flags or "max_steps" in flags:
+        stored = without(stored, ["stop_when_learned"])
     if str(flags.get("val_split")) in ("0", "0.0"):
         stored = without(stored, ["early_stop_patience"])
     return stored | flags

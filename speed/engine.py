@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..acestep_lora import Engine, LossFunction, OnePass, Trainer, flow_loss, training_pass, validation_pass
 from ..data import Dataset, Example, SongLoss, Stream
 from ..decoder import BaseModel, Source
-from ..runtime import DTYPES, InputError, RunError, is_out_of_memory, say, seeded
+from ..runtime import DTYPES, InputError, RunError, detail, is_out_of_memory, seeded
 from ..settings import ResolvedConfig
 from . import batches, hardware
 from .adapter_layers import SharedDropout, lean_layers
@@ -65,7 +65,7 @@ class FastEngine(Engine):
             rehearsal = copy.copy(trainer)
             rehearsal.loss = flow_loss  # a caller's loss sees only real steps
             self.trial_step(rehearsal)
-            say(f"Speed: {self.runner.kernels}, {'with' if self.runner.graphs.most else 'without'} CUDA graphs")
+            detail(f"Speed: {self.runner.kernels}, {'with' if self.runner.graphs.most else 'without'} CUDA graphs")
             yield
 
     def prefetched(self, upcoming: Generator[list[Example], None, None]) -> Generator[list[Example], None, None]:

@@ -10,7 +10,7 @@ from torch import nn
 from ..data import Dataset
 from ..decoder import FRAMES_PER_SECOND, LATENT_CHANNELS, Decoder, ModelConfig
 from ..injection import layer_number, linear_shapes, lokr_structure
-from ..runtime import CPU, DTYPES, InputError, format_size, say
+from ..runtime import CPU, DTYPES, InputError, detail, format_size
 from ..settings import ResolvedConfig, shape_of
 from .batches import BatchSize, heaviest_batch
 from .graphs import needs_warm_up
@@ -228,9 +228,9 @@ def plan_training(
         raise InputError(f"the longest song does not fit in memory: {summary}; {remedies(config, device)}")
     check_host_memory(estimate, plan, device, can_drop_mlp(config))
     offloading = f" and offloading {plan.offloaded}" if plan.offloaded else ""
-    say(f"Memory: checkpointing {plan.recomputed} of {estimate.layers} layers{offloading}; {summary}")
+    detail(f"Memory: checkpointing {plan.recomputed} of {estimate.layers} layers{offloading}; {summary}")
     if graphs and plan.graphs < estimate.shapes:
-        say(f"That leaves room for CUDA graphs of {plan.graphs} of the {estimate.shapes} shapes of pass")
+        detail(f"That leaves room for CUDA graphs of {plan.graphs} of the {estimate.shapes} shapes of pass")
     return plan
 
 

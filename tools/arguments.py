@@ -3,14 +3,16 @@
 import argparse
 import codecs
 import difflib
+import os
 import shutil
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ..runtime import InputError, format_command, inline
+from ..runtime import InputError, format_command, inline, short_path
 from ..settings import OPTIONS, Parser, flag, parse_number
 
+WIDTH = 100  # columns, of what a command prints by default
 Flags = Parser | argparse._ArgumentGroup  # whatever flags can be added to
 
 
@@ -70,11 +72,21 @@ def unknown_flags(words: list[str], names: Iterable[str]) -> list[str]:
     return [unknown_name(word, "flag", choices) for word in wrong or words[:1]]
 
 
-def command_line(arguments: list[str]) -> str:
-    """Return a command of ours that works when pasted. It starts the program as the user did, if that is known."""
+def command_line(arguments: list[str], processes: int = 1) -> str:
+    """Return a command of ours that works when pasted here. It starts the program as the user did, if that is known."""
     started = Path(sys.argv[0])
-    if started.stem != "acestep-lora":
-        return format_command([sys.executable, str(Path(__file__).parents[1] / "acestep_lora.py"), *arguments])
-    on_path = shutil.which("acestep-lora")
-    is_on_path = on_path and Path(on_path).parent == started.absolute().parent
-    return format_command(["acestep-lora" if is_on_path else str(started.absolute()), *arguments])
+    if started.stem == "acestep-lora" and processes == 1:
+        return format_command([program_name(started), *arguments])
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", str(processes)] if processes > 1 else []
+    script = short_path(Path(__file__).parents[1] / "acestep_lora.py")
+    return format_command([program_name(Path(sys.executable)), *torchrun, script, *arguments])
+
+
+def program_name(program: Path) -> str:
+    """Return the shortest word that starts this program: its name if that is on the PATH, and else its path."""
+    name = program.name.removesuffix(".exe")
+    on_path = shutil.which(name)
+    if on_path and Path(on_path).parent == program.absolute().parent:
+        return name
+    path = short_path(program)
+    return path if os.path.dirname(path) else os.path.join(".", path)

@@ -10,7 +10,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from ..checkpoint import write_json
-from ..run_folder import is_harmful, read_history, recommended_save, saved_step
+from ..run_folder import is_harmful, measurement_of, read_history, read_save_metadata, recommended_save, saved_step
 from ..runtime import InputError, inline, read_json
 from ..settings import CONFIG_FILE, INFO_FILE
 
@@ -63,7 +63,7 @@ class Validation(NamedTuple):
     is_harmful: bool
 
     @classmethod
-    def of(cls, line: dict[str, Any]) -> "Validation":
+    def of(cls, line: Mapping[str, Any]) -> "Validation":
         return cls(
             step=line["step"],
             plain=Score.of(line),
@@ -129,7 +129,7 @@ class History:
         return self.info.get("split_is_trusted", not self.settings.get("init_from"))
 
     @cached_property
-    def advised(self) -> Save | None:
+    def recommended(self) -> Save | None:
         if self.outcome == "failed":
             return None
         try:
@@ -137,6 +137,20 @@ class History:
         except InputError:
             return None
         return Save(saved_step(path), path.name)
+
+    def validation_of(self, save: str) -> Validation | None:
+        """Return the measurement of exactly the weights in this folder of the run, or None if they have none."""
+        metadata = read_save_metadata(self.folder / save)
+        if "validation" not in metadata and (self.folder / save / "ema").is_dir():
+            return None  # a release's checkpoint, whose step has the line of its average
+        measurement = measurement_of(metadata, self.lines)
+        return Validation.of({**measurement, "step": metadata["step"]}) if measurement else None
+
+    @cached_property
+    def last_validation(self) -> Validation | None:
+        """Return the newest measurement. That of final/ counts even if its line is lost."""
+        known = filter(None, [self.validation_of("final"), *self.validations.values()])
+        return max(known, key=lambda validation: validation.step, default=None)
 
     @cached_property
     def draws(self) -> list[Draw]:

@@ -8,11 +8,13 @@ from typing import Any
 
 from ..data import Song
 from ..runtime import InputError, inline, say, user_path
-from ..settings import INFO_FILE
+from ..settings import INFO_FILE, without
 from .adapters.facts import describe_adapter
 from .adapters.foreign import PEFT_PICKLE
+from .answer import answer_for, as_text
 from .arguments import command_parser
-from .report.facts import describe_run
+from .history import History
+from .report.facts import IN_THE_ANSWER, describe_run
 from .songs.facts import TensorFacts
 
 
@@ -75,6 +77,9 @@ def main(arguments: list[str]) -> int:
     if options.json:
         sys.stdout.write(json.dumps(facts, indent=2) + "\n")
         return 0
+    if facts.get("kind") == "run":
+        say(as_text(answer_for(History.read(options.path)), options.path) + "\n")
+        facts = without(facts, IN_THE_ANSWER)
     if tables:
         del facts["songs"]
         if not (facts["songs_with_hints"] and facts["songs_without_hints"]):

@@ -1,36 +1,51 @@
-"""The listeners that a run gets when tools/ is there. None of them may end it."""
+"""The listeners that a run gets when tools/ is there. Only a failed export is an error."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from ..acestep_lora import Evaluating
+from ..checkpoint import write_json
 from ..data import Dataset
-from ..run_folder import Event, Listener
-from ..runtime import require_extra, say, warn
+from ..run_folder import LINE_FILE, Event, Listener
+from ..runtime import process_info, require_extra, say, warn
 from ..settings import TrainConfig
 from .adapters.export import Export
+from .answer import answer_for, as_text
 from .history import History, add_to_info
 from .introduction import introduce
+from .lines import CURRENT_LINE
 from .peak_memory import PeakMemory
-from .report.page import write_report
+from .report.page import Activity, write_report
 from .sound.previews import Previews
-from .verdict import choice_by_ear, verdict
 
+Argument = TypeVar("Argument")
 REPORT_SECONDS = 30
 REPORT_TIME_SHARE = 0.02  # of the run's time, at most
 
 
-def record_outcome(folder: Path, event: Event) -> None:
-    """Records how the run ended, for `report` and `inspect` too, and gives a finished run's verdict."""
+def record_state(folder: Path, event: Event) -> None:
+    """Record how the run was started and how it ended, for the same line again and for `report` and `inspect`."""
     if event["event"] not in ("start", "end") or not folder.is_dir():
         return
-    add_to_info(folder, outcome=event.get("outcome"), problem=event.get("problem"))
-    history = History.read(folder)
-    if history.is_finished:
-        say(f"{verdict(history)} {choice_by_ear(history)}".rstrip())
+    if event["event"] == "start" and (line := CURRENT_LINE.get()):
+        write_json(folder / LINE_FILE, line)
+    processes = process_info().world_size
+    add_to_info(folder, outcome=event.get("outcome"), problem=event.get("problem"), processes=processes)
+
+
+def tell_answer(folder: Path, event: Event) -> None:
+    """Print the answer when a run ends. After a stop, the command itself gives the line that goes on."""
+    if event["event"] != "end" or event["outcome"] == "failed":
+        return
+    answer = answer_for(History.read(folder))
+    if event["outcome"] == "stopped":
+        answer.next_steps.pop()
+    say("\n" + as_text(answer, folder))
 
 
 class LiveReport:
@@ -38,19 +53,28 @@ class LiveReport:
 
     def __init__(self, config: TrainConfig) -> None:
         self.folder = Path(config.output_dir)
-        self.sample_every = config.sample_every
         self.due = 0.0
+        self.first_step = 0
+        self.started: float | None = None  # when the first step of this process began
+        self.seconds_a_step: float | None = None
 
     def __call__(self, event: Event) -> None:
+        is_first_step = event["event"] == "step" and self.started is None
+        if event["event"] == "step":
+            if self.started is None:
+                self.first_step = event["step"]
+                self.started = time.monotonic() - event["seconds"]
+            self.seconds_a_step = (time.monotonic() - self.started) / (event["step"] - self.first_step + 1)
+        if is_first_step or event["event"] == "end" or time.monotonic() >= self.due:
+            self.write()
+
+    def write(self, is_making_previews: bool = False) -> None:
         if not self.folder.is_dir():  # it was renamed or removed, which the run itself reports
             return
-        has_preview = event["event"] == "epoch" and self.sample_every and event["epoch"] % self.sample_every == 0
-        is_news = has_preview or event["event"] == "end" or (event["event"], event["step"]) == ("step", 1)
         started = time.monotonic()
-        if is_news or started >= self.due:
-            self.due = started + REPORT_SECONDS
-            write_report(History.read(self.folder))
-            self.due = max(self.due, started + (time.monotonic() - started) / REPORT_TIME_SHARE)
+        self.due = started + REPORT_SECONDS
+        write_report(History.read(self.folder), Activity(self.seconds_a_step, is_making_previews))
+        self.due = max(self.due, started + (time.monotonic() - started) / REPORT_TIME_SHARE)
 
 
 class TensorBoard:
@@ -71,19 +95,19 @@ class TensorBoard:
                     self.writer.add_scalar(name, value, event["step"])
 
 
-def harmless(listener: Listener, what: str) -> Listener:
+def harmless(work: Callable[[Argument], object], what: str) -> Callable[[Argument], None]:
     told = set()
 
-    def listen(event: Event) -> None:
+    def attempt(argument: Argument) -> None:
         try:
-            listener(event)
+            work(argument)
         except Exception as error:  # whatever went wrong here, the run is worth more
             text = f"{what} failed, which costs the run nothing: {error}"
             if text not in told:
                 warn(text)
                 told.add(text)
 
-    return listen
+    return attempt
 
 
 def require_extras(config: TrainConfig) -> None:
@@ -94,22 +118,22 @@ def require_extras(config: TrainConfig) -> None:
 
 
 def listeners_for(data: Dataset, evaluating: Evaluating) -> list[Listener]:
-    """Is called before the model loads, so that previews can check their input and use the empty device."""
+    """Return the listeners in their order. The model has not loaded yet, so previews can use the empty device."""
     config = data.config
     require_extras(config)
     device = torch.device(config.device)
+    folder = Path(config.output_dir)
+    report = LiveReport(config)
     listeners: list[Listener] = [
         partial(introduce, config),
         harmless(PeakMemory(device), "measuring the memory"),
+        harmless(partial(record_state, folder), "recording the run's state"),
+        Export(config, evaluating),
+        harmless(report, "writing the report"),
     ]
     if config.sample_every:
-        previews = Previews(data, device)
+        previews = Previews(data, device, harmless(report.write, "writing the report"))
         listeners.append(harmless(lambda event: previews.listen(event, evaluating), "a preview"))
     if config.tensorboard:
         listeners.append(harmless(TensorBoard(config), "writing to TensorBoard"))
-    return [
-        *listeners,
-        harmless(partial(record_outcome, Path(config.output_dir)), "the verdict"),
-        harmless(Export(config, evaluating), "updating export/"),
-        harmless(LiveReport(config), "writing the report"),
-    ]
+    return [*listeners, harmless(partial(tell_answer, folder), "the verdict")]

@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from ..run_folder import Event
-from ..runtime import format_size, say
+from ..runtime import detail, format_size
 
 
 def peak_memory(device: torch.device) -> int:
@@ -31,4 +31,4 @@ class PeakMemory:
     def __call__(self, event: Event) -> None:
         if event["event"] == "step" and not self.has_told:
             self.has_told = True
-            say(f"Measured peak memory after the first update: {format_size(peak_memory(self.device))}")
+            detail(f"Measured peak memory after the first update: {format_size(peak_memory(self.device))}")

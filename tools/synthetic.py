@@ -40,6 +40,7 @@ REAL_XL = REAL_2B | {
     "encoder_num_attention_heads": 16,
     "encoder_num_key_value_heads": 8,
 }
+DEMO_MODEL = "demo_model"  # the folder that `demo` writes. There is no VAE for it, and so no sound
 SMALL = REAL_2B | {
     "hidden_size": 64,
     "intermediate_size": 128,

@@ -12,5 +12,6 @@ HOOKS = {
     "read_initial_adapter": read_initial_adapter,
     "hold_songs": being_read,
     "listeners_for": listeners_for,
+    "updates_export": True,
     "run_line": run_line,
 }

@@ -73,6 +73,7 @@ def base_line(adapter: AdapterWeights) -> str:
 
 def how_to_play(adapter: AdapterWeights, trigger: str, planning: str) -> list[str]:
     official = "put the files into a folder with a name of its own and no dot in it, and load that folder."
+    official = " ".join([official, *official_app_advice(adapter.is_decomposed, base_name(adapter))])
     comfyui = f"put `{LOKR_FILE if adapter.is_lokr else LORA_FILE}` into `models/loras`, under any name."
     if adapter.is_decomposed:
         comfyui = (
@@ -88,7 +89,7 @@ def how_to_play(adapter: AdapterWeights, trigger: str, planning: str) -> list[st
     return [
         f"{caption} {API_ADVICE} {planning}",
         "",
-        f"- **The official app:** {official} {official_app_advice(adapter, base_name(adapter))}",
+        f"- **The official app:** {official}",
         f"- **ComfyUI:** {comfyui}",
         f"- **diffusers:** {diffusers}",
     ]
@@ -99,6 +100,7 @@ def shown_settings(adapter: AdapterWeights) -> dict[str, Any]:
     shown = adapter.shape | {"targets": " ".join(targets_of(adapter))}
     shown |= {"songs": adapter.about.get("songs"), "updates": adapter.about.get("step")}
     shown |= {name: settings.get(name) for name in SHOWN_SETTINGS}
+    shown["strength, built in"] = adapter.about.get("strength")
     parts = adapter.about.get("mix")
     if isinstance(parts, list):
         shown["adapters mixed"] = len(parts)

@@ -1,6 +1,5 @@
-"""A finished run's export/: its advised save under the run's name, as a folder and as one file for ComfyUI."""
+"""Writing a run's export/: a save as a folder for the official app, and as one file for ComfyUI."""
 
-import contextlib
 import itertools
 import os
 from collections.abc import Iterable
@@ -19,46 +18,81 @@ from ...checkpoint import (
     write_json,
     write_text,
 )
-from ...run_folder import Event, checkpoints_in, remove_files
-from ...runtime import InputError, inline, read_json, say
-from ...settings import TrainConfig
-from ..history import add_to_info
+from ...run_folder import EXPORT_FOLDER, EXPORTED_FILE, Event, check_not_locked, exported_files, remove_files
+from ...runtime import RunError, inline, short_path
+from ...settings import TrainConfig, without
+from ..answer import export_step, resume_step
+from ..history import History
 from ..models import find_model
-from ..playing import API_ADVICE, official_app_advice
 from .card import CARD_FILE, card_of
 from .comfyui import base_weights, write_for_comfyui
-from .facts import planning_for, recorded
+from .exported import RECOMMENDED_KEY, read_export_record, single_file
+from .facts import planning_for
 from .foreign import parse_key
 from .reading import read_adapter
 
-EXPORT_FOLDER = "export"
-EXPORTED_FILE = ".exported.json"  # in the run's folder: the digests by which our files are told from the user's
 
-
-def remove_export(run: Path) -> None:
-    """Only the files that are still as they were exported."""
-    digests = {}
-    with contextlib.suppress(InputError):
-        digests = read_json(run / EXPORTED_FILE)
-    files = {file: digests.get(file.relative_to(run).as_posix()) for file in (run / EXPORT_FOLDER).rglob("*")}
-    remove_files(run, [file for file, digest in files.items() if digest and file_digest(file) == digest])
-    remove(run / EXPORTED_FILE)
-
-
-def free_name(run: Path) -> str:
-    """The official app fails on a dot. A number is added where the user keeps an adapter of that name."""
-    wanted = Path(os.path.abspath(run)).name.replace(".", "_") or "adapter"
+def free_name(run: Path, suffix: str, ours: list[Path]) -> str:
+    """Return the run's name without dots, which the official app fails on. A name of the user's gets a number."""
+    wanted = (Path(os.path.abspath(run)).name or "adapter") + suffix
+    wanted = wanted.replace(".", "_")
 
     def is_free(name: str) -> bool:
         folder = run / EXPORT_FOLDER / name
-        places = [folder.with_name(f"{name}.safetensors"), *(folder / file for file in ADAPTER_FILES)]
-        return not folder.is_file() and not any(map(os.path.lexists, places))
+        places = [single_file(folder), *(folder / file for file in ADAPTER_FILES)]
+        return not folder.is_file() and all(place in ours or not os.path.lexists(place) for place in places)
 
     return next(filter(is_free, (f"{wanted}_{number}" if number > 1 else wanted for number in itertools.count(1))))
 
 
+def write_export(
+    run: Path, adapter: AdapterWeights, planning: str, weights: Iterable[tuple[str, Tensor]], suffix: str = ""
+) -> Path:
+    """Write both forms, and return the folder. No file is replaced until all the new ones are on the disk.
+
+    weights: as `base_weights` gives them.
+    suffix: what follows the run's name. Without one this is the run's own export, which replaces the earlier one.
+    """
+    ours = exported_files(run)
+    record = read_export_record(run)
+    name = free_name(run, suffix, ours)
+    export = run / EXPORT_FOLDER
+    earlier = export / record[RECOMMENDED_KEY]
+    digests = {}
+    with atomic_write(export) as temporary:
+        write_adapter(temporary / name, adapter)
+        write_for_comfyui(single_file(temporary / name), adapter, weights)
+        card = export / name / CARD_FILE
+        if card in ours or not os.path.lexists(card):
+            write_text(temporary / name / CARD_FILE, card_of(adapter, planning))
+        for staged in sorted(filter(Path.is_file, temporary.rglob("*"))):
+            target = export / staged.relative_to(temporary)
+            key = target.relative_to(run).as_posix()
+            digests[key] = file_digest(staged)
+            if target in ours and record[key] == digests[key]:
+                remove(staged)  # it is the same, and an app may have it open
+            else:
+                check_not_locked([target])
+        # After a kill between two renames, both the old files and the new ones must count as ours.
+        write_json(run / EXPORTED_FILE, record | {key: f"{record.get(key, '')} {new}" for key, new in digests.items()})
+    if not suffix:
+        its_files = [file for file in ours if file.parent == earlier or file == single_file(earlier)]
+        replaced = {file.relative_to(run).as_posix(): file for file in its_files if record[RECOMMENDED_KEY]}
+        remove_files(run, list(without(replaced, digests).values()))
+        record = without(record, replaced) | {RECOMMENDED_KEY: name}
+    write_json(run / EXPORTED_FILE, record | digests)
+    return export / name
+
+
+def export_failure(history: History, error: Exception) -> RunError:
+    """Return the error of an export that could not be written, with the lines that go on."""
+    place = inline(short_path(history.folder / EXPORT_FOLDER))
+    steps = [export_step(history.folder), *([] if history.is_finished else [resume_step(history)])]
+    return RunError("\n".join([f"the run is saved, but {place} could not be written: {error}", *map(str, steps)]))
+
+
 def frozen_weights(decoder: nn.Module) -> dict[str, Tensor]:
-    """By the names that an adapter's modules get when it is read. An adapted layer holds its frozen one first."""
+    """Return a decoder's weights by the names of an adapter's modules. An adapted layer holds its frozen one first."""
     weights = {}
     for name, module in decoder.named_modules():
         linear = next((layer for layer in module.modules() if isinstance(layer, nn.Linear)), None)
@@ -68,19 +102,26 @@ def frozen_weights(decoder: nn.Module) -> dict[str, Tensor]:
 
 
 class Export:
+    """The listener that exports the recommended save when a run ends. After a stop it takes only a measured one."""
+
     def __init__(self, config: TrainConfig, evaluating: Evaluating) -> None:
         self.config = config
         self.run = Path(config.output_dir)
         self.evaluating = evaluating
-        if not config.overwrite and not checkpoints_in(self.run):
-            remove(self.run / EXPORTED_FILE)  # an export that is all that is left of its run now counts as the user's
 
     def __call__(self, event: Event) -> None:
-        if event["event"] == "start":
-            remove_export(self.run)
-        elif event["event"] == "end" and event["outcome"] in ("finished", "stopped_early") and event["path"]:
-            remove_export(self.run)  # a file may have been held open at the start
-            self.write(Path(event["path"]))
+        if event["event"] != "end" or event["outcome"] == "failed":
+            return
+        history = History.read(self.run)
+        save = history.recommended
+        if not save or (event["outcome"] == "stopped" and not history.validation_of(save.name)):
+            return
+        path = self.run / save.name
+        try:
+            adapter = read_adapter(path)
+            write_export(self.run, adapter, planning_for(path, adapter), self.base_weights(adapter, path))
+        except Exception as error:  # whatever it was, the user needs the line that exports
+            raise export_failure(history, error) from error
 
     def base_weights(self, adapter: AdapterWeights, save: Path) -> Iterable[tuple[str, Tensor]]:
         if not adapter.is_decomposed:
@@ -91,31 +132,3 @@ class Export:
                 return [(name, weights[name.replace(".", "_")]) for name in adapter.modules]
         # The run's own copy may be quantised or offloaded.
         return base_weights(adapter, find_model(self.config.model or "turbo", self.config.checkpoint_dir), save)
-
-    def write(self, save: Path) -> None:
-        adapter = read_adapter(save)
-        planning = planning_for(save, adapter)
-        name = free_name(self.run)
-        folder = self.run / EXPORT_FOLDER / name
-        with atomic_write(folder.parent) as temporary:
-            write_adapter(temporary / name, adapter)
-            write_for_comfyui(temporary / f"{name}.safetensors", adapter, self.base_weights(adapter, save))
-            if not os.path.lexists(folder / CARD_FILE):
-                write_text(temporary / name / CARD_FILE, card_of(adapter, planning))
-            files = {file.relative_to(temporary).as_posix(): file for file in temporary.rglob("*") if file.is_file()}
-            digests = {f"{EXPORT_FOLDER}/{place}": file_digest(file) for place, file in sorted(files.items())}
-            write_json(self.run / EXPORTED_FILE, digests)
-        add_to_info(self.run, export=name)
-        tell_how_to_play(folder, adapter, planning)
-
-
-def tell_how_to_play(folder: Path, adapter: AdapterWeights, planning: str) -> None:
-    say(f"Official app: load the folder {inline(folder)}")
-    say(f"  {official_app_advice(adapter, recorded(adapter, 'name'))}")
-    say(f"ComfyUI: put {inline(folder)}.safetensors into models/loras")
-    trigger = adapter.trigger_phrase
-    caption = "Use a caption like those of your songs."
-    if trigger:
-        caption = f'Put the trigger word{"s" if "," in trigger else ""} "{inline(trigger)}" in the caption.'
-    say(f"{caption} {API_ADVICE}")
-    say(planning)

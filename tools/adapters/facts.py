@@ -19,7 +19,7 @@ from ...settings import without
 from ..history import history_in
 from ..models import Source, find_model
 from ..synthetic import REAL_2B, REAL_XL, config_of
-from ..verdict import planning_from
+from ..verdict import planning_of
 from .foreign import open_adapter_file
 from .reading import read_adapter
 from .verdicts import Verdicts
@@ -127,10 +127,7 @@ def training_facts(adapter: AdapterWeights) -> dict[str, Any] | None:
 
 
 def planning_for(path: Path, adapter: AdapterWeights) -> str:
-    """A save that is still inside its run's folder goes by its validation."""
-    history = history_in(run_dir_for_adapter(find_adapter(path)))
-    validation = history.validations.get(adapter.about.get("step", 0)) if history else None
-    return planning_from(validation, hint_ratio_of(adapter))
+    return " ".join(planning_of(adapter.about, path))
 
 
 def describe_adapter(path: Path) -> dict[str, Any]:

@@ -18,7 +18,6 @@ from ...runtime import (
     inline,
     is_out_of_memory,
     listing,
-    progress_bar,
     require_extra,
     say,
     user_path,
@@ -26,6 +25,7 @@ from ...runtime import (
 from ..arguments import Flags, add_device_flag, add_model_flags, command_parser
 from ..encoders.conditioning import release
 from ..encoders.parts import require_audio_extra
+from ..progress import with_progress
 from ..song_text import INSTRUMENTAL
 from ..songs.draft_file import draft_path, extended, open_keys, read_draft, with_miss_note
 from ..songs.planning import Plan, plan_songs
@@ -161,7 +161,7 @@ def run_stage(stage: Stage, keys_of: dict[Song, list[str]], device: torch.device
     say(f"{stage.title}: listening to {len(waiting)} of {len(keys_of)} songs")
     try:
         listen = stage.load(device)
-        for song in progress_bar(waiting, stage.title, unit="song"):
+        for song in with_progress(waiting, stage.title, lambda song: song.name):
             with song.left_out_if_bad():
                 describe_song(song, wanted[song], stage, listen)
     except (RuntimeError, MemoryError, OSError) as error:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...data import load_pickle
 from ...decoder import LATENT_CHANNELS, MAIN_REPOSITORY, SILENCE_FILE, install_folder
-from ...runtime import InputError, require_extra, say
+from ...runtime import InputError, detail, require_extra
 from ..models import Source, find_model
 
 VAE_FOLDER = "vae"
@@ -28,7 +28,7 @@ def find_part(name: str, checkpoint_dir: str | None, model: Source | None) -> So
     for place in places:
         if (place / name / "config.json").is_file():
             return Source(name, place / name)
-    say(f"{name} is not in {' or '.join(map(str, dict.fromkeys(places)))}; using the Hub and its cache")
+    detail(f"{name} is not in {' or '.join(map(str, dict.fromkeys(places)))}; using the Hub and its cache")
     return Source(name, Path(name), MAIN_REPOSITORY)
 
 

@@ -40,7 +40,7 @@ def gain_plots(history: History) -> list[Html]:
     hinted = {step: one.hinted for step, one in validations.items() if one.hinted}
     series = gains_with_noise(plain, "without hints" if hinted else "with its noise", "main")
     series += gains_with_noise(hinted, "with hints", "other")
-    save = history.advised
+    save = history.recommended
     shown = validations[save.step if save and save.step in validations else max(validations)]
     title = "Held-out gain, %" if shown.is_held_out else "Gain on learned songs, %"
     by_time = Series(f"step {shown.step}", "main", [(t, 100 * score.gain) for t, score in shown.by_time.items()])

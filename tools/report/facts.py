@@ -6,12 +6,16 @@ from statistics import fmean
 from typing import Any
 
 from ...checkpoint import read_record
-from ...run_folder import checkpoints_in, saved_step, step_of
+from ...run_folder import checkpoints_in, measurement_of, read_save_metadata, saved_step, step_of
 from ...runtime import InputError
+from ..adapters.exported import recommended_export
+from ..answer import answer_for
 from ..history import History
-from ..verdict import advice, planning, verdict
+from ..verdict import planning_of
 
-LOSSES = ("step", "val_loss", "base_val_loss", "hinted_val_loss", "hinted_base_val_loss", "held_out")
+LOSSES = ("val_loss", "base_val_loss", "hinted_val_loss", "hinted_base_val_loss", "held_out")
+
+IN_THE_ANSWER = ("verdict", "advice", "next_steps", "planner", "advised_save", "export")
 
 
 def describe_run(folder: Path) -> dict[str, Any]:
@@ -20,13 +24,20 @@ def describe_run(folder: Path) -> dict[str, Any]:
     for path in checkpoints_in(folder):
         with contextlib.suppress(InputError):
             resumable.append(read_record(path)["progress"]["step"])
-    best = min((line for line in history.lines if "val_loss" in line), key=lambda line: line["val_loss"], default=None)
+    best = read_save_metadata(folder / "best")
+    measured = measurement_of(best, history.lines)
+    best_losses = {name: value for name, value in (measured or {}).items() if name in LOSSES}
+    answer = answer_for(history)
+    save = folder / history.recommended.name if history.recommended else None
+    export = recommended_export(folder)
     recent = history.steps[-20:]
     return {
-        "verdict": str(verdict(history)),
-        "advice": advice(history),
-        "planner": planning(history),
-        "advised_save": str(folder / history.advised.name) if history.advised else None,
+        "verdict": str(answer.verdict),
+        "advice": " ".join(sentence for paragraph in answer.advice for sentence in paragraph),
+        "next_steps": [step._asdict() for step in answer.next_steps],
+        "planner": " ".join(planning_of(read_save_metadata(save), save)) if save else None,
+        "advised_save": str(save) if save else None,
+        "export": str(export) if export else None,
         "kind": "run",
         "finished": history.is_finished,
         "step": history.step,
@@ -36,7 +47,7 @@ def describe_run(folder: Path) -> dict[str, Any]:
         "song_count": len(history.info["songs"]),
         "recent_loss": fmean(line["loss"] for line in recent) if recent else None,
         "seconds_a_step": fmean(line["seconds"] for line in recent) if recent else None,
-        "best": {name: best[name] for name in LOSSES if name in best} if best else None,
+        "best": {"step": best["step"], **best_losses} if measured else None,
         "checkpoints": [step_of(path) for path in checkpoints_in(folder)],
         "resumable": resumable,
         "final_adapter_step": saved_step(folder / "final") or None,

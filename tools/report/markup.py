@@ -17,12 +17,19 @@ h3 { margin: 16px 0 4px; font-size: 15px }
 .faint { color: var(--faint) }
 .lines { white-space: pre-line }
 .lead { font-size: 18px }
+.progress { font-size: 22px; font-weight: 600; margin: 12px 0 4px }
+progress { width: 100%; height: 18px; accent-color: var(--main) }
+progress + p { margin-top: 2px }
+code { display: block; padding: 5px 10px; font-size: 13px; white-space: pre-wrap; overflow-wrap: anywhere;
+       background: color-mix(in srgb, var(--line) 45%, var(--paper)); border-radius: 4px; user-select: all }
 .settings { columns: 340px; overflow-wrap: anywhere }
 .settings div { break-inside: avoid; padding: 3px 0; border-bottom: 1px solid var(--line) }
 
 .verdict { font-size: 17px; margin: 16px 0; padding: 2px 14px; border-left: 4px solid var(--tone, var(--faint)) }
 .verdict h2 { margin: 0; font-size: 20px; color: var(--tone, var(--ink)) }
 .verdict p { margin: 4px 0 }
+.verdict .advice { font-size: 15px; margin: 2px 0 }
+.verdict .next { margin-top: 10px }
 .good { --tone: var(--good) }
 .mixed { --tone: var(--other); border: 2px dashed var(--tone); padding: 8px 14px }
 .harmful { --tone: var(--harm); border: 4px solid var(--tone); padding: 0 14px 6px }
@@ -36,6 +43,7 @@ figcaption span { display: inline-block; font-weight: 400; font-size: 13px; marg
 figcaption span::before { content: ""; display: inline-block; width: 18px; margin: 0 4px 4px 0;
        border-top: 3px solid var(--colour) }
 figcaption .other::before { border-top-style: dashed }
+figcaption .harm::before { border-top: 12px solid var(--harm); opacity: 0.2; margin-bottom: -1px }
 .main, .bars { --colour: var(--main) }
 .other { --colour: var(--other) }
 polyline, .bars { fill: none; stroke: var(--colour); stroke-width: 2.2 }
@@ -45,11 +53,10 @@ polygon { opacity: 0.2; stroke: var(--colour); stroke-width: 2 }
 .grid { stroke: var(--line) }
 .zero { stroke: var(--ink) }
 .mark { stroke: var(--ink); stroke-dasharray: 2 4 }
-.harm { fill: var(--harm); opacity: 0.1 }
+path.harm { fill: var(--harm); opacity: 0.1 }
 text { fill: var(--faint); font-size: 16px; text-anchor: middle }
 text.y { text-anchor: end }
-text.note { fill: var(--ink); text-anchor: start; paint-order: stroke; stroke: var(--paper); stroke-width: 5 }
-text.note.y { text-anchor: end }
+text.note { fill: var(--ink) }
 
 table { border-collapse: collapse; display: block; overflow-x: auto }
 th, td { text-align: left; padding: 4px 22px 4px 0; border-bottom: 1px solid var(--line) }
@@ -75,32 +82,61 @@ class Html(str):
 
 # One player at a time. Differences are easiest to hear when the same piece goes on from the same moment.
 SWITCHING = """<script>
-const moments = new Map();
+const moments = new Map(Object.entries(JSON.parse(sessionStorage.moments ?? "{}")));
+const sought = new Set();
 let current;
+function noteMoment() {
+  if (current?.readyState) moments.set(current.dataset.piece, current.ended ? 0 : current.currentTime);
+}
+// Whoever moves an idle player wants to hear that place, and not the other player's.
+document.addEventListener("seeking", ({ target }) => {
+  if (target !== current && target.dataset.restored != target.currentTime) sought.add(target);
+}, true);
 document.addEventListener("play", async ({ target }) => {
   if (target === current) return;
-  if (current?.readyState) moments.set(current.dataset.piece, current.ended ? 0 : current.currentTime);
+  noteMoment();
   current?.pause();
   current = target;
+  const moment = sought.delete(target) ? target.currentTime : moments.get(target.dataset.piece) ?? target.currentTime;
   // A plain web server cannot seek, but a file that was fetched whole can.
   if (target.src.startsWith("http")) {
     target.pause();
     target.src = URL.createObjectURL(await (await fetch(target.src)).blob());
     if (target !== current) return;
   }
-  target.currentTime = moments.get(target.dataset.piece) ?? target.currentTime;
+  target.currentTime = moment;
   target.play();
 }, true);
+addEventListener("pagehide", () => {
+  noteMoment();
+  sessionStorage.moments = JSON.stringify(Object.fromEntries(moments));
+});
 </script>"""
-# For a page that is still being rewritten. It waits while someone listens.
+# Any run may be resumed or replaced, so a report always reloads. It waits while someone listens or selects a command,
+# and keeps the open sections and the players' positions.
 RELOADING = Html("""<script>
-let timer;
-function reloadLater() {
-  clearTimeout(timer);
-  timer = setTimeout(() => location.reload(), 30000);
+const players = [...document.querySelectorAll("audio")];
+const sections = [...document.querySelectorAll("details")];
+const files = new Map(players.map(player => [player, player.getAttribute("src")]));
+const nameOf = section => section.querySelector("audio").dataset.piece;
+const kept = JSON.parse(sessionStorage.kept ?? '{"open": [], "positions": {}}');
+for (const section of sections) section.open = kept.open.includes(nameOf(section));
+for (const player of players) {
+  const position = kept.positions[files.get(player)];
+  if (position) {
+    player.preload = "metadata";
+    player.currentTime = player.dataset.restored = position;
+  }
 }
-document.addEventListener("timeupdate", reloadLater, true);
-reloadLater();
+addEventListener("pagehide", () => {
+  const positions = Object.fromEntries(players.map(player => [files.get(player), player.currentTime]));
+  sessionStorage.kept = JSON.stringify({ open: sections.filter(section => section.open).map(nameOf), positions });
+});
+// A preview that is gone has been replaced by that of a better save.
+document.addEventListener("error", ({ target }) => target.preload === "none" && location.reload(), true);
+setInterval(() => {
+  if (players.every(player => player.paused) && getSelection().isCollapsed) location.reload();
+}, 30000);
 </script>""")
 
 

@@ -7,17 +7,17 @@ from collections import defaultdict
 from datetime import datetime, timedelta
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...checkpoint import write_text
 from ...decoder import FRAMES_PER_SECOND
-from ...run_folder import METRICS_FILE, REPORT_FILE, checkpoints_in
-from ...runtime import InputError, inline, say, user_path
+from ...run_folder import REPORT_FILE, checkpoints_in
+from ...runtime import InputError, say, user_path
 from ..adapters.facts import change_by_layer
 from ..adapters.reading import read_adapter
+from ..answer import answer_for, as_text
 from ..arguments import command_parser
 from ..history import History, losses_by
-from ..verdict import advice, planning, verdict
 from .curves import plots
 from .markup import RELOADING, Html, document, element, joined, player, table
 
@@ -25,11 +25,18 @@ SIGNS = {"good": "✓", "mixed": "!", "unknown": "?", "harmful": "✕"}  # so th
 ENDINGS = {
     "finished": "The run has ended.",
     "stopped_early": "The run has ended early.",
-    "stopped": "The run was stopped; --resume-from latest goes on with it.",
+    "stopped": "The run was stopped.",
     "failed": "The run has failed.",
 }
 PREVIEWS_SHOWN = 12
 PREVIEW_NAME = re.compile(r"(?:base|step_(?P<step>[0-9]+))_(?P<subject>(?:song|prompt)_.+)")
+
+
+class Activity(NamedTuple):
+    """What only the running process knows."""
+
+    seconds_a_step: float | None = None  # with its share of validations, saves and previews
+    is_making_previews: bool = False
 
 
 def with_relative_paths(text: str, history: History) -> str:
@@ -44,39 +51,50 @@ def with_relative_paths(text: str, history: History) -> str:
     return re.sub("|".join(map(re.escape, longest_first)), lambda match: relative[match[0]], text)
 
 
-def verdict_box(history: History) -> Html:
-    tone, headline, text = verdict(history)
+def answer_box(history: History) -> Html:
+    verdict, advice, next_steps = answer_for(history)
     parts = [
-        element("h2", f"{SIGNS[tone]} {headline}"),
-        element("p", with_relative_paths(text, history)),
-        element("p", element("strong", advice(history))),
-        element("p", planning(history) or "", "faint"),
+        element("h2", f"{SIGNS[verdict.tone]} {verdict.headline}"),
+        element("p", with_relative_paths(" ".join(verdict.findings), history)),
+        *(element("p", " ".join(paragraph), "advice") for paragraph in advice),
     ]
-    return element("div", joined(parts), f"verdict {tone}")
+    for step in next_steps:
+        parts.append(element("p", element("strong", step.purpose), "advice next"))
+        parts += [element("code", step.command)] if step.command else []
+    parts.append(element("p", f'Commands are for a terminal in the folder "{Path.cwd().name}".', "advice faint"))
+    return element("div", joined(parts), f"verdict {verdict.tone}")
 
 
-def progress(history: History) -> str:
+def progress(history: History, activity: Activity) -> list[Html]:
+    """Return the lines under the title. While the run goes on, they are the page's most prominent."""
     total = history.info["total_steps"]
     base = history.info["base_model"]["name"] or "a given decoder"
-    state = ENDINGS.get(history.outcome or "", "The run is starting.")
-    if not history.outcome and history.steps:
-        seconds_left = (total - history.step) * fmean(line["seconds"] for line in history.steps[-100:])
-        last_step = datetime.fromtimestamp((history.folder / METRICS_FILE).stat().st_mtime)
-        state = (
-            f"About {timedelta(seconds=round(seconds_left))} left after the last step, at {last_step:%Y-%m-%d %H:%M}. "
-            "If that time stands still, the run was killed; --resume-from latest goes on with it."
-        )
-    written = f"Written {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}."
-    return f"Step {history.step} of {total}: {history.settings.get('adapter_type')} for {base}. {state} {written}"
+    position = f"Step {history.step} of {total}."
+    about = (
+        f"{history.settings.get('adapter_type')} for {base}. Written {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}."
+    )
+    if history.outcome:
+        return [element("p", f"{position} {ENDINGS.get(history.outcome, '')} {about}", "faint")]
+    sentences = [position]
+    if history.steps:
+        pace = activity.seconds_a_step or fmean(line["seconds"] for line in history.steps[-100:])
+        bound = "At most" if history.settings.get("stop_when_learned") else "About"
+        sentences.append(f"{bound} {timedelta(seconds=round((total - history.step) * pace))} left.")
+    if activity.is_making_previews:
+        sentences.append("It is making previews.")
+    elif not history.steps:
+        sentences.append("The run is starting.")
+    bar = Html(f'<progress value="{history.step:d}" max="{total:d}"></progress>')
+    return [element("p", " ".join(sentences), "progress"), bar, element("p", about, "faint")]
 
 
 def previews(history: History) -> list[Html]:
-    """For each prompt or song: the base model's, the advised save's, and then the newest first."""
+    """Return players for each prompt or song: the base model's, the recommended save's, and then the newest first."""
     files: dict[str, dict[int, str]] = defaultdict(dict)
     for file in sorted(history.folder.glob("samples/*.wav")):
         if (match := PREVIEW_NAME.fullmatch(file.stem)) and int(match["step"] or 0) <= history.step:
             files[match["subject"]][int(match["step"] or 0)] = f"samples/{file.name}"
-    names = {0: "base model"} | ({history.advised.step: str(history.advised)} if history.advised else {})
+    names = {0: "base model"} | ({history.recommended.step: str(history.recommended)} if history.recommended else {})
     parts = [element("h2", "Previews")] if files else []
     for subject, by_step in files.items():
         heading = history.info.get("previews", {}).get(subject, subject)
@@ -103,7 +121,7 @@ def song_table(songs: list[dict[str, Any]], heading: str, figures: dict[str, str
 
 def held_out_songs(history: History) -> list[Html]:
     songs = [song for song in history.info["songs"] if song["held_out"]]
-    step = history.advised.step if history.advised else max(history.validations, default=0)
+    step = history.recommended.step if history.recommended else max(history.validations, default=0)
     scores = history.validations[step].by_song if step in history.validations else {}
     gains = {song: f"{score.gain:+.2%}" for song, score in scores.items()}
     return [element("h2", "Held-out songs"), song_table(songs, f"Gain at step {step}", gains)] if songs else []
@@ -131,35 +149,34 @@ def settings(history: History) -> list[Html]:
 
 
 def size_of_change(history: History) -> dict[int, float]:
-    """Of the advised save, or else of the newest checkpoint."""
+    """Return the change by layer of the recommended save, or else of the newest checkpoint."""
     try:
-        save = history.folder / history.advised.name if history.advised else checkpoints_in(history.folder)[-1]
+        save = history.folder / history.recommended.name if history.recommended else checkpoints_in(history.folder)[-1]
         return change_by_layer(read_adapter(save))
     except (IndexError, InputError, OSError):  # there is none yet, or it is damaged
         return {}
 
 
-def write_report(history: History) -> Path:
+def write_report(history: History, activity: Activity) -> None:
     name = history.folder.resolve().name
     parts = [
         element("h1", name),
-        element("p", progress(history), "faint"),
-        verdict_box(history),
+        *progress(history, activity),
+        answer_box(history),
         plots(history, size_of_change(history)),
         *previews(history),
         *held_out_songs(history),
         *learned_songs(history),
         *settings(history),
-        *([] if history.outcome else [RELOADING]),
+        RELOADING,
     ]
     write_text(history.folder / REPORT_FILE, document(f"{name}: training report", parts))
-    return history.folder / REPORT_FILE
 
 
 def main(arguments: list[str]) -> int:
     parser = command_parser("report", __doc__)
     parser.add_argument("run_dir", type=user_path, help="a run's --output-dir")
     history = History.read(parser.parse_args(arguments).run_dir)
-    path = write_report(history)
-    say(f"{verdict(history)}\n{inline(advice(history))}\nWrote {inline(path)}")
+    write_report(history, Activity())
+    say(as_text(answer_for(history), history.folder))
     return 0

@@ -11,7 +11,7 @@ HEIGHT = 250
 # The edges of the area that the data fills.
 LEFT = 80
 RIGHT = WIDTH - 26
-TOP = 10
+TOP = 28  # above it stands the label of a mark
 BOTTOM = HEIGHT - 46
 MOST_POINTS = 800
 MOST_DOTS = 20
@@ -105,17 +105,15 @@ def base_line(frame: Frame) -> list[str]:
     parts = [f'<path class="zero" d="M{LEFT} {zero}H{RIGHT}"/>']
     if zero < BOTTOM:
         parts.append(f'<path class="harm" d="M{LEFT} {zero}H{RIGHT}V{BOTTOM}H{LEFT}"/>')
-        parts.append(f'<text class="note" x="{LEFT + 6}" y="{BOTTOM - 6}">worse than the base model</text>')
     return parts
 
 
 def marked(frame: Frame, mark: Mark) -> list[str]:
     x = frame.across(mark.x)
-    is_on_the_right = x > (LEFT + RIGHT) / 2
-    placing = f'class="note y" x="{x - 6}"' if is_on_the_right else f'class="note" x="{x + 6}"'
+    label_x = min(x, WIDTH - 40)
     return [
-        f'<path class="mark" d="M{x} {TOP}V{BOTTOM}"/>',
-        f'<text {placing} y="{(TOP + BOTTOM) // 2}">{escape(mark.label)}</text>',
+        f'<path class="mark" d="M{x} {TOP - 6}V{BOTTOM}"/>',
+        f'<text class="note" x="{label_x}" y="{TOP - 11}">{escape(mark.label)}</text>',
     ]
 
 
@@ -149,4 +147,6 @@ def plot(
         parts += marks(frame, series)
     svg = Html(f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>')
     legend = [element("span", series.label, series.style) for series in all_series if series.label]
+    if shows_gains and frame.y_low < 0:
+        legend.append(element("span", "worse than the base model", "harm"))
     return element("figure", joined([element("figcaption", joined([title, *legend])), svg]))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...data import normalize_name, stored_tensor, unpadded_tensors
 from ...decoder import FRAMES_PER_SECOND
-from ...runtime import InputError, RunError, inline, progress_bar, say, warn
+from ...runtime import InputError, RunError, inline, warn
 from ...settings import without
 from ..audio import SAMPLE_RATE, peak_of, read_audio
 from ..encoders.conditioning import Conditioner, release
@@ -23,6 +23,7 @@ from ..encoders.parts import stamp
 from ..encoders.vae import VAE_FILE, encode, load_half
 from ..level import SILENT_PEAK, normalise
 from ..models import Source
+from ..progress import with_progress
 from ..song_text import INSTRUMENTAL, SongText
 from .labels import group_songs, name_with_albums
 from .pieces import PieceReader
@@ -99,10 +100,7 @@ class Encoder:
             model = load()
         except InputError as error:  # work has begun, so this is a failed run
             raise RunError(str(error)) from error
-        bar = progress_bar(jobs, title, unit="song")
-        for number, job in enumerate(bar, 1):
-            if bar.disable:  # as in a log
-                say(f"{title} {number} of {len(jobs)}: {inline(job.song.name)}")
+        for job in with_progress(jobs, title, lambda job: job.song.name):
             with job.song.left_out_if_bad():
                 work(model, job)
         del model

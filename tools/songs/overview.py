@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from ...decoder import FRAMES_PER_SECOND
 from ...runtime import inline, listing
+from ..arguments import WIDTH
 from ..song_text import SongText
 from .resolve import mention_of_vocals
 from .song import Song
 from .stamps import Line
 
-WIDTH = 100  # columns
+SONGS_IN_BRIEF = 5
 SHOWN_FIELDS = {"caption": "caption", "lyrics": "lyrics", "bpm": "bpm", "keyscale": "key", "language": "language"}
 
 
@@ -106,6 +107,25 @@ def table(songs: list[Learned]) -> list[str]:
         if song.sung_lines:
             count = "1 line" if len(song.sung_lines) == 1 else f"{len(song.sung_lines)} lines"
             lines.append(f"  lyrics: {song.first_words} ({count})")
+    return lines
+
+
+def in_brief(songs: list[Learned]) -> list[str]:
+    """Return a few lines that name each song at most once, and show how the first ones' captions start."""
+    minutes = sum(song.seconds for song in songs) / 60
+    lines = [f"Learning from {len(songs)} songs, {minutes:.1f} minutes in all. --dry-run shows all their text."]
+    rows: list[dict[str, object]] = [
+        {
+            "song": clipped(song.name, 28),
+            "length": song.length,
+            "lyrics from": clipped(song.sources.get("lyrics", "-"), 17),
+            "caption": song.caption or "-",
+        }
+        for song in songs[:SONGS_IN_BRIEF]
+    ]
+    lines += [clipped(f"  {row}", WIDTH) for row in aligned(rows)]
+    if others := [song.name for song in songs[SONGS_IN_BRIEF:]]:
+        lines.append(clipped(f"  and {len(others)} more: {listing(others, len(others))}", WIDTH))
     return lines
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...data import MAX_FRAMES
 from ...decoder import FRAMES_PER_SECOND, local_model_path
-from ...runtime import InputError, RunError, inline, listing, require_extra, say, user_path, warn
+from ...runtime import IS_VERBOSE, InputError, RunError, inline, listing, require_extra, say, user_path, warn
 from ...settings import flag, without
 from ..arguments import Flags, add_device_flag, add_encoding_flag, add_model_flags, command_line, command_parser, number
 from ..encoders.conditioning import CAPTION_TOKENS, LYRIC_TOKENS
@@ -18,7 +18,7 @@ from ..song_text import TAG_POSITIONS
 from .encoding import still_good
 from .fields import folded
 from .folder import files_in
-from .overview import as_learned, cuts_table, flags, in_full, table
+from .overview import as_learned, cuts_table, flags, in_brief, in_full, table
 from .planning import Plan, Request, plan_songs
 from .song import Song, SongFlags, usable
 from .tensor_folder import refuse_if_in_use
@@ -171,9 +171,12 @@ def songs_named(songs: list[Song], name: str) -> list[Song]:
 
 def show_songs(songs: list[Song], in_detail: bool = False) -> None:
     learned = [as_learned(song) for song in usable(songs)]
-    lines = [line for song in learned for line in in_full(song)] if in_detail else table(learned)
-    cuts = cuts_table(usable(songs))
-    say("\n".join(["", *cuts, *[""] * bool(cuts), *lines, ""]))
+    if IS_VERBOSE.get():
+        lines = [line for song in learned for line in in_full(song)] if in_detail else table(learned)
+        cuts = cuts_table(usable(songs))
+        say("\n".join(["", *cuts, *[""] * bool(cuts), *lines, ""]))
+    else:
+        say("\n".join(in_brief(learned)))
     for warning in flags([as_learned(song) for song in usable(songs) if not song.description.lacks_lyrics]):
         warn(warning)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...checkpoint import remove
 from ...data import UNFINISHED_PREPARE, normalize_name, song_paths
 from ...run_folder import locked
-from ...runtime import InputError, RunError, choose_device, inline, is_out_of_memory, listing, say, warn
+from ...runtime import InputError, RunError, choose_device, detail, inline, is_out_of_memory, listing, say, warn
 from ...settings import without
 from ..encoders.conditioning import Conditioner, release
 from ..encoders.hints import Hinter
@@ -56,7 +56,7 @@ def hinter_for(conditioner: Conditioner, is_demanded: bool) -> Hinter | None:
 def working(encoder: Encoder) -> Iterator[None]:
     conditioner = encoder.conditioner
     with locked(encoder.folder.path):
-        say(f"Preparing songs for {conditioner.model} on {conditioner.device}, in fp32")
+        detail(f"Preparing songs for {conditioner.model} on {conditioner.device}, in fp32")
         try:
             yield
         except (RuntimeError, MemoryError) as error:

@@ -1,19 +1,19 @@
 """Plays one prompt and seed through the base model and a run's saves, or several strengths, on one page."""
 
+import argparse
 from pathlib import Path
 from typing import NamedTuple
 
 from ...checkpoint import write_text
 from ...run_folder import checkpoints_in, is_temporary, saved_step, step_of
-from ...runtime import InputError, inline, listing, say, user_path
+from ...runtime import InputError, inline, listing, say, short_path, user_path, warn
 from ..adapters.choice import ChosenAdapter
 from ..adapters.reading import read_adapter
-from ..arguments import command_parser, number
+from ..arguments import command_line, command_parser, number
 from ..encoders.parts import require_audio_extra
 from ..history import History, Save
 from ..report.markup import document, element, player, table
-from ..report.page import verdict_box
-from ..verdict import advice, verdict
+from ..report.page import answer_box
 from .takes import Request, Take, add_sampling_flags, request_of, write_takes
 
 PAGE_FILE = "compare.html"
@@ -37,11 +37,11 @@ def saves_in(run: Path) -> list[Save]:
 
 
 def spread_of_saves(history: History, count: int) -> list[Save]:
-    """The advised save and the newest, then each time the one that is furthest from all those and from the start."""
+    """Return the recommended save and the newest, and then each time the one furthest from those and from the start."""
     saves = saves_in(history.folder)
     if not saves:
         raise InputError(f"{inline(history.folder)} holds no saved adapter; wait for the run's first save")
-    chosen = list(dict.fromkeys([history.advised or saves[-1], saves[-1]]))[:count]
+    chosen = list(dict.fromkeys([history.recommended or saves[-1], saves[-1]]))[:count]
 
     def distance(save: Save) -> int:
         return min(abs(save.step - step) for step in [0, *(other.step for other in chosen)])
@@ -63,40 +63,58 @@ def rows_for(run: Path, saves: list[Save], strengths: list[float], folder: Path)
 
 
 def gain_of(history: History, row: Row, request: Request) -> str:
-    """A cover is played with hints, so the losses with hints speak of it, if the run measured them."""
-    if not history.validations:
+    """Return the save's own gain, if it was measured at this strength. For a cover that is the one with hints."""
+    validation = history.validation_of(row.save.name) if row.strength == 1 else None
+    if not validation:
         return ""
-    nearest = history.validations[min(history.validations, key=lambda step: abs(step - row.save.step))]
-    score = nearest.hinted if request.original and nearest.hinted else nearest.plain
+    score = validation.hinted if request.original and validation.hinted else validation.plain
     remarks = [f"{score.gain:+.2%}"]
-    if not nearest.is_held_out:
+    if not validation.is_held_out:
         remarks.append("on learned songs")
-    if score is nearest.hinted:
+    if score is validation.hinted:
         remarks.append("with hints")
-    if nearest.step != row.save.step:
-        remarks.append(f"at step {nearest.step}")
-    if row.strength != 1:
-        remarks.append("at strength 1")
     return " ".join(remarks)
 
 
-def page_of(history: History, request: Request, base: Take, rows: list[Row]) -> str:
+def export_line(history: History, row: Row, options: argparse.Namespace) -> str:
+    words = ["convert", short_path(history.folder / row.save.name)]
+    if row.strength != 1:
+        words += ["--strength", f"{row.strength:g}"]
+    if row.take.adapters[0].weights.is_decomposed:  # it needs the model that was heard
+        words += ["--model", options.model] if options.model else []
+        words += ["--checkpoint-dir", options.checkpoint_dir] if options.checkpoint_dir else []
+    return command_line(words)
+
+
+def strength_warnings(rows: list[Row]) -> list[str]:
+    if not any(row.strength != 1 and row.take.adapters[0].weights.is_decomposed for row in rows):
+        return []
+    return [
+        "This adapter has weight decomposition, as a DoRA does, and the official app's slider plays it wrongly at any "
+        "other strength than 1. A row's line builds its strength in, so leave the slider at 1."
+    ]
+
+
+def page_of(history: History, request: Request, base: Take, rows: list[Row], options: argparse.Namespace) -> str:
     prompt, original = request
-    cells: list[list[object]] = [["base model", "", player(base.path.name, "base model"), ""]]
+    cells: list[list[object]] = [["base model", "", player(base.path.name, "base model"), "", ""]]
     for row in rows:
-        name = f"{row.save}, advised" if row.save == history.advised else str(row.save)
+        name = f"{row.save}, recommended" if row.save == history.recommended else str(row.save)
         sound = player(row.take.path.name, f"{name}, at strength {row.strength:g}")
-        cells.append([name, f"{row.strength:g}", sound, gain_of(history, row, request)])
+        line = element("code", export_line(history, row, options))
+        cells.append([name, f"{row.strength:g}", sound, gain_of(history, row, request), line])
     about = f"Seed {prompt.seed}, {prompt.seconds} s. Start another player, and it goes on from the same moment."
     if original:
         about = f"Covers of {original.path.name}, at a cover strength of {original.strength:g}. {about}"
     run_name = history.folder.resolve().name
     parts = [
         element("h1", run_name),
-        verdict_box(history),
         element("p", prompt.text.caption, "lead"),
         element("p", about, "faint"),
-        table(["Save", "Strength", "Sound", "Gain"], cells),
+        *(element("p", text, "verdict mixed") for text in strength_warnings(rows)),
+        table(["Save", "Strength", "Sound", "Gain", "To export it"], cells),
+        element("p", "A gain is shown only where exactly that save was measured, at that strength.", "faint"),
+        answer_box(history),
         element("h2", "Lyrics"),
         element("p", prompt.text.lyrics, "lines"),
     ]
@@ -128,9 +146,11 @@ def main(arguments: list[str]) -> int:
 
     saves = spread_of_saves(history, count)
     rows = rows_for(history.folder, saves, strengths, folder)
-    page = page_of(history, request, base, rows)
+    page = page_of(history, request, base, rows, options)
     write_takes([base, *(row.take for row in rows)], request, options)
     write_text(folder / PAGE_FILE, page)
-    say(f"Played {listing(map(str, saves))}.\n{verdict(history)}\n{inline(advice(history))}")
-    say(f"Open {inline(folder / PAGE_FILE)} in a browser")
+    for text in strength_warnings(rows):
+        warn(text)
+    say(f"Played {listing(map(str, saves))}.")
+    say(f"Open {inline(short_path(folder / PAGE_FILE))} in a browser. Each row has the line that exports it.")
     return 0

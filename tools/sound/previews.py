@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from ...checkpoint import remove
 from ...data import Dataset, unpadded_tensors
 from ...decoder import FRAMES_PER_SECOND
 from ...run_folder import Event
-from ...runtime import CPU, inline, is_out_of_memory, say
+from ...runtime import CPU, detail, inline, is_out_of_memory, say
 from ..encoders.conditioning import Conditioner
 from ..encoders.parts import VAE_FOLDER, find_part
 from ..encoders.vae import decode, load_half
@@ -33,8 +34,10 @@ def name_of(number: int, prompt: Prompt) -> str:
 
 
 class Previews:
-    def __init__(self, data: Dataset, device: torch.device) -> None:
+    def __init__(self, data: Dataset, device: torch.device, show_work: Callable[[bool], None]) -> None:
+        """show_work: is called with True before previews are made, and with False once their files have changed."""
         self.data = data
+        self.show_work = show_work
         self.config = config = data.config
         self.device = device
         self.folder = Path(config.output_dir) / "samples"
@@ -48,7 +51,7 @@ class Previews:
 
     def take_prompts(self) -> None:
         for number, prompt in enumerate(self.prompts, 1):
-            say(f"Preview {number}, with seed {prompt.seed}: {inline(prompt.text.caption)}")
+            detail(f"Preview {number}, with seed {prompt.seed}: {inline(prompt.text.caption)}")
         checkpoint_dir = self.config.checkpoint_dir
         with torch.random.fork_rng([]):
             conditioner = Conditioner(
@@ -82,10 +85,8 @@ class Previews:
                 owed = [name for name in self.lacking(version) if name not in self.lacking("base")]
                 self.write(version, owed, evaluating)
             self.write("base", self.lacking("base"), evaluating)  # so that whatever previews need is told at once
-        elif event.get("kind") == "best":  # it may be the advised save, and its weights are in the model only now
-            self.write(version, list(self.inputs), evaluating)
-            for name in self.inputs if self.best_only else []:
-                remove(self.folder / f"{self.best_only}_{name}.wav")
+        elif event.get("kind") == "best":  # it may be the recommended save, and its weights are in the model only now
+            self.write(version, list(self.inputs), evaluating, replaces=self.best_only)
             self.best_only = version
         elif event.get("kind") == "final" or (event["event"] == "epoch" and self.is_due(event["epoch"])):
             for wanted in ("base", version):
@@ -99,11 +100,20 @@ class Previews:
     def is_due(self, epochs_done: float) -> bool:
         return epochs_done % (self.config.sample_every or 1) == 0
 
-    def write(self, version: str, names: list[str], evaluating: Evaluating) -> None:
-        """version: base, or step_ and its number."""
-        wanted = {self.folder / f"{version}_{name}.wav": self.inputs[name] for name in names}
-        if not wanted:
+    def write(self, version: str, names: list[str], evaluating: Evaluating, replaces: str | None = None) -> None:
+        """Make the named previews. version and replaces: base, or step_ and its number."""
+        if not names:
             return
+        self.show_work(True)
+        try:
+            self.make(version, names, evaluating)
+            for name in names if replaces else []:
+                remove(self.folder / f"{replaces}_{name}.wav")
+        finally:
+            self.show_work(False)
+
+    def make(self, version: str, names: list[str], evaluating: Evaluating) -> None:
+        wanted = {self.folder / f"{version}_{name}.wav": self.inputs[name] for name in names}
         model_path = Path(self.config.model or "turbo")
         local_model = Source("", model_path) if model_path.is_absolute() else None
         self.vae = self.vae or find_part(VAE_FOLDER, self.config.checkpoint_dir, local_model)
@@ -116,7 +126,7 @@ class Previews:
                 raise
             say(f"{self.device} has no room for the VAE beside the run, so the CPU decodes these previews")
             self.write_audio(self.vae, latents, CPU)
-        say(f"Previews: {inline(self.folder / version)}_*.wav")
+        detail(f"Previews: {inline(self.folder / version)}_*.wav")
 
     def write_audio(self, vae: Source, latents: dict[Path, Tensor], device: torch.device) -> None:
         with torch.random.fork_rng([]):

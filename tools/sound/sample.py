@@ -20,10 +20,14 @@ def main(arguments: list[str]) -> int:
         raise InputError(f"--output {inline(options.output)} is not a .wav file's name; give one, such as song.wav")
     if options.compare and not options.adapter:
         raise InputError("--compare needs an adapter; add --adapter")
+    base_version = options.output.with_suffix(".base.wav")
+    for path in [options.output, base_version] if options.compare else [options.output]:
+        if os.path.lexists(path):
+            raise InputError(f"{inline(path)} already exists; choose another --output, or remove it")
     require_audio_extra("sample")
     request = request_of(options)
     takes = [Take(options.output, chosen_adapters(options))]
     if options.compare:
-        takes.insert(0, Take(options.output.with_suffix(".base.wav"), []))
+        takes.insert(0, Take(base_version, []))
     write_takes(takes, request, options)
     return 0
