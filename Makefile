@@ -10,7 +10,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 # Modules are compiled at first use. Without the cache, each process that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu test-newest test-new-user test-official test-windows lint
+.PHONY: demo test test-browser test-gpu test-newest test-new-user test-official test-windows lint
 
 demo: .venv/core
 	HF_HUB_OFFLINE=1 $(RUN) acestep_lora.py demo
@@ -20,6 +20,11 @@ test: .venv/dev
 
 test-gpu: .venv/dev
 	$(RUN) -m pytest -m gpu
+
+# The two pages' scripts, in the Chromium that is on the PATH.
+test-browser: .venv/dev
+	$(RUN) $(INSTALL) playwright
+	$(RUN) -m pytest -q tests/tools/test_browser.py
 
 # The suite without pins, on a current Python. The environment is made anew each time, so that it has today's versions.
 test-newest:

@@ -320,6 +320,12 @@ def cpu_has_native_bf16() -> bool:
     return getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
 
 
+def emulates(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether this is a CPU without 16-bit matrix products, where they are at least three times slower."""
+    is_native = dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_native_bf16())
+    return device.type == "cpu" and not is_native
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True

@@ -25,6 +25,7 @@ Settings = dict[str, Any]
 
 ATTENTION_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj")
 DEFAULT_LR = {"lora": 3e-4, "dora": 3e-4, "lokr": 1e-3}  # docs/recipes.md has the measurements
+DEFAULT_STEPS = 2000
 DEFAULT_VAL_SPLIT = 0.1
 OPTIMIZER_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16}  # of state, for each weight
 MAX_REPEATS = 9_999
@@ -266,7 +267,7 @@ def resolve(chosen: TrainConfig, facts: Facts) -> ResolvedConfig:
 
 def total_steps(config: TrainConfig, split: SplitSize) -> int:
     """Return the run's length in updates. By default that is the whole number of epochs nearest to 2,000 updates."""
-    default_epochs = min(max(round(2000 / split.updates_per_epoch), 10), 800)
+    default_epochs = min(max(round(DEFAULT_STEPS / split.updates_per_epoch), 10), 800)
     return config.max_steps or (config.epochs or default_epochs) * split.updates_per_epoch
 
 

@@ -9,16 +9,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from ..runtime import cpu_has_native_bf16, process_info, select_device
+from ..runtime import process_info, select_device
 
 LAST_UNSAFE_CUDNN = 91500  # up to 9.15.0, its attention reads illegal memory inside a CUDA graph
 CUDA_RESERVE_BYTES = 256 * 2**20  # cuBLAS and cuDNN take memory outside torch's allocator
-
-
-def emulates(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether this is a CPU without 16-bit matrix products, where they run at a third of fp32's speed or far less."""
-    is_native = dtype == torch.float32 or (dtype == torch.bfloat16 and cpu_has_native_bf16())
-    return device.type == "cpu" and not is_native
 
 
 def has_own_memory(device: torch.device) -> bool:

@@ -10,8 +10,7 @@ from torch.autograd import Function
 
 from ..decoder import BaseModel, Decoder, Source, load_model, set_frozen
 from ..injection import layer_number
-from ..runtime import CPU
-from .hardware import emulates
+from ..runtime import CPU, emulates
 
 LAYER_MATRIX = re.compile(r"layers\..*_proj\.weight")
 

@@ -83,6 +83,7 @@ def configure(model, songs, tmp_path):
     def make(name="run", **changes):
         settings = {"tensor_dir": songs, "model": model, "output_dir": tmp_path / name, "device": "cpu"}
         settings |= {"precision": "fp32", "rank": 4, "alpha": 12, "lokr_linear_dim": 2, "lokr_linear_alpha": 3}
+        settings |= {"verbose": True}
         return TrainConfig(**settings | {"lr": 1e-2, "epochs": 2, "gradient_accumulation": 2} | changes)
 
     return make
@@ -96,7 +97,7 @@ def fit(configure):
 @pytest.fixture
 def flags(model, songs, tmp_path):
     words = ["--tensor-dir", songs, "--model", model, "--output-dir", tmp_path / "run", "--device", "cpu"]
-    return [*words, "--precision", "fp32", "--rank", 4, "--epochs", 1]
+    return [*words, "--precision", "fp32", "--rank", 4, "--epochs", 1, "--verbose"]
 
 
 @pytest.fixture

@@ -3,7 +3,10 @@ import json
 import math
 import multiprocessing
 import os
+import re
 import runpy
+import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -17,7 +20,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from acestep_lora import load_adapter, load_decoder
+from acestep_lora import Trainer, load_adapter, load_decoder
+from acestep_lora.acestep_lora import flow_loss
 from acestep_lora.decoder import empty_decoder
 from acestep_lora.run_folder import find_adapter
 from acestep_lora.settings import Facts, TrainConfig, resolve
@@ -190,14 +194,17 @@ posix_only = pytest.mark.skipif(os.name == "nt", reason="needs the signals, link
 
 
 class Page(HTMLParser):
-    def __init__(self, run):
+    def __init__(self, run, name="report.html"):
         super().__init__()
         self.tags, self.links, self.text = [], [], ""
-        self.feed((run / "report.html").read_text(encoding="utf-8"))
+        self.feed((run / name).read_text(encoding="utf-8"))
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
         self.links += [value for name, value in attributes if name in ("src", "href") and value != "data:,"]
+
+    def handle_endtag(self, tag):
+        self.text += "\n" * (tag == "td")
 
     def handle_data(self, data):
         self.text += data
@@ -276,3 +283,36 @@ def first_update(data, epoch=0):
 def resolved(**settings):
     """Settings with every default, as for a turbo model."""
     return resolve(TrainConfig(**settings), Facts(precision=settings.get("precision", "fp32")))
+
+
+def printed_commands(text):
+    """The words after the program's name of each command in this text, as a POSIX shell reads them."""
+    lines = [line for line in text.splitlines() if re.match(r"\S*python\S* \S*acestep_lora\.py ", line)]
+    return [shlex.split(line)[2:] for line in lines]
+
+
+def one_line(text):
+    return " ".join(text.split())
+
+
+def ctrl_c_after(monkeypatch, step):
+    """Presses Ctrl-C once, during the update that makes this step."""
+    train_step = Trainer.train_step
+    presses = [signal.SIGINT]
+
+    def interrupted(trainer):
+        result = train_step(trainer)
+        if result.step == step and presses:
+            signal.raise_signal(presses.pop())
+        return result
+
+    monkeypatch.setattr(Trainer, "train_step", interrupted)
+
+
+def turning_bad(after_step):
+    """A listener, and a loss that is climbed instead of descended from that step on."""
+    steps = [0]
+    return {
+        "listeners": [lambda event: steps.append(event["step"])],
+        "loss": lambda *arguments: flow_loss(*arguments) * (1 if steps[-1] < after_step else -1),
+    }

@@ -27,7 +27,7 @@ def test_the_start_and_the_end_say_what_matters(cli, flags, tmp_path):
     ):
         assert text in out
     assert "step 3/6" not in out and "epoch 3: mean loss" in out
-    assert f"The adapter is {tmp_path / 'run' / 'final'}" in out and "INT8" in out
+    assert f"load the folder {tmp_path / 'run/export/run'}\n" in out and "INT8" in out
     assert 'untick "MLX DiT"' in out
 
 

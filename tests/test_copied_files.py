@@ -169,3 +169,14 @@ def test_with_tools_alone_it_reports_and_samples(imported, audio_install, flags,
     assert copy.main([str(word) for word in flags]) == 0 and (tmp_path / "run/report.html").exists()
     words = ["sample", "--adapter", tmp_path / "run", "--caption", "calm", "--duration", 1, "--model", model]
     assert copy.main([str(word) for word in (*words, "--output", tmp_path / "a.wav", "--device", "cpu")]) == 0
+
+
+@pytest.mark.parametrize("order", [{"overwrite": True}, {"resume_from": "latest"}], ids=["overwritten", "extended"])
+def test_an_earlier_export_and_report_never_pass_for_its_run(fit, fit_plainly, tmp_path, capsys, order):
+    run = tmp_path / "run"
+    fit(max_steps=1)
+    exported = snapshot(run / "export")
+    fit_plainly("run", max_steps=2, **order)
+    assert not (run / "export").exists() and not (run / "report.html").exists()
+    assert f"The adapter is {run / 'final'}" in capsys.readouterr().out
+    assert "overwrite" in order or snapshot(run / "superseded/1/export") == exported

@@ -7,11 +7,10 @@ import shutil
 import pytest
 
 from acestep_lora import InputError, TrainConfig, load_adapter, load_decoder, train
-from acestep_lora.acestep_lora import flow_loss
 from acestep_lora.run_folder import find_adapter, is_harmful
 from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.synthetic import write_songs
-from helpers import ROOT, checkpoint_steps, edit_song, metrics, same_adapter, stop_after
+from helpers import ROOT, checkpoint_steps, edit_song, metrics, same_adapter, stop_after, turning_bad
 
 
 @pytest.fixture
@@ -122,15 +121,6 @@ def test_else_it_is_that_of_the_tensors_and_else_turbo(fit, songs, xl_model, ins
 # The advised save
 
 
-def turning_bad(after_step):
-    """A listener, and a loss that is climbed instead of descended from that step on."""
-    steps = [0]
-    return {
-        "listeners": [lambda event: steps.append(event["step"])],
-        "loss": lambda *arguments: flow_loss(*arguments) * (1 if steps[-1] < after_step else -1),
-    }
-
-
 @pytest.mark.parametrize("val_split", [0, 0.2])
 @pytest.mark.parametrize(("good_steps", "advised"), [(99, "final"), (4, "best")])
 def test_the_advised_save_is_the_best_one(configure, tmp_path, val_split, good_steps, advised):
@@ -142,7 +132,7 @@ def test_the_advised_save_is_the_best_one(configure, tmp_path, val_split, good_s
 @pytest.mark.parametrize("val_split", [0, 0.2])
 def test_a_run_that_did_only_harm_hands_nothing_over(configure, fit, model, tmp_path, capsys, val_split):
     result = train(configure(val_split=val_split, val_every=3), **turning_bad(0))
-    assert result.finished and result.adapter_path is None and "no adapter to use" in capsys.readouterr().out
+    assert result.finished and result.adapter_path is None and "No save is recommended" in capsys.readouterr().out
     for path in (result.adapter_path, tmp_path / "run"):
         with pytest.raises(InputError, match="worse than the base model"):
             load_adapter(load_decoder(model), path)

@@ -6,11 +6,12 @@ import shutil
 import pytest
 import torch
 
-from acestep_lora import InputError, load_adapter, load_decoder, train
+import acestep_lora
+from acestep_lora import InputError, Trainer, load_adapter, load_decoder, train
 from acestep_lora.data import unpadded_tensors
 from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.synthetic import write_songs
-from helpers import ROOT, SONG_FRAMES, edit_song, first_update, metrics, plain_loss, same_adapter, snapshot, stop_after
+from helpers import ROOT, SONG_FRAMES, edit_song, first_update, metrics, plain_loss, same_adapter, stop_after
 
 HINTED_KEYS = ["hinted_context_latents", "hinted_encoder_hidden_states", "hinted_encoder_attention_mask"]
 
@@ -31,7 +32,7 @@ def test_with_ratio_0_the_run_is_that_without_hints(fit, hinted, tmp_path):
     fit(tensor_dir=hinted, hint_ratio=0, **settings)
     fit("without", **settings)
     assert metrics(tmp_path / "run") == metrics(tmp_path / "without")
-    assert all(snapshot(tmp_path / "run" / name) == snapshot(tmp_path / "without" / name) for name in ("final", "best"))
+    assert all(same_adapter(tmp_path / "run" / name, tmp_path / "without" / name) for name in ("final", "best"))
 
 
 @pytest.mark.parametrize("ratio", [None, 0.2, 1])
@@ -119,3 +120,30 @@ def test_validation_scores_both_modes_on_the_same_draws(fit, dataset, hinted, mo
         for prefix, examples in (("", plain), ("hinted_", with_hints)):
             expected = torch.stack([plain_loss(decoder, example) for example in examples]).mean()
             assert line[prefix + key] == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.fixture
+def harm_with_hints(monkeypatch):
+    """From step 3 on, the loss without hints still falls, and that with hints is far above the base model's."""
+    line_of = acestep_lora.validation_line
+
+    def measured(step, *rest, **more):
+        losses = {"val_loss": 1 / step, "hinted_val_loss": 9 if step >= 3 else 1}
+        return line_of(step, *rest, **more) | losses
+
+    monkeypatch.setattr(acestep_lora, "validation_line", measured)
+
+
+@pytest.mark.parametrize(("hint_ratio", "step"), [(None, 2), (1, 1), (0, 4)])
+def test_the_best_save_is_the_best_in_the_modes_that_are_trained(fit, hinted, harm_with_hints, hint_ratio, step):
+    result = fit(tensor_dir=hinted, hint_ratio=hint_ratio, val_split=0.2, val_every=1)
+    assert read_adapter(result.adapter_path).about["step"] == step
+
+
+def test_a_stored_run_keeps_choosing_without_hints(configure, fit, hinted, harm_with_hints):
+    settings = {"tensor_dir": hinted, "val_split": 0.2, "val_every": 1}
+    with Trainer(configure(**settings)) as trainer:
+        trainer.record["ranks_with_hints"] = False
+        trainer.step()
+        del trainer.record["ranks_with_hints"]
+    assert read_adapter(fit(resume_from="latest", **settings).adapter_path).about["step"] == 4

@@ -11,6 +11,7 @@ import torch
 import acestep_lora
 from acestep_lora import InputError, train
 from acestep_lora.acestep_lora import Trainer
+from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.synthetic import write_model, write_songs
 from helpers import (
     TINY,
@@ -252,3 +253,17 @@ def test_a_changed_weight_decay_counts_on_resuming(configure, fit):
         train(configure(name), listeners=[stop_after(3)])
     changed = fit("changed", resume_from="latest", weight_decay=5)
     assert not same_adapter(changed.adapter_path, fit("kept", resume_from="latest").adapter_path)
+
+
+def test_an_adapter_names_only_the_trigger_words_that_it_learned(fit, songs, tmp_path):
+    def retag(word):
+        for path in songs.glob("*.pt"):
+            edit_song(path, metadata={"caption": word, "custom_tag": word}, encoder_hidden_states=lambda old: old + 1)
+
+    retag("mystlye")
+    fit(max_steps=2)
+    retag("mystyle")
+    fit(max_steps=2, resume_from="latest", allow_changed_songs=True)
+    assert read_adapter(tmp_path / "run/export/run").trigger_phrase == "mystlye"
+    fit(max_steps=3, resume_from="latest", allow_changed_songs=True)
+    assert read_adapter(tmp_path / "run/export/run").trigger_phrase == "mystlye, mystyle"

@@ -2,6 +2,7 @@
 
 import cProfile
 import errno
+import io
 import json
 import os
 import re
@@ -216,7 +217,7 @@ def test_a_failed_write_of_the_final_adapter_fails_the_run_and_announces_nothing
 
     monkeypatch.setattr(run_folder, "write_adapter", fail_on_final)
     events = []
-    with pytest.raises(RunError, match="Input/output error.*last checkpoint is .*step_000006"):
+    with pytest.raises(RunError, match="(?s)Input/output error.*last checkpoint is .*step_000006"):
         train(configure(), listeners=[events.append])
     assert [event["kind"] for event in events if "kind" in event] == ["checkpoint"]
     assert events[-1]["outcome"] == "failed"
@@ -493,7 +494,7 @@ def test_the_work_of_pruning_is_in_proportion_to_the_checkpoints(configure, tmp_
             (tmp_path / f"{count}/checkpoints/step_{step:06d}").mkdir(parents=True)
             (tmp_path / f"{count}/checkpoints/step_{step:06d}/adapter_config.json").touch()
         profile = cProfile.Profile()
-        profile.runcall(RunFolder(configure(str(count))).prune)
+        profile.runcall(RunFolder(configure(str(count)), updates_export=False).prune)
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls_with(300) < 12 * calls_with(30)
@@ -537,5 +538,26 @@ def test_an_export_that_is_all_that_is_left_of_a_run_outlives_the_next_one(fit, 
 def test_a_failed_runs_folder_stands_for_no_save(configure, fit, tmp_path):
     with pytest.raises(ZeroDivisionError):
         train(configure(val_every=1), listeners=[lambda event: event["step"] == 3 and 1 / 0])
-    with pytest.raises(InputError, match="failed, so no save is advised.*best"):
+    with pytest.raises(InputError, match="failed, so no save is recommended.*best"):
         fit("next", init_from=tmp_path / "run")
+
+
+def test_a_line_that_is_written_again_is_not_glued_to_its_first_half(configure, fit, tmp_path, monkeypatch):
+    class FullDisk(io.FileIO):
+        def write(self, content):
+            super().write(content[:20])
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    path_open = Path.open
+    failures = [2]
+
+    def opened(path, mode="r", *rest, **more):
+        if mode == "ab" and path.stat().st_size and failures[0]:
+            failures[0] -= 1
+            return FullDisk(path, "ab")
+        return path_open(path, mode, *rest, **more)
+
+    fit("undisturbed")
+    monkeypatch.setattr(Path, "open", opened)
+    fit()
+    assert failures == [0] and metrics(tmp_path / "run") == metrics(tmp_path / "undisturbed")

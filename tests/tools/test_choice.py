@@ -93,7 +93,7 @@ def test_every_command_takes_the_advised_save(configure, cli, commands, tmp_path
         assert cli(*words).status == 0
     assert snapshot(tmp_path / "of_run") == snapshot(tmp_path / "of_best")
     assert json.loads(cli("inspect", run, "--json").out)["advised_save"] == str(run / "best")
-    assert "which hold best/" in Page(run).text and same_adapter(run / "export/run", run / "best")
+    assert "recommended save, of step 2." in Page(run).text and same_adapter(run / "export/run", run / "best")
 
 
 def test_a_run_of_harmful_saves_is_refused_but_a_named_save_is_taken(configure, cli, commands, tmp_path):

@@ -1,24 +1,27 @@
 """The `compare` command."""
 
-import json
+import re
 import shutil
 
 import pytest
 
+from acestep_lora.acestep_lora import train
+from acestep_lora.run_folder import saved_step
 from acestep_lora.speed import inference
-from helpers import Page, metrics, snapshot
+from helpers import Page, distance, metrics, output_of, posix_only, printed_commands, snapshot, turning_bad
 
 pytestmark = pytest.mark.usefixtures("audio_install")
 PROMPT = ["--caption", "<b>zz</b> & é", "--duration", 1, "--steps", 2, "--precision", "fp32"]
 
 
 @pytest.fixture
-def compare(cli, tmp_path):
-    def run(name, *words):
+def compare(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *words, warning=""):
         result = cli("compare", tmp_path / "run", "--output-dir", tmp_path / name, *PROMPT, *words)
-        assert (result.status, result.err) == (0, "")
-        shutil.copy(tmp_path / name / "compare.html", tmp_path / name / "report.html")  # where Page looks
-        return Page(tmp_path / name)
+        assert result.status == 0 and warning in result.err and bool(result.err) == bool(warning)
+        return Page(tmp_path / name, "compare.html")
 
     return run
 
@@ -33,10 +36,10 @@ def test_a_spread_of_saves_each_as_sample_plays_it(fit, cli, compare, tmp_path, 
     assert len(loads) == 1
     assert page.links == ["base.wav", *(f"step_{step:06d}.wav" for step in (2, 4, 6, 8))]
     assert "<b>zz</b> & é" in page.text and "b" not in page.tags
-    for line in metrics(run, "val_loss"):
-        assert f"{1 - line['val_loss'] / line['base_val_loss']:+.2%}" in page.text
-    assert page.text.count("% at step 4") == 2 and "checkpoints/step_000006/ema/" in page.text
-    assert "final/ (step 8), advised" in page.text and str(tmp_path) not in page.text
+    gains = [f"{1 - line['val_loss'] / line['base_val_loss']:+.2%}" for line in metrics(run, "val_loss")]
+    assert re.findall(r"^[+-][\d.]+%$", page.text, re.MULTILINE) == gains  # steps 2 and 6 were not measured
+    assert "checkpoints/step_000006/ema/" in page.text
+    assert "final/ (step 8), recommended" in page.text and str(tmp_path) not in page.text
 
     adapter = run / "checkpoints/step_000006/ema"
     cli("sample", *PROMPT, "--adapter", adapter, "--compare", "--output", tmp_path / "a.wav")
@@ -48,23 +51,31 @@ def test_a_spread_of_saves_each_as_sample_plays_it(fit, cli, compare, tmp_path, 
 def test_several_strengths_with_and_without_offloading(fit, compare, quantize, tmp_path):
     fit(max_steps=2, save_every_steps=1, adapter_type="dora")
     for layers in (0, 2):
-        page = compare(str(layers), "--strength", 1, 0.5, "--quantize", quantize, "--offload-layers", layers)
+        memory = ["--quantize", quantize, "--offload-layers", layers]
+        page = compare(str(layers), "--strength", 1, 0.5, *memory, warning="leave the slider at 1")
+    assert "leave the slider at 1" in page.text
     files = snapshot(tmp_path / "0")
     assert files == snapshot(tmp_path / "2")
     assert page.links == ["base.wav", "step_000002.wav", "step_000002_strength_0.5.wav"]
     assert len({files[link] for link in page.links}) == 3
 
 
-def test_strengths_are_played_on_the_advised_save(fit, compare, tmp_path):
+@posix_only
+def test_strengths_are_played_on_the_recommended_save_and_each_row_exports_what_it_played(
+    configure, cli, compare, model, tmp_path
+):
     run = tmp_path / "run"
-    fit(max_steps=2, val_split=0, val_every=1)
-    shutil.rmtree(run / "best")
-    shutil.copytree(fit("shorter", max_steps=1).adapter_path, run / "best")
-    lines = [line | {"val_loss": 0.5} if line["step"] == 1 else line for line in metrics(run, "val_loss")]
-    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    train(configure(max_steps=3, val_split=0, val_every=1), **turning_bad(1))
+    step = saved_step(run / "best")
+    assert step < 3
     page = compare("out", "--strength", 1, 0.5)
-    assert page.links == ["base.wav", "step_000001.wav", "step_000001_strength_0.5.wav"]
-    assert "% on learned songs at strength 1" in page.text
+    assert page.links == ["base.wav", f"step_{step:06d}.wav", f"step_{step:06d}_strength_0.5.wav"]
+    assert page.text.count("% on learned songs") == 1  # nothing was measured at half strength
+    lines = [words for words in printed_commands(page.text) if words[0] == "convert"]
+    for words, name, strength in zip(lines, ["", "_strength0_5"], [1, 0.5], strict=True):
+        assert cli(*words).status == 0
+        exported = output_of(model, run / f"export/run_step{step}{name}")
+        assert distance(exported, output_of(model, run / "best", strength)) < 1e-5
 
 
 def test_a_users_own_base_wav_is_kept(fit, cli, compare, tmp_path):

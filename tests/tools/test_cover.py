@@ -51,7 +51,9 @@ def sound(sample, tmp_path):
     def run(*words):
         outcome = sample(*words)
         assert (outcome.status, outcome.err) == (0, "")
-        return (tmp_path / "out.wav").read_bytes()
+        content = (tmp_path / "out.wav").read_bytes()
+        (tmp_path / "out.wav").unlink()
+        return content
 
     return run
 
@@ -108,7 +110,7 @@ def test_a_silent_song_is_mentioned(sample, tmp_path):
         (["--cover", "."], "it cannot be"),
         (["--cover", "my song.wav", "--cover-strength", 1.5], "at most 1"),
         (["--cover-strength", 0], "add --cover"),
-        (["--cover", "my song.wav", "--output", "my song.wav"], "would replace its own song"),
+        (["--cover", "my song.wav", "--output", "my song.wav"], "already exists"),
     ],
 )
 def test_what_cannot_be_covered(sample, song, tmp_path, monkeypatch, words, message):
@@ -124,7 +126,7 @@ def test_a_model_without_the_tokenizer_is_refused_before_any_weights_load(sample
     folder = shutil.copytree(model, tmp_path / "stripped")
     tensors = load_file(model / "model.safetensors")
     save_file({key: one for key, one in tensors.items() if "tokenizer" not in key}, folder / "model.safetensors")
-    assert sample("--model", folder, "--duration", 0.2).status == 0
+    assert sample("--model", folder, "--duration", 0.2, "--output", tmp_path / "plain.wav").status == 0
     monkeypatch.setattr(Conditioner, "load_text_encoder", lambda self: pytest.fail("the work began"))
     status, _, err = sample("--model", folder, "--cover", song)
     assert status == 2 and "lacks the audio tokenizer" in err

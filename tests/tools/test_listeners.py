@@ -1,6 +1,7 @@
 """The listeners that a run gets when tools/ is there."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,7 +18,7 @@ def test_the_report_is_refreshed_during_the_run(configure, tmp_path, monkeypatch
     assert sorted(shown) == list("0123456")
 
 
-def test_the_report_says_whether_the_run_goes_on_and_reloads_only_then(configure, cli, tmp_path):
+def test_the_report_says_whether_the_run_goes_on(configure, cli, tmp_path):
     run = tmp_path / "run"
     texts = {}
 
@@ -25,15 +26,27 @@ def test_the_report_says_whether_the_run_goes_on_and_reloads_only_then(configure
         texts[event["event"]] = Page(run).text
 
     train(configure(), listeners=[look, stop_after(2)])
-    assert re.search(r"About 0:\d\d:\d\d left .* Written \d{4}-", texts["step"]) and "reload()" in texts["step"]
+    assert re.search(r"(?s)About 0:\d\d:\d\d left\..* Written \d{4}-", texts["step"])
     cli("report", run)
     for text in (texts["end"], Page(run).text):
-        assert "was stopped" in text and "reload()" not in text
+        assert "was stopped" in text and "reload()" in text  # so that an open tab follows a resume
 
     train(configure(resume_from="latest"), listeners=[look])
-    assert "The run has ended." in texts["end"] and "reload()" not in texts["end"]
-    train(configure(resume_from="latest", epochs=3), listeners=[look])
-    assert "reload()" in texts["step"]
+    assert "The run has ended." in texts["end"]
+
+
+def test_the_time_left_counts_all_that_a_run_does_between_its_steps(configure, tmp_path, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(listeners, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    texts = []
+
+    def an_hour_passes(event):
+        if event["event"] == "step":
+            texts.append(Page(tmp_path / "run").text)
+            now[0] += 3600
+
+    train(configure(), listeners=[an_hour_passes, stop_after(2)])
+    assert re.search(r"Step 2 of 6\. About 2:00:\d\d left", texts[1])
 
 
 def test_a_failing_report_ends_no_run(fit, monkeypatch, capsys):
@@ -56,13 +69,13 @@ def test_the_closing_lines_give_the_verdict_both_files_and_every_trigger_word(fi
         edit_song(song, metadata={"caption": "calm", "custom_tag": "aa" if number % 2 else "bb"})
     fit(val_split=0.2, adapter_type="dora")
     out, err = capsys.readouterr()
-    verdict, *advice = out.partition("Done after")[2].splitlines()[1:]
-    assert verdict.startswith("Better than the base model") and len(advice) == 5 and err == ""
+    assert out.partition("Done after")[2].splitlines()[2].startswith("Better than the base model") and err == ""
     export = tmp_path / "run/export"
     for text in (
         f"folder {export / 'run'}\n",
         f"put {export / 'run.safetensors'} into",
         'words "aa, bb"',
         "strength at 1",
+        f"The report is {tmp_path / 'run/report.html'}\n",
     ):
         assert text in out

@@ -172,7 +172,7 @@ def test_the_mix_records_its_triggers_and_no_paths(lora, mix, cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("ratios", "advice"), [((0.5, 0), "planning off"), ((0.5, 0.3), "on or off"), ((0.5, 1), "on:")]
+    ("ratios", "advice"), [((0.5, 0), "planning off"), ((0.5, 0.3), "on or off"), ((0.5, 1), "Leave planning on")]
 )
 def test_the_advice_on_the_planner_suits_every_part(lora, mix, cli, tmp_path, ratios, advice):
     mix(*(lora(str(ratio), settings={"hint_ratio": ratio}) for ratio in ratios))

@@ -1,6 +1,7 @@
 """Audio previews during training."""
 
 import gc
+from types import SimpleNamespace
 from urllib.parse import unquote
 
 import pytest
@@ -99,7 +100,7 @@ def test_encoding_prompts_leaves_no_encoder_and_draws_no_random_number(configure
     from transformers import Qwen3Model
 
     state = torch.get_rng_state()
-    made = previews.Previews(configure(sample_prompts=prompts), torch.device("cpu"))
+    made = previews.Previews(SimpleNamespace(config=configure(sample_prompts=prompts)), torch.device("cpu"), print)
     assert len(made.inputs) == 2 and torch.equal(state, torch.get_rng_state())
     assert not any(type(thing) in (Qwen3Model, ConditionEncoder) for thing in gc.get_objects())
 
@@ -141,3 +142,19 @@ def test_shorter_stretches_give_the_same_audio(audio_install):
 
     decoder.register_forward_pre_hook(within_memory)
     torch.testing.assert_close(vae.decode(decoder, latents), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_page_is_there_during_previews_and_has_no_dead_player(configure, fit, prompts, tmp_path, monkeypatch):
+    run = tmp_path / "run"
+    fit(max_steps=1, adapter_type="lokr")
+    during = []
+    generate = previews.generate
+    monkeypatch.setattr(previews, "generate", lambda *arguments: during.append(Page(run).text) or generate(*arguments))
+    players = []
+
+    def look(event):
+        players.extend((run / unquote(link)).exists() for link in Page(run).links)
+
+    train(configure(sample_prompts=prompts, max_steps=3, val_split=0.2, val_every=1, overwrite=True), listeners=[look])
+    assert during and all("It is making previews" in text and "lora for" in text for text in during)
+    assert players and all(players)

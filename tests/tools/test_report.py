@@ -8,18 +8,20 @@ import shutil
 
 import pytest
 
+import acestep_lora
 from acestep_lora.tools.report.plots import Series, plot
 from acestep_lora.tools.synthetic import write_songs
 from helpers import ROOT, SONG_FRAMES, Page, edit_song, metrics
 
 
-def test_the_report_has_every_plot_and_keeps_text_as_text(fit, cli, songs, tmp_path):
+def test_the_report_has_every_plot_and_keeps_text_as_text(fit, cli, songs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     caption = '<script src="x"></script> & "é"'
     edit_song(songs / "song_0000.pt", metadata={"caption": caption})
     (songs / "song_0001.pt").rename(songs / "a &amp; b.pt")
     fit(val_split=0.2, val_every=1)
     page = Page(tmp_path / "run")
-    assert page.tags.count("svg") == 6 and "script" not in page.tags and not page.links
+    assert page.tags.count("svg") == 6 and page.tags.count("script") == 1 and not page.links
     assert caption in page.text and "a &amp; b.pt" in page.text and "val_split" in page.text
     assert str(tmp_path.parent) not in page.text and os.path.join("..", "songs") in page.text
     (tmp_path / "run/report.html").unlink()
@@ -55,14 +57,14 @@ def test_a_run_with_hints_is_reported_in_both_modes(fit, cli, songs, tmp_path):
         assert "planning may be on or off" in json.loads(cli("inspect", path, "--json").out)["planner"]
 
 
-def test_harm_in_one_mode_reaches_inspect_and_the_card(fit, cli, songs, tmp_path):
+def test_harm_in_one_mode_reaches_inspect_and_the_card(fit, cli, songs, tmp_path, monkeypatch):
     run = tmp_path / "run"
     write_songs(songs, SONG_FRAMES, 64, hints=True)
+    line_of = acestep_lora.validation_line
+    monkeypatch.setattr(acestep_lora, "validation_line", lambda *a, **k: line_of(*a, **k) | {"hinted_val_loss": 99})
     fit(val_split=0.2, max_steps=2)
-    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    lines[-1]["hinted_val_loss"] = 2 * lines[-1]["hinted_base_val_loss"]
-    (run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    for path in (run / "best", run / "checkpoints/step_000002"):
+    shared = shutil.copytree(run / "export/run", tmp_path / "elsewhere")
+    for path in (run / "best", run / "checkpoints/step_000002", shared):
         assert "Turn planning off" in json.loads(cli("inspect", path, "--json").out)["planner"]
     cli("convert", run, tmp_path / "shared")
     assert "It does harm with hints. Turn planning off" in (tmp_path / "shared/README.md").read_text()

@@ -19,7 +19,7 @@ def test_from_four_formats_through_prepare_train_and_sample(prepared, cli, insta
     for suffix in ("wav", "flac", "mp3", "m4a"):
         write_audio(tmp_path / f"audio/{suffix} é.{suffix}", rate=44100)
         (tmp_path / f"audio/{suffix} é.caption.txt").write_text(f"a {suffix} tone")
-    before, result = snapshot(tmp_path / "audio"), prepared("--trigger", "zz", "--model", "xl-base")
+    before, result = snapshot(tmp_path / "audio"), prepared("--trigger", "zz", "--model", "xl-base", "--instrumental")
     assert (result.status, result.err) == (0, "") and "zz, a mp3 tone" in result.out
     assert snapshot(tmp_path / "audio") == before
     training = [
@@ -42,6 +42,7 @@ def test_from_four_formats_through_prepare_train_and_sample(prepared, cli, insta
 
     def sample(name, *words):
         output = tmp_path / f"{name}.wav"
+        output.unlink(missing_ok=True)
         result = cli("sample", "--caption", "zz", "--duration", 1.2, "--steps", 3, "--output", output, *words)
         assert (result.status, result.err) == (0, "")
         return output.read_bytes()
@@ -64,6 +65,7 @@ def test_from_four_formats_through_prepare_train_and_sample(prepared, cli, insta
 def sample(cli, install, tmp_path):
     def run(*words):
         prompt = ["--caption", "piano", "--duration", 1, "--steps", 2, "--checkpoint-dir", install]
+        (tmp_path / "a.wav").unlink(missing_ok=True)
         result = cli("sample", *prompt, "--precision", "fp32", "--output", tmp_path / "a.wav", *words)
         assert result.status == 0, result.err
         with wave.open(str(tmp_path / "a.wav")) as file:
@@ -85,14 +87,23 @@ def test_several_adapters_sound_as_when_merged(fit, cli, sample, tmp_path):
     assert apart(together, merged) < apart(swapped, merged) / 10
 
 
-def test_a_missing_trigger_and_a_replaced_file_are_mentioned(fit, songs, sample, tmp_path):
+def test_a_missing_trigger_is_mentioned(fit, songs, sample, tmp_path):
     for song in songs.glob("*.pt"):
         edit_song(song, metadata={"caption": "piano", "custom_tag": "zz"})
     adapter = ["--adapter", fit(max_steps=1).adapter_path]
     _, first = sample(*adapter)
     assert 'lacks the trigger word "zz"' in first.err and f"Wrote {tmp_path / 'a.wav'}" in first.out
     _, second = sample(*adapter, "--caption", "zz, piano")
-    assert second.err == "" and f"Replaced {tmp_path / 'a.wav'}" in second.out
+    assert second.err == ""
+
+
+@pytest.mark.parametrize("name", ["a.wav", "a.base.wav"])
+def test_no_file_is_replaced(cli, tmp_path, name):
+    (tmp_path / name).write_text("my song")
+    adapter = write_random_adapter(tmp_path / "adapter", "lora")
+    status, _, err = cli("sample", "--caption", "a", "--adapter", adapter, "--compare", "--output", tmp_path / "a.wav")
+    assert status == 2 and f"{name} already exists" in err
+    assert (tmp_path / name).read_text() == "my song"
 
 
 def test_none_of_several_trigger_words_is_missed(sample, tmp_path):

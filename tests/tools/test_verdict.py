@@ -18,21 +18,38 @@ import pytest
 from acestep_lora import RunError, train
 from acestep_lora.acestep_lora import flow_loss
 from acestep_lora.tools.synthetic import write_songs
-from helpers import FOREIGN, Foreign, Page, metrics, stop_after
+from helpers import (
+    FOREIGN,
+    Foreign,
+    Page,
+    metrics,
+    one_line,
+    posix_only,
+    printed_commands,
+    same_adapter,
+    stop_after,
+    turning_bad,
+)
 from loaders import write_random_adapter
 
-BY_EAR = "final/ has learned the songs more closely than best/; `compare` lets you choose by ear."
+BY_EAR = "The last save has learned the songs more closely, which some prefer, so choose by ear."
 
 
 @pytest.fixture
 def told(cli, tmp_path):
-    """What `inspect` says of a run, once the page and the `report` command are known to say the same."""
+    """What `inspect --json` says of a run, once the page, `report` and `inspect` are known to say the same."""
 
     def of(name="run"):
         facts = json.loads(cli("inspect", tmp_path / name, "--json").out)
-        assert cli("report", tmp_path / name).out.startswith(f"{facts['verdict']}\n{facts['advice']}\n")
-        page = Page(tmp_path / name).text
-        assert all(part in page for part in (*facts["verdict"].split(". ", 1), facts["advice"]))
+        assert facts["next_steps"]
+        parts = [*facts["verdict"].split(". ", 1), facts["advice"]]
+        parts += [f"{step['purpose']} {step['command']}" for step in facts["next_steps"]]
+        for text in (
+            cli("report", tmp_path / name).out,
+            cli("inspect", tmp_path / name).out,
+            Page(tmp_path / name).text,
+        ):
+            assert not [part for part in parts if one_line(part) not in one_line(text)]
         return facts
 
     return of
@@ -50,8 +67,8 @@ def recorded(told, tmp_path):
         ]
         best = min(stored["validations"], key=lambda line: line["val_loss"])
         folder = tmp_path / "run"
-        write_random_adapter(folder / "best", "lora", about={"step": best["step"]})
-        write_random_adapter(folder / "final", "lora", about={"step": len(steps)})
+        for save, step in (("best", best["step"]), ("final", len(steps))):  # as a release wrote them
+            write_random_adapter(folder / save, "lora", about={"step": step, "settings": settings or {}})
         lines = [*steps, *map(change, stored["validations"])]
         (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
         (folder / "run_config.json").write_text(json.dumps(settings or {}))
@@ -70,15 +87,19 @@ def as_first_release(line):
 @pytest.mark.parametrize(
     ("name", "beginning", "advice"),
     [
-        ("low_rate", "No clear gain", "Use final/ (step 80)."),
+        ("low_rate", "No clear gain", "The recommended save, of step 80, is not exported yet."),
         (
             "small_gain",
             "Better than the base model. At step 200 the held-out loss is 0.28% below",
-            "Use final/ (step 200).",
+            "The recommended save, of step 200, is not exported yet.",
         ),
-        ("levelled", "Better than the base model.", "Use final/ (step 200)."),
-        ("overfit", "Better than the base model. At step 20 ", f"Use best/ (step 20). {BY_EAR}"),
-        ("memorised", "Worse than the base model", "No save is advised; train again with a lower --lr."),
+        ("levelled", "Better than the base model.", "The recommended save, of step 200, is not exported yet."),
+        (
+            "overfit",
+            "Better than the base model. At step 20 ",
+            f"The recommended save, of step 20, is not exported yet. {BY_EAR}",
+        ),
+        ("memorised", "Worse than the base model", "No save is recommended."),
     ],
 )
 def test_the_verdict_on_a_real_run(recorded, name, beginning, advice, change):
@@ -146,7 +167,7 @@ def test_a_run_without_validation_claims_nothing(configure, fit, told):
     assert told()["advised_save"] is None
     fit(resume_from="latest")
     facts = told()
-    assert facts["verdict"].startswith("Not measured") and facts["advice"].endswith("final/ (step 6).")
+    assert facts["verdict"].startswith("Not measured") and "recommended save, of step 6." in facts["advice"]
 
 
 @pytest.mark.parametrize(("song_count", "loss"), [(10, "the held-out loss"), (3, "the loss on learned songs")])
@@ -156,7 +177,7 @@ def test_a_long_run_that_blows_up_early_hands_over_nothing(configure, told, caps
     assert train(configure(tensor_dir=songs, **FOREIGN, **settings), Foreign()).adapter_path is None
     losses = [line["loss"] for line in metrics(tmp_path / "run")]
     assert sum(losses[-250:]) < sum(losses[:250])  # by its training loss it is "still improving"
-    assert capsys.readouterr().out.splitlines()[-1].startswith("Worse than the base model")
+    assert "\n\nWorse than the base model" in capsys.readouterr().out
     assert len(losses) == 1000 and not (tmp_path / "run/export").exists()
     facts = told()
     assert facts["verdict"].startswith("Worse than the base model") and loss in facts["verdict"]
@@ -173,7 +194,56 @@ def test_a_ruined_final_is_no_rival_of_an_early_best(configure, told):
     config = configure(val_split=0.2, val_every=12, max_steps=48)
     train(config, loss=down_then_up, listeners=[lambda event: steps.extend([1] * (event["event"] == "step"))])
     facts = told()
-    assert facts["advice"].endswith("which hold best/ (step 12).") and "above the base model's" in facts["verdict"]
+    assert facts["advice"].startswith("The export holds the recommended save, of step 12. Official app")
+    assert facts["verdict"].startswith("Better") and facts["verdict"].endswith("after step 12 did damage.")
+    assert "--lr 0.0003" in facts["next_steps"][-1]["command"]
+
+
+def test_damage_is_called_damage_although_an_early_save_did_none(recorded):
+    def ruined(line):
+        gain = 0.0001 if line["step"] == 20 else -0.21
+        return line | {"val_loss": (1 - gain) * line["base_val_loss"]}
+
+    facts = recorded("overfit", settings={"lr": 0.01, "tensor_dir": "tensors"}, change=ruined)
+    assert facts["verdict"].startswith("Worse than the base model") and "did damage" in facts["verdict"]
+    assert facts["advice"] == "No save is worth using."
+    (step,) = facts["next_steps"]
+    assert step["command"].endswith("--lr 0.0003")
+
+
+@posix_only
+def test_the_next_steps_of_a_tensor_run_work_when_pasted(configure, cli, told, tmp_path):
+    def paste_the_last_step():
+        (words,) = printed_commands(told()["next_steps"][-1]["command"])
+        assert cli(*words).status == 0
+
+    train(configure(val_split=0.2), listeners=[stop_after(2)])
+    paste_the_last_step()
+    assert told()["step"] == 4
+    paste_the_last_step()
+    assert told()["step"] == 8
+
+    train(configure(val_split=0.2, overwrite=True), **turning_bad(0))
+    paste_the_last_step()
+    assert json.loads((tmp_path / "run_2/run_config.json").read_text())["lr"] == 3e-4
+
+
+def test_a_lost_line_cannot_make_a_harmful_save_pass(configure, told, tmp_path):
+    train(configure(val_split=0.2, val_every=2), **turning_bad(0))
+    log = tmp_path / "run/metrics.jsonl"
+    log.write_text("".join(line for line in log.read_text().splitlines(True) if "val_loss" not in line))
+    facts = told()
+    assert facts["verdict"].startswith("Worse than the base model") and facts["advised_save"] is None
+
+
+def test_a_finished_run_that_drops_its_average_measures_the_other_weights(fit, told, cli, tmp_path):
+    settings = {"val_split": 0.2, "val_every": 2}
+    fit(ema_decay=0.99, **settings)
+    averaged = told()["verdict"]
+    fit(resume_from="latest", **settings)
+    fit("never_averaged", **settings)
+    assert told()["verdict"] == told("never_averaged")["verdict"] != averaged
+    assert same_adapter(tmp_path / "run/export/run", tmp_path / "never_averaged/final")
 
 
 def test_a_failed_run_shows_the_failure_first_and_gives_no_advice(configure, fit, told, cli, tmp_path):
@@ -186,9 +256,9 @@ def test_a_failed_run_shows_the_failure_first_and_gives_no_advice(configure, fit
     with pytest.raises(RunError):
         train(configure(**settings), loss=diverging)
     assert "✕ The run failed" in Page(run).text and not (run / "export").exists()
-    assert cli("inspect", run).out.startswith("verdict: The run failed. After step 1: training diverged")
+    assert one_line(cli("inspect", run).out).startswith("The run failed. After step 1: training diverged")
     facts = told()
-    assert (facts["advice"], facts["advised_save"], facts["planner"]) == ("No save is advised.", None, None)
+    assert (facts["advice"], facts["advised_save"], facts["planner"]) == ("No save is recommended.", None, None)
     status, _, err = cli("convert", run, tmp_path / "out")
     assert status == 2 and "failed" in err and str(run / "best") in err
 

@@ -36,6 +36,6 @@ def is_export_current(history: History) -> bool:
     export = recommended_export(history.folder)
     if not (export and history.recommended):
         return False
-    exported = read_save_metadata(export)
-    saved = read_save_metadata(history.folder / history.recommended.name)
-    return all(exported.get(key) == saved.get(key) for key in ("step", "validation", "settings"))
+    places = [history.folder / history.recommended.name, export, single_file(export)]
+    saved, *exported = map(read_save_metadata, places)
+    return all(one.get(key) == saved.get(key) for one in exported for key in ("step", "validation", "settings"))

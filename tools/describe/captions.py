@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime import InputError, inline, is_out_of_memory, read_json, read_text, user_path
-from ...speed.hardware import emulates
+from ...runtime import InputError, emulates, inline, is_out_of_memory, read_json, read_text, user_path
 from ..audio import SAMPLE_RATE
 from ..encoders.conditioning import keep_rotary_on_cpu, release
 from ..encoders.hints import find_hint_weights

@@ -103,9 +103,9 @@ document.addEventListener("play", async ({ target }) => {
     target.pause();
     target.src = URL.createObjectURL(await (await fetch(target.src)).blob());
     if (target !== current) return;
+    target.play();
   }
   target.currentTime = moment;
-  target.play();
 }, true);
 addEventListener("pagehide", () => {
   noteMoment();
