@@ -23,10 +23,10 @@ def main() -> None:
     model = random_model(work, options.size, options.model_layers)
     command = [*COMMAND, "--tensor-dir", one_song(work, options.seconds), "--model", model]
     command += ["--output-dir", work / "run", "--overwrite", "--precision", "bf16", "--max-steps", options.steps]
-    command += flags
+    command += ["--verbose", *flags]
     output, seconds, peak = measured([str(word) for word in command])
     print(f"{options.size}, {options.seconds} s, {' '.join(flags) or 'default flags'}")
-    print(*re.findall(r"Memory: .*|Training [\d,]+ parameters", output), sep="\n")
+    print(*re.findall(r"Memory: .*|The adapter has [\d,]+ parameters", output), sep="\n")
     steps = ", ".join(f"{line['seconds']:.1f}" for line in read_history(work / "run") if "loss" in line)
     print(f"seconds a step: {steps}; in all: {seconds:.0f}; peak resident memory: {peak:.2f} GiB", flush=True)
 

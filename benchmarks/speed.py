@@ -44,6 +44,7 @@ class Cost(NamedTuple):
 
 CASES = {
     "clips": Case(30),
+    "default-clips": Case(30, target_mlp=True),
     "chunks": Case(240, songs=20, chunk_seconds=30),
     "songs": Case(240),
     "default": Case(240, target_mlp=True),
@@ -71,7 +72,7 @@ class Bench:
 
     def command(self, songs: Path, flags: str) -> list[str]:
         words = [sys.executable, "-m", "benchmarks.peak", ROOT / "acestep_lora.py"]
-        words += ["--tensor-dir", songs, "--model", self.model]
+        words += ["--tensor-dir", songs, "--model", self.model, "--verbose"]
         words += ["--output-dir", self.run, "--overwrite", "--device", self.device, "--precision", self.precision]
         return [str(word) for word in words] + flags.split()
 

@@ -1,1 +1,1 @@
-"""The same numbers in less time and memory. `engine.FastEngine` joins the parts."""
+"""The same training in less time and memory. `engine.FastEngine` joins the parts."""

@@ -4,6 +4,7 @@ from ..decoder import FRAMES_PER_SECOND
 from ..run_folder import Event
 from ..runtime import detail, inline, listing, say
 from ..settings import TrainConfig
+from .adapters.card import KINDS
 from .arguments import WIDTH
 from .lines import CURRENT_LINE
 from .songs.overview import clipped
@@ -14,11 +15,13 @@ CAPTIONS_SHOWN = 5
 def introduce(config: TrainConfig, start: Event) -> None:
     if start["event"] != "start":
         return
-    kind = {"lora": f"A rank-{config.rank} LoRA", "dora": f"A rank-{config.rank} DoRA", "lokr": "A LoKr"}
+    rank = "" if config.adapter_type == "lokr" else f"rank-{config.rank} "
     songs = [song for song in start["songs"] if not song["held_out"]]
     minutes = sum(song["frames"] for song in songs) / FRAMES_PER_SECOND / 60
     model = start["base_model"]["name"] or "the given decoder"
-    adapter = f"{kind.get(config.adapter_type, config.adapter_type)} on {start['adapted_layers']} layers of {model}"
+    adapter = (
+        f"A {rank}{KINDS.get(config.adapter_type, config.adapter_type)} on {start['adapted_layers']} layers of {model}"
+    )
     # An --audio-dir line has listed its songs before it encoded them.
     tell = detail if CURRENT_LINE.get() else say
     tell(f"{adapter} learns {len(songs)} songs ({minutes:.1f} min):")

@@ -15,6 +15,7 @@ from ..run_folder import LINE_FILE, Event, Listener
 from ..runtime import process_info, require_extra, say, warn
 from ..settings import TrainConfig
 from .adapters.export import Export
+from .adapters.exported import recommended_export
 from .answer import answer_for, as_text
 from .history import History, add_to_info
 from .introduction import introduce
@@ -34,8 +35,14 @@ def record_state(folder: Path, event: Event) -> None:
         return
     if event["event"] == "start" and (line := CURRENT_LINE.get()):
         write_json(folder / LINE_FILE, line)
-    processes = process_info().world_size
-    add_to_info(folder, outcome=event.get("outcome"), problem=event.get("problem"), processes=processes)
+    export = recommended_export(folder)
+    add_to_info(
+        folder,
+        outcome=event.get("outcome"),
+        problem=event.get("problem"),
+        processes=process_info().world_size,
+        export=export.name if export else None,
+    )
 
 
 def tell_answer(folder: Path, event: Event) -> None:

@@ -30,10 +30,13 @@ def test_mixing(recipe, model, tmp_path):
 def test_another_save(recipe, fit, model, tmp_path):
     fit("my_style", max_steps=2, save_every_steps=1)
     save = (tmp_path / "my_style/checkpoints/step_000001").rename(tmp_path / "my_style/checkpoints/step_000400")
+    shutil.copy(tmp_path / "my_style/export/my_style.safetensors", tmp_path / "theirs.safetensors")
     recipe("Another save")
-    for name in ("early", "early.safetensors"):
-        assert distance(output_of(model, tmp_path / name), output_of(model, save)) == 0
-    assert ModelCard.load(tmp_path / "early/README.md").data.base_model == "ACE-Step/Ace-Step1.5"
+    exported = tmp_path / "my_style/export/my_style_step1_strength0_8"
+    assert distance(output_of(model, exported), output_of(model, save, 0.8)) < 1e-5
+    for name in ("theirs", "for_comfy.safetensors"):
+        assert distance(output_of(model, tmp_path / name), output_of(model, tmp_path / "my_style")) == 0
+    assert ModelCard.load(tmp_path / "theirs/README.md").data.base_model == "ACE-Step/Ace-Step1.5"
 
 
 def test_which_adapter_and_how_strong(cli, recipe, fit, songs, tmp_path):
@@ -47,5 +50,6 @@ def test_which_adapter_and_how_strong(cli, recipe, fit, songs, tmp_path):
 def test_inspecting_and_merging(recipe, model, tmp_path):
     drums = write_random_adapter(tmp_path / "drums", "lora")
     shutil.copy(drums / "adapter_model.safetensors", tmp_path / "theirs.safetensors")
+    shutil.copytree(drums, tmp_path / "voice")
     recipe("Inspecting and merging")
     assert distance(output_of(tmp_path / "merged"), output_of(model, drums, 1.3)) < 0.01  # the model is in bf16

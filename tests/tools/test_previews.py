@@ -156,5 +156,5 @@ def test_the_page_is_there_during_previews_and_has_no_dead_player(configure, fit
         players.extend((run / unquote(link)).exists() for link in Page(run).links)
 
     train(configure(sample_prompts=prompts, max_steps=3, val_split=0.2, val_every=1, overwrite=True), listeners=[look])
-    assert during and all("It is making previews" in text and "lora for" in text for text in during)
+    assert during and all("It is making previews" in text and "A LoRA for" in text for text in during)
     assert players and all(players)

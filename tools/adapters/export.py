@@ -22,7 +22,7 @@ from ...run_folder import EXPORT_FOLDER, EXPORTED_FILE, Event, check_not_locked,
 from ...runtime import RunError, inline, short_path
 from ...settings import TrainConfig, without
 from ..answer import export_step, resume_step
-from ..history import History
+from ..history import History, add_to_info
 from ..models import find_model
 from .card import CARD_FILE, card_of
 from .comfyui import base_weights, write_for_comfyui
@@ -81,6 +81,8 @@ def write_export(
         remove_files(run, list(without(replaced, digests).values()))
         record = without(record, replaced) | {RECOMMENDED_KEY: name}
     write_json(run / EXPORTED_FILE, record | digests)
+    if not suffix:
+        add_to_info(run, export=name)
     return export / name
 
 

@@ -149,6 +149,12 @@ def element(tag: str, content: object, css_class: str = "") -> Html:
     return Html(f"<{opening}>{joined([content])}</{tag}>")
 
 
+def command(line: str) -> Html:
+    """Return a command that one click selects. The name of its shell, on a line before it, stays outside."""
+    shell, _, words = line.partition("\n") if line.startswith("In PowerShell:") else ("", "", line)
+    return joined([shell, element("code", words)])
+
+
 def cell(heading: str, content: object) -> Html:
     return Html(f'<td data-heading="{escape(heading)}">{joined([content])}</td>')
 

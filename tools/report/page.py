@@ -13,13 +13,14 @@ from ...checkpoint import write_text
 from ...decoder import FRAMES_PER_SECOND
 from ...run_folder import REPORT_FILE, checkpoints_in
 from ...runtime import InputError, say, user_path
+from ..adapters.card import KINDS
 from ..adapters.facts import change_by_layer
 from ..adapters.reading import read_adapter
 from ..answer import answer_for, as_text
 from ..arguments import command_parser
 from ..history import History, losses_by
 from .curves import plots
-from .markup import RELOADING, Html, document, element, joined, player, table
+from .markup import RELOADING, Html, command, document, element, joined, player, table
 
 SIGNS = {"good": "✓", "mixed": "!", "unknown": "?", "harmful": "✕"}  # so that no colour is needed
 ENDINGS = {
@@ -60,8 +61,8 @@ def answer_box(history: History) -> Html:
     ]
     for step in next_steps:
         parts.append(element("p", element("strong", step.purpose), "advice next"))
-        parts += [element("code", step.command)] if step.command else []
-    parts.append(element("p", f'Commands are for a terminal in the folder "{Path.cwd().name}".', "advice faint"))
+        parts += [command(step.command)] if step.command else []
+    parts.append(element("p", "Paste commands in the folder where you ran acestep-lora.", "advice faint"))
     return element("div", joined(parts), f"verdict {verdict.tone}")
 
 
@@ -70,9 +71,8 @@ def progress(history: History, activity: Activity) -> list[Html]:
     total = history.info["total_steps"]
     base = history.info["base_model"]["name"] or "a given decoder"
     position = f"Step {history.step} of {total}."
-    about = (
-        f"{history.settings.get('adapter_type')} for {base}. Written {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}."
-    )
+    kind = KINDS.get(history.settings.get("adapter_type", ""), "LoRA")
+    about = f"A {kind} for {base}. Written {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}."
     if history.outcome:
         return [element("p", f"{position} {ENDINGS.get(history.outcome, '')} {about}", "faint")]
     sentences = [position]

@@ -12,7 +12,7 @@ from ..adapters.reading import read_adapter
 from ..arguments import command_line, command_parser, number
 from ..encoders.parts import require_audio_extra
 from ..history import History, Save
-from ..report.markup import document, element, player, table
+from ..report.markup import command, document, element, player, table
 from ..report.page import answer_box
 from .takes import Request, Take, add_sampling_flags, request_of, write_takes
 
@@ -101,7 +101,7 @@ def page_of(history: History, request: Request, base: Take, rows: list[Row], opt
     for row in rows:
         name = f"{row.save}, recommended" if row.save == history.recommended else str(row.save)
         sound = player(row.take.path.name, f"{name}, at strength {row.strength:g}")
-        line = element("code", export_line(history, row, options))
+        line = command(export_line(history, row, options))
         cells.append([name, f"{row.strength:g}", sound, gain_of(history, row, request), line])
     about = f"Seed {prompt.seed}, {prompt.seconds} s. Start another player, and it goes on from the same moment."
     if original:
