@@ -43,6 +43,7 @@ from .runtime import (
 )
 from .settings import (
     DEFAULT_VAL_SPLIT,
+    FEWEST_SONGS_TO_SPLIT,
     MAX_REPEATS,
     ResolvedConfig,
     SplitSize,
@@ -577,7 +578,7 @@ def split_songs(songs: list[Song], config: TrainConfig, before: LearnedRecord) -
             warn("no song can be held out, since the adapter has learned them; add two or more new ones")
         return split
     distinct_songs = len(audio_groups(songs, config.seed))
-    if config.val_split is None and distinct_songs >= 10:
+    if config.val_split is None and distinct_songs >= FEWEST_SONGS_TO_SPLIT:
         share = DEFAULT_VAL_SPLIT * distinct_songs / len(songs)
         split = Split(songs, choose_held_out(songs, share, config.seed, before), config)
         if validation_interval(config, split.size):

@@ -27,6 +27,7 @@ ATTENTION_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj")
 DEFAULT_LR = {"lora": 3e-4, "dora": 3e-4, "lokr": 1e-3}  # docs/recipes.md has the measurements
 DEFAULT_STEPS = 2000
 DEFAULT_VAL_SPLIT = 0.1
+FEWEST_SONGS_TO_SPLIT = 10  # by default
 OPTIMIZER_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16}  # of state, for each weight
 MAX_REPEATS = 9_999
 MAX_COUNT = 2**63 - 1

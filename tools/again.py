@@ -7,23 +7,38 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint import read_record
+from ..data import check_songs, one_line, open_tensor_dir
 from ..run_folder import checkpoints_in, run_dir_for_checkpoint, saved_step
 from ..runtime import InputError, inline, listing, short_path
-from ..settings import RECIPE, Settings, SplitSize, TrainConfig, flag, settings_of, total_steps, without
+from ..settings import (
+    FEWEST_SONGS_TO_SPLIT,
+    RECIPE,
+    Settings,
+    SplitSize,
+    TrainConfig,
+    flag,
+    settings_of,
+    total_steps,
+    without,
+)
 from .arguments import command_line
 from .history import History, history_in
-from .lines import LineRecord, free_folders, in_new_folder, with_flag
+from .lines import LineRecord, free_folders, in_new_folder, with_flag, without_flags
 from .songs.planning import Plan
 from .songs.song import Song, usable
 from .songs.tensor_folder import TensorFolder, digest
 from .verdict import verdict
 
 LENGTH_SETTINGS = ["epochs", "max_steps", "stop_when_learned", "early_stop_patience"]
+# Error messages advise changing these two, so they may change as the device may.
+MACHINE_SETTINGS = ["precision", "quantize"]
 # What is recorded of each song, as a refusal names it. Only the first that differs is named.
 ASPECTS = {
     "audio": "the audio",
     "trigger": "the trigger word",
     "caption": "the caption",
+    "caption_start": "the caption",
     "lyrics": "the lyrics",
     "metas": "the tempo, key, time signature or language",
     "cut": "the length",
@@ -54,7 +69,7 @@ def model_name(model: str | None) -> str:
 
 def settings_to_compare(typed: TrainConfig) -> Settings:
     """Return the settings that decide what is learned, other than the length. Paths stay as they were typed."""
-    settings = without(settings_of(typed, RECIPE), LENGTH_SETTINGS)
+    settings = without(settings_of(typed, RECIPE), LENGTH_SETTINGS + MACHINE_SETTINGS)
     paths = {"init_from": typed.init_from, "preserve_dir": typed.preserve_dir}
     settings |= {name: path and os.path.normpath(path) for name, path in paths.items()}
     return settings | {"model": model_name(typed.model)}
@@ -66,6 +81,7 @@ def text_aspects(text: Mapping[str, Any]) -> Settings:
     return {
         "trigger": str(text.get("custom_tag") or ""),
         "caption": digest(str(text.get("caption"))),
+        "caption_start": digest(one_line(text.get("caption"))),  # as much as run_info.json has
         "lyrics": digest(str(text.get("lyrics"))),
         "metas": digest(metas),
     }
@@ -106,6 +122,8 @@ def changed_settings(history: History, then: LineRecord | None, now: Settings) -
     used = history.settings | {"model": model_name(history.settings.get("model"))}
     if then:
         typed = then["settings"]
+        if typed["init_from"] and not os.path.exists(typed["init_from"]):  # it has moved, and is no longer needed
+            now = without(now, ["init_from"])
     else:  # no line was recorded, so a flag that is left out keeps the run's value
         typed = settings_to_compare(TrainConfig())
         now = without(now, ["init_from", "preserve_dir"])
@@ -124,12 +142,30 @@ def shown(value: object) -> str:
 
 
 def songs_of_run(history: History, then: LineRecord | None) -> dict[str, Settings]:
-    """Return the aspects of the run's songs. Without a recorded line, its tensor files tell what they still can."""
+    """Return the aspects of the run's songs.
+
+    Without a recorded line, the run knows its captions. Tensor files that have not changed tell the rest.
+    """
     if then:
         return then["songs"]
     tensor_dir = history.settings.get("tensor_dir")
     tensors = TensorFolder(Path(tensor_dir) if tensor_dir else None)
-    return {song["name"]: aspects_in_file(tensors, song["name"]) for song in history.info["songs"]}
+    unchanged = unchanged_files(history)
+    songs = {}
+    for song in history.info["songs"]:
+        known = {"title": song.get("title") or song["name"], "caption_start": digest(song["caption"])}
+        songs[song["name"]] = aspects_in_file(tensors, song["name"]) if song["name"] in unchanged else known
+    return songs
+
+
+def unchanged_files(history: History) -> set[str]:
+    """Return the names of the run's tensor files that have the checksums of its last checkpoint."""
+    try:
+        checksums = read_record(checkpoints_in(history.folder)[-1])["identity"]["songs"]
+        songs = check_songs(open_tensor_dir(history.settings.get("tensor_dir") or "")).good
+    except (IndexError, InputError):  # the checkpoints or the tensors are gone
+        return set()
+    return {song.name for song in songs if checksums.get(song.name) == song.checksum}
 
 
 def added_and_missing(then: dict[str, Settings], now: dict[str, Settings]) -> list[str]:
@@ -191,6 +227,9 @@ def length_problems(history: History, typed: TrainConfig) -> list[str]:
         return [f"the line asks for {wanted} updates, and the run has made {made}"]
     if not checkpoints_in(history.folder) and asks_for_more(history, typed):
         return ["the line asks for more updates, and the run's checkpoints are gone"]
+    was_only_a_trial = not history.settings.get("val_every") and "val_split" in history.info.get("derived", {})
+    if was_only_a_trial and length_settings(history, typed) and len(history.info["songs"]) >= FEWEST_SONGS_TO_SPLIT:
+        return ["the run was too short to hold songs out, which a run of the default length does"]
     return []
 
 
@@ -217,8 +256,13 @@ def refuse_if_different(history: History, then: LineRecord | None, now: LineReco
     has_other_model = any(change.startswith("--model ") for change in changes)
     if (adapter := adapter_to_go_on_from(history)) and not has_other_model:
         words = with_flag(in_new_folder(now["words"], next(folders)), "--init-from", short_path(adapter))
-        lines += ["To go on from its adapter in a new folder, with the same rank and layers, run:", command_line(words)]
-    lines += ["To start afresh in a new folder, run:", command_line(in_new_folder(now["words"], next(folders)))]
+        purpose = "To go on from its adapter in a new folder, with that adapter's kind, rank and layers, run:"
+        lines += [purpose, command_line(words)]
+    words = in_new_folder(now["words"], next(folders))
+    if any(change.startswith("--init-from ") for change in changes) and typed.init_from:
+        lines += ["To start from the adapter that you named, in a new folder, run:", command_line(words)]
+    else:
+        lines += ["To start afresh in a new folder, run:", command_line(without_flags(words, "--init-from"))]
     raise InputError("\n".join(lines))
 
 

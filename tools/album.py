@@ -95,7 +95,7 @@ class Album:
         own = TrainConfig(**settings_from_flags(without(self.typed, ["resume_from"])))
         return replace(own, resume_from=self.typed.get("resume_from", own.resume_from))
 
-    def record(self, plan: Plan) -> LineRecord:
+    def record(self, plan: Plan, then: LineRecord | None) -> LineRecord:
         """Return what the run keeps of this line. Its words are those that go on once the run has begun."""
         config = self.config
         words = without_flags(self.words, "--overwrite")
@@ -107,8 +107,8 @@ class Album:
             format_version=FORMAT_VERSION,
             words=words,
             working_dir=os.getcwd(),
-            output_dir=short_path(user_path(config.output_dir)),
-            describes=bool(self.drafting),
+            output_dir=os.path.abspath(user_path(config.output_dir)),
+            describes=bool(self.drafting or (then and then["describes"])),
             settings=again.settings_to_compare(config),
             songs=again.songs_to_compare(plan),
         )
@@ -227,12 +227,12 @@ def config_to_run(album: Album, earlier: History | None) -> TrainConfig:
     return with_absolute_paths(TrainConfig(**settings_from_flags(album.typed | additions)))
 
 
-def check_is_same_run(album: Album, plan: Plan, config: TrainConfig, earlier: History) -> None:
+def check_is_same_run(album: Album, plan: Plan, config: TrainConfig, earlier: History, then: LineRecord | None) -> None:
     if not album.drafting:
         prepare.refuse_guesses(plan, plan.songs, album.words, album.options.add)
     if not config.skip_invalid:
         check_left_out(plan, config)
-    again.refuse_if_different(earlier, read_line(earlier.folder), album.record(plan), album.config)
+    again.refuse_if_different(earlier, then, album.record(plan, then), album.config)
 
 
 def tell_of_finished_run(history: History, config: TrainConfig) -> None:
@@ -265,18 +265,19 @@ def run_stages(album: Album, signals: Signals, undo: ExitStack) -> int:
         prepare.preview(with_drafts(album, plan, config), album.options.show, album.words, album.options.add)
         return 0
 
+    then = read_line(earlier.folder) if earlier else None
     if earlier:
-        check_is_same_run(album, plan, config, earlier)
+        check_is_same_run(album, plan, config, earlier, then)
         is_asked_to_resume = own.resume_from or own.allow_changed_songs
         if earlier.is_finished and not is_asked_to_resume and not again.asks_for_more(earlier, own):
             tell_of_finished_run(earlier, config)
             return 0
         # The songs and their text are known to be the same, so tensors that were encoded again may round otherwise.
-        config.allow_changed_songs |= bool(read_line(earlier.folder)) and not config.preserve_dir
+        config.allow_changed_songs |= bool(then) and not config.preserve_dir
     prepare.check_can_write(plan.tensors.path)
     if not earlier or own.allow_changed_songs:
         plan = with_drafts(album, plan, config)
-    line = album.record(plan)
+    line = album.record(plan, then)
     prepare_songs(album, plan, config, undo)
     if not album.trains:
         return 0

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..checkpoint import triggers_in
 from ..data import has_trigger
-from ..run_folder import REPORT_FILE, checkpoints_in, read_save_metadata
+from ..run_folder import REPORT_FILE, checkpoints_in, read_save_metadata, saved_step
 from ..runtime import inline, short_path
 from ..settings import default_lr
 from .adapters.exported import is_export_current, recommended_export
@@ -66,21 +66,23 @@ def filled(sentences: Iterable[str]) -> list[str]:
 
 
 def advice(history: History, its_verdict: Verdict) -> list[list[str]]:
-    if its_verdict.tone == "harmful":
-        return [["No save is worth using." if history.recommended else "No save is recommended."]]
     save = history.recommended
-    if not save:
-        return []
+    if its_verdict.tone == "harmful":
+        return [["No save is worth using." if save else "No save is recommended."]]
     export = recommended_export(history.folder)
-    if export and is_export_current(history):
+    is_current = is_export_current(history)
+    if not save:
+        opening = ["No save is recommended yet."]
+    elif is_current:
         so_far = "" if history.is_finished else " so far"
-        opening = f"The export holds the recommended save{so_far}, of step {save.step}."
+        opening = [f"The export holds the recommended save{so_far}, of step {save.step}."]
     else:
-        opening = f"The recommended save, of step {save.step}, is not exported yet."
-    paragraphs = [list(filter(None, [opening, choice_by_ear(history)]))]
-    if export and not is_export_current(history):
-        paragraphs[0].append("The files below hold an earlier one.")
-    return paragraphs + (how_to_play(export) if export else [])
+        opening = [f"The recommended save, of step {save.step}, is not exported yet."]
+    if rival := choice_by_ear(history):
+        opening.append(rival)
+    if export and not is_current:
+        opening.append(f"The files below hold an earlier export, of step {saved_step(export)}.")
+    return [opening, *(how_to_play(export) if export else [])]
 
 
 def how_to_play(folder: Path) -> list[list[str]]:
@@ -111,9 +113,11 @@ def next_steps(history: History, its_verdict: Verdict) -> list[NextStep]:
         steps.append(NextStep("To hear the saves beside the base model, run:", command_line(compare_line(history))))
     if its_verdict.needs_lower_lr:
         steps.append(lower_lr_step(history))
-    if not history.is_finished:
+    has_diverged = history.outcome == "failed" and its_verdict.needs_lower_lr  # and would do so again
+    if not history.is_finished and not has_diverged:
         steps.append(resume_step(history))
-    elif can_train_on(history) and (history.outcome == "stopped_early" or not its_verdict.needs_lower_lr):
+    is_worth_more = history.outcome == "stopped_early" or (history.is_finished and not its_verdict.needs_lower_lr)
+    if is_worth_more and can_train_on(history):
         steps.append(train_on_step(history))
     return steps
 

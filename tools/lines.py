@@ -12,9 +12,14 @@ from typing import TypedDict, cast
 from ..checkpoint import FORMAT_VERSION
 from ..run_folder import LINE_FILE
 from ..runtime import InputError, read_json, short_path
-from ..settings import CONFIG_FILE, Settings
+from ..settings import CONFIG_FILE, Settings, TrainConfig
 
 SWITCHES = ("--overwrite", "--allow-changed-songs", "--stop-when-learned")  # of the flags edited here, without a value
+
+PATH_FLAGS = (
+    "--audio-dir", "--tensor-dir", "--checkpoint-dir", "--preserve-dir", "--init-from", "--config", "--dataset-json",
+    "--sample-prompts", "--model", "--whisper-model", "--caption-model",
+)  # fmt: skip
 
 
 class LineRecord(TypedDict):
@@ -84,12 +89,41 @@ def free_folders(run: Path) -> Iterator[Path]:
 
 
 def line_that_goes_on(run: Path) -> list[str]:
-    """Return the user's own line if it means this run from here, and else one that needs only the run's folder."""
+    """Return the line that goes on with a run from here: the user's own if that is known, else one with --config."""
     with contextlib.suppress(InputError):
-        line = read_line(run)
-        if line and os.path.realpath(line["output_dir"]) == os.path.realpath(run):
-            # A relative folder that leads to the run shows that the project is here, even if it has moved.
-            is_same_place = not os.path.isabs(line["output_dir"]) or line["working_dir"] == os.getcwd()
-            if is_same_place:
-                return line["words"]
+        if line := read_line(run):
+            return as_typed_here(line, Path(os.path.abspath(run)))
     return ["--config", short_path(run / CONFIG_FILE), "--resume-from", "latest"]
+
+
+def as_typed_here(line: LineRecord, run: Path) -> list[str]:
+    """Return a recorded line with each path mended that no longer means the same from the current folder."""
+
+    def present_place(typed: str) -> Path:
+        """Return where a path of that line is now. What has moved along with the run wins over the old place."""
+        old = Path(os.path.normpath(Path(line["working_dir"], os.path.expanduser(typed))))
+        with contextlib.suppress(ValueError):  # on Windows it may be on another drive
+            moved = Path(os.path.normpath(run / os.path.relpath(old, line["output_dir"])))
+            if moved.exists():
+                return moved
+        return old
+
+    def mended(typed: str, place: Path) -> str:
+        return typed if os.path.realpath(os.path.expanduser(typed)) == os.path.realpath(place) else short_path(place)
+
+    words: list[str] = []
+    for word in line["words"]:
+        flag, equals, value = word.partition("=") if word.startswith("--") else ("".join(words[-1:]), "", word)
+        if value and flag == "--output-dir":
+            value = mended(value, run)
+        elif value and flag in PATH_FLAGS and present_place(value).exists():
+            value = mended(value, present_place(value))
+        words.append(f"{flag}{equals}{value}" if word.startswith("--") else value)
+    # These two have defaults that depend on the current folder.
+    default_output = TrainConfig.output_dir
+    if without_flags(words, "--output-dir") == words and mended(default_output, run) != default_output:
+        words += ["--output-dir", short_path(run)]
+    install = present_place("checkpoints")
+    if without_flags(words, "--checkpoint-dir") == words and install.is_dir() and not Path("checkpoints").is_dir():
+        words += ["--checkpoint-dir", short_path(install)]
+    return words

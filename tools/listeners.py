@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 
 from ..acestep_lora import Evaluating
-from ..checkpoint import write_json
+from ..checkpoint import remove, write_json
 from ..data import Dataset
 from ..run_folder import LINE_FILE, Event, Listener
 from ..runtime import process_info, require_extra, say, warn
@@ -33,8 +33,10 @@ def record_state(folder: Path, event: Event) -> None:
     """Record how the run was started and how it ended, for the same line again and for `report` and `inspect`."""
     if event["event"] not in ("start", "end") or not folder.is_dir():
         return
-    if event["event"] == "start" and (line := CURRENT_LINE.get()):
+    if line := CURRENT_LINE.get():
         write_json(folder / LINE_FILE, line)
+    else:  # the run goes on by other means, so an earlier line may no longer be true of it
+        remove(folder / LINE_FILE)
     export = recommended_export(folder)
     add_to_info(
         folder,
@@ -46,13 +48,13 @@ def record_state(folder: Path, event: Event) -> None:
 
 
 def tell_answer(folder: Path, event: Event) -> None:
-    """Print the answer when a run ends. After a stop, the command itself gives the line that goes on."""
-    if event["event"] != "end" or event["outcome"] == "failed":
+    """Print the answer when a run ends. The command itself gives a failure's cause, and a stop's line that goes on."""
+    if event["event"] != "end" or not folder.is_dir():
         return
     answer = answer_for(History.read(folder))
     if event["outcome"] == "stopped":
         answer.next_steps.pop()
-    say("\n" + as_text(answer, folder))
+    say("\n".join(map(str, answer.next_steps)) if event["outcome"] == "failed" else "\n" + as_text(answer, folder))
 
 
 class LiveReport:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from acestep_lora import settings
+from acestep_lora.tools import again
 from acestep_lora.tools.adapters.reading import read_adapter
 from acestep_lora.tools.songs import encoding
 from doc_commands import work_in
@@ -159,6 +160,13 @@ def test_a_run_that_recorded_no_line_is_compared_with_its_tensors(cli, monkeypat
     Path("run/line.json").unlink()
     assert "the caption changed" in cli(*SHORT, "--caption", "loud").err
     assert "--rank was 2 and is now 4" in cli(*SHORT, "--rank", 4).err
+    Path("songs/1.lyrics.txt").rename("kept.txt")
+    correct_the_lyrics()
+    assert "the lyrics changed" in cli(*SHORT).err
+    Path("kept.txt").replace("songs/1.lyrics.txt")
+
+    assert cli(*SHORT, "--trigger", "yy", "--output-dir", "other").status == 0  # which rewrites the cache
+    assert "the caption changed" in cli(*SHORT, "--trigger", "yy").err
     assert cli(*SHORT).status == 0 and len(metrics("run")) == 3
 
 
@@ -166,8 +174,9 @@ def test_a_run_from_another_models_adapter_resumes_without_that_adapter(cli, fit
     first = fit("first", model=xl_model, max_steps=1).adapter_path
     ctrl_c_after(monkeypatch, 2)
     assert cli(*SHORT, "--init-from", first).status == 130
+    assert "--init-from" not in printed_commands(cli(*SHORT, "--init-from", first, "--trigger", "yy").err)[1]
     shutil.rmtree(first.parent)
-    assert cli(*SHORT, "--init-from", first).status == 0
+    assert cli(*SHORT, "--init-from", first.with_name("renamed")).status == 0
 
 
 def test_a_project_that_has_moved_encodes_nothing(cli, project, encoded, monkeypatch):
@@ -179,12 +188,37 @@ def test_a_project_that_has_moved_encodes_nothing(cli, project, encoded, monkeyp
     assert cli(*SHORT).status == 0 and not encoded
 
 
-def test_from_another_folder_the_next_step_needs_only_the_run(cli, project, monkeypatch):
+@pytest.mark.parametrize("is_absolute", [False, True])
+def test_the_next_step_is_the_users_line_wherever_the_run_and_the_user_are(cli, project, monkeypatch, is_absolute):
+    ctrl_c_after(monkeypatch, 2)
+    cli(*(project / word if is_absolute and word in ("songs", "run") else word for word in SHORT))
+    cli(*SHORT, "--trigger", "yy", "--output-dir", "other")  # which rewrites the cache
+    Path("run").rename("first try")
+    monkeypatch.chdir(project.parent)
+    project.rename("moved")
+    (words,) = printed_commands(cli("inspect", "moved/first try").out)
+    assert words[:2] == ["--audio-dir", "moved/songs"] and cli(*words).status == 0
+    assert len(metrics("moved/first try")) == 3 and read_adapter("moved/first try").trigger_phrase == "zz"
+
+
+def test_a_line_that_another_has_overtaken_is_not_advised(cli, monkeypatch):
+    cli(*SHORT)
+    ctrl_c_after(monkeypatch, 5)
+    cli("--config", "run/run_config.json", "--resume-from", "latest", "--epochs", 6)
+    assert cli(*printed_commands(cli("inspect", "run").out)[-1]).status == 0 and len(metrics("run")) == 6
+
+
+def test_the_flags_that_errors_advise_need_no_new_run(cli, monkeypatch):
     ctrl_c_after(monkeypatch, 2)
     cli(*SHORT)
-    monkeypatch.chdir(project.parent)
-    (words,) = printed_commands(cli("inspect", "project/run").out)
-    assert cli(*words).status == 0 and len(metrics("project/run")) == 3
+    assert cli(*SHORT, "--quantize", "int8", "--precision", "fp16").status == 0
+
+
+def test_a_trial_without_held_out_songs_does_not_become_the_real_run(cli, monkeypatch):
+    monkeypatch.setattr(again, "FEWEST_SONGS_TO_SPLIT", 2)
+    cli(*SHORT)
+    status, _, err = cli(*LINE)
+    assert status == 2 and "too short to hold songs out" in err
 
 
 def test_a_tensor_line_never_resumes_unasked(cli):

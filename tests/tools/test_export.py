@@ -211,6 +211,9 @@ def test_convert_makes_any_save_ready_for_both_apps_at_any_strength(fit, cli, mo
         for loader, place in ((official, name), (through_comfyui, f"{name}.safetensors")):
             output = loader(load_decoder(model), run / "export" / place)(**decoder_inputs())[0]
             assert distance(output - base, output_of(model, save, strength) - base) < (1e-3 if is_exact else 1e-2)
+    whole = snapshot(run / "export/run_step2")
+    assert cli("convert", run / "export/run_step2_strength0_5").status == 0
+    assert snapshot(run / "export/run_step2") == whole
     assert own.items() < snapshot(run / "export").items() and len(list((run / "export").iterdir())) == 6
 
 
@@ -228,3 +231,10 @@ def test_an_adapter_outside_a_run_needs_a_place_and_takes_a_strength_too(cli, mo
     assert status == 2 and "name the folder to write" in err
     assert cli("convert", theirs, "--strength", 0.5, tmp_path / "half").status == 0
     assert distance(output_of(model, tmp_path / "half"), output_of(model, theirs, 0.5)) < 1e-5
+
+
+def test_after_going_back_the_answer_says_what_the_export_still_holds(configure, fit, capsys, tmp_path):
+    settings = {"val_split": 0.2, "val_every": 2, "save_every_steps": 2}
+    fit(**settings)
+    train(configure(resume_from=tmp_path / "run/checkpoints/step_000002", **settings), listeners=[stop_after(3)])
+    assert "The files below hold an earlier export, of step 4." in capsys.readouterr().out

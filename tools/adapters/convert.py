@@ -86,14 +86,15 @@ def convert_into_export(conversion: Conversion) -> None:
     suffix = f"_step{conversion.original.about.get('step', 0)}"
     if (file.parent / "ema").is_dir():
         suffix += "_unaveraged"
-    if conversion.strength != 1:
-        suffix += f"_strength{conversion.strength:g}"
+    strength = conversion.strength * conversion.original.about.get("strength", 1)  # an export may have one already
+    if strength != 1:
+        suffix += f"_strength{strength:g}"
     elif conversion.path.samefile(run):
         suffix = ""
     folder = conversion.export(run, suffix)
     say("\n".join(line for paragraph in how_to_play(folder) for line in filled(paragraph)))
-    if conversion.strength != 1:
-        say(f"A strength of {conversion.strength:g} is built in, so play it at 1.")
+    if strength != 1:
+        say(f"A strength of {strength:g} is built in, so play it at 1.")
 
 
 def convert_to_folder(conversion: Conversion, folder: Path) -> None:
