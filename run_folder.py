@@ -336,7 +336,7 @@ class RunFolder:
             retry_if_locked(self.append_to_log)
             retry_if_locked(flush_to_disk, self.path / METRICS_FILE)
         except OSError as error:
-            warn(f"{METRICS_FILE} is behind ({error}); the next save tries again")
+            warn(f"{METRICS_FILE} is behind, and the next save tries again: {error}")
         path = self.path / "checkpoints" / f"step_{state.progress.step:06d}"
         content = CheckpointRecord(**state.record(), **record)
         is_new = path != self.last_checkpoint or is_temporary(path)
@@ -375,7 +375,7 @@ class RunFolder:
                 elif kept > self.config.keep_states:
                     remove_files(self.path, existing_files(path, [RECORD_FILE, STATE_FILE]))
             except OSError as error:
-                warn(f"could not prune {path} ({error}); the next save tries again")
+                warn(f"could not prune {path}, and the next save tries again: {error}")
 
 
 def run_files(run: Path) -> list[Path]:

@@ -184,6 +184,8 @@ def text_bytes(path: Path) -> bytes:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise InputError(f"{path} is over the limit of {MAX_TEXT_BYTES >> 20} MiB for text; shorten or remove it")
         return retry_if_locked(path.read_bytes)
+    except PermissionError as error:  # its message has the remedy
+        raise InputError(f"{path} cannot be read: {error.strerror}") from error
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}); check the path and its permissions") from error
 

@@ -60,6 +60,7 @@ def replays(card):
 def test_the_music_trains_by_the_tuned_path_without_a_flag(cli, reference, card, tmp_path):
     music = reference / "music"
     words = ["--tensor-dir", music / "tensors", "--model", music / "model", "--output-dir", tmp_path / "run"]
+    words += ["--verbose"]
     status, out, err = cli(*words, "--max-steps", 1, "--gradient-accumulation", 1, "--chunk-duration", 1)
     attention = "flash attention with cuDNN" if card.major >= 8 else "portable attention"
     assert status == 0 and f"Speed: {attention}, with CUDA graphs" in out and not err
