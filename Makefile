@@ -39,7 +39,8 @@ test-new-user: .venv/whisper-tiny
 
 # The adapter tests with the libraries of an official install. diffusers conflicts with them and stays out.
 test-official: .venv-official/ready
-	$(OFFICIAL) -m pytest -q -m official_versions
+	$(OFFICIAL) -m pytest -q -m official_versions \
+		$(sort $(shell grep -rl --include='test_*.py' mark.official_versions tests))
 
 # The tests that touch the operating system, with Windows' Python under Wine. tests/windows/build says what that needs.
 test-windows: .venv-windows/ready
