@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .checkpoint import AdapterMetadata, AdapterWeights, Checkpoint, Factors, lycoris_options
-from .runtime import CPU, InputError, listing, suggestion
+from .runtime import CPU, InputError, import_bitsandbytes_offline, listing, suggestion
 from .settings import TARGET_SETTINGS, ResolvedConfig, Settings, TrainConfig, settings_of, shape_of
 
 MLP_TARGETS = ("gate_proj", "up_proj", "down_proj")
@@ -182,6 +182,7 @@ def settings_for_targets(decoder: nn.Module, targets: list[str]) -> Settings:
 
 def inject_lora(decoder: nn.Module, targets: list[str], config: ResolvedConfig) -> dict[str, Factors]:
     """Replace the targets by PEFT's LoRA or DoRA layers, and return their trainable factors."""
+    import_bitsandbytes_offline()
     from peft import LoraConfig, inject_adapter_in_model
     from peft.tuners import lora
 
@@ -218,6 +219,7 @@ def lokr_structure(base: nn.Linear | nn.Conv1d, shape: Settings, weight: Tensor 
 
     weight: the layer's weight in fp32, from whose rows weight decomposition starts.
     """
+    import_bitsandbytes_offline()
     from lycoris.logging import logger
     from lycoris.modules.lokr import LokrModule
 

@@ -11,6 +11,7 @@ import difflib
 import importlib.util
 import io
 import json
+import logging
 import os
 import platform
 import re
@@ -49,6 +50,29 @@ def require_extra(extra: str, packages: list[str], needed_for: str) -> None:
     if missing := [name for name in packages if not importlib.util.find_spec(name)]:
         remedy = f'in the project\'s folder, run: pip install ".[{extra}]"'
         raise InputError(f"{needed_for} needs {listing(missing)}; {remedy}")
+
+
+def import_bitsandbytes_offline() -> None:
+    """Import bitsandbytes, if it is installed, before PEFT, LyCORIS or diffusers do so unasked.
+
+    On a CPU with AVX-512 BF16, its import downloads native code for 4-bit layers from the Hub, which nothing here uses.
+    It does that through the `kernels` package, so that package is hidden for the moment.
+    """
+    if "bitsandbytes" in sys.modules:
+        return
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    was_disabled = logger.disabled
+    logger.disabled = True  # it would advise installing `kernels`
+    try:
+        with contextlib.suppress(Exception):  # if it is missing or broken, the code that needs it says so
+            import bitsandbytes  # noqa: F401
+    finally:
+        logger.disabled = was_disabled
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
 
 
 # The terminal

@@ -12,12 +12,13 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from hashlib import sha256
+from importlib.util import find_spec
 
 import pytest
 
 import acestep_lora
 from acestep_lora import InputError, load_decoder
-from helpers import Outcome, write_audio
+from helpers import Outcome, python, write_audio
 
 ERROR_CODES = {401: "GatedRepo", 403: "GatedRepo", 404: "EntryNotFound"}
 
@@ -182,6 +183,38 @@ def test_prepare_downloads_only_what_it_needs(audio_install, hub, client, tmp_pa
         "vae/config.json",
         "vae/diffusion_pytorch_model.safetensors",
     ]
+
+
+# bitsandbytes downloads only on some CPUs. On any CPU, this script looks whether it could have at that moment.
+WATCHED_COMMAND = """
+import importlib.util, sys
+from acestep_lora.acestep_lora import main
+
+could_download = []
+
+def watch(event, arguments):
+    if event == "import" and arguments[0] == "bitsandbytes.functional":
+        could_download.append(bool(importlib.util.find_spec("kernels")))
+
+sys.addaudithook(watch)
+assert main(sys.argv[1:]) == 0
+assert could_download == [False], could_download
+import kernels  # the rest of the program still has it
+"""
+
+
+@pytest.mark.parametrize("job", ["lora", "lokr", "prepare"])
+def test_bitsandbytes_downloads_no_code(job, audio_install, songs, tmp_path):
+    if not all(map(find_spec, ["bitsandbytes", "kernels"])):
+        pytest.skip("it takes bitsandbytes and kernels to download")
+    if job == "prepare":
+        write_audio(tmp_path / "audio" / "a.wav")
+        words = ["prepare", "audio", "--tensor-dir", "tensors", "--instrumental"]
+    else:
+        words = ["--tensor-dir", songs, "--adapter-type", job, "--max-steps", 1]
+    result = python("-c", WATCHED_COMMAND, *words, "--checkpoint-dir", audio_install, "--device", "cpu", cwd=tmp_path)
+    assert result.status == 0, result.err
+    assert "kernels" not in result.err
 
 
 def test_being_offline_is_explained(cli, songs, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..checkpoint import write_json, write_tensors
 from ..decoder import INDEX_FILE, LATENT_CHANNELS, NULL_CONDITION, SILENCE_FILE, WEIGHTS_FILE, Decoder, ModelConfig
+from ..runtime import import_bitsandbytes_offline
 from .encoders.encoder import ConditionEncoder, context_for
 from .encoders.hints import FRAMES_A_CODE, HintModel
 from .encoders.parts import TEXT_ENCODER_FOLDER, VAE_FOLDER
@@ -130,6 +131,7 @@ def write_model(folder: Path, fields: dict[str, Any], shards: int = 1, seed: int
 
 def write_audio_models(install: Path, real_sizes: bool = False) -> None:
     """The VAE and the text encoder, with a tokenizer of single bytes that appends the end token like the real one."""
+    import_bitsandbytes_offline()
     from diffusers import AutoencoderOobleck
     from tokenizers import Tokenizer, models, pre_tokenizers, processors
     from transformers import Qwen3Config, Qwen3Model

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...decoder import LATENT_CHANNELS
-from ...runtime import InputError, is_out_of_memory, read_json, say
+from ...runtime import InputError, import_bitsandbytes_offline, is_out_of_memory, read_json, say
 from ..audio import SAMPLES_A_FRAME
 from ..models import Source, fill
 
@@ -24,6 +24,7 @@ MARGIN_FRAMES = 16  # thrown away on each side; the convolutions reach 10 frames
 @functools.cache
 def empty_vae(config_json: str) -> Any:
     """It holds no weights. Building it is slow and copying it is quick, and previews load the decoder many times."""
+    import_bitsandbytes_offline()
     from diffusers import AutoencoderOobleck
 
     # weight_norm warns that it is deprecated, and its results can be copied only if they have no gradient.
