@@ -7,6 +7,8 @@ RUN := .venv/$(SCRIPTS)/python
 OFFICIAL := .venv-official/$(SCRIPTS)/python
 INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
 TORCH := $(shell grep '^torch==' constraints.txt)
+# The test files that use a mark. The others may import packages that a small environment lacks.
+files_marked = $(sort $(shell grep -rl --include='test_*.py' mark.$(1) tests))
 # Modules are compiled at first use. Without the cache, each process that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -39,13 +41,11 @@ test-new-user: .venv/whisper-tiny
 
 # The adapter tests with the libraries of an official install. diffusers conflicts with them and stays out.
 test-official: .venv-official/ready
-	$(OFFICIAL) -m pytest -q -m official_versions \
-		$(sort $(shell grep -rl --include='test_*.py' mark.official_versions tests))
+	$(OFFICIAL) -m pytest -q -m official_versions $(call files_marked,official_versions)
 
 # The tests that touch the operating system, with Windows' Python under Wine. tests/windows/build says what that needs.
 test-windows: .venv-windows/ready
-	tests/windows/python -m pytest -q -p no:cacheprovider -m operating_system \
-		$(sort $(shell grep -rl --include='test_*.py' mark.operating_system tests))
+	tests/windows/python -m pytest -q -p no:cacheprovider -m operating_system $(call files_marked,operating_system)
 
 # mypy needs the package under its own name, whatever the checkout is called.
 lint: .venv/dev

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .checkpoint import AdapterMetadata, AdapterWeights, Checkpoint, Factors, lycoris_options
-from .runtime import CPU, InputError, import_bitsandbytes_offline, listing, suggestion
+from .runtime import CPU, InputError, import_bitsandbytes_offline, listing, silenced, suggestion
 from .settings import TARGET_SETTINGS, ResolvedConfig, Settings, TrainConfig, settings_of, shape_of
 
 MLP_TARGETS = ("gate_proj", "up_proj", "down_proj")
@@ -234,12 +234,8 @@ def lokr_structure(base: nn.Linear | nn.Conv1d, shape: Settings, weight: Tensor 
     options = lycoris_options(shape)
     options["lora_dim"] = options.pop("linear_dim")
     options["alpha"] = options.pop("linear_alpha")
-    was_disabled = logger.disabled
-    logger.disabled = True  # it warns of whole factors, which are the default here
-    try:
+    with silenced(logger):  # it warns of whole factors, which are the default here
         structure = LokrModule("", stand_in, **options)
-    finally:
-        logger.disabled = was_disabled
     stand_in.weight = nn.Parameter(torch.empty(0))  # no fp32 copy of the weight stays behind
     return structure
 

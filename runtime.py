@@ -62,14 +62,12 @@ def import_bitsandbytes_offline() -> None:
         return
     kernels = sys.modules.get("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]
-    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
-    was_disabled = logger.disabled
-    logger.disabled = True  # it would advise installing `kernels`
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")  # it would advise installing `kernels`
     try:
-        with contextlib.suppress(Exception):  # if it is missing or broken, the code that needs it says so
+        # If bitsandbytes is missing or broken, the code that needs it says so.
+        with silenced(logger), contextlib.suppress(Exception):
             import bitsandbytes  # noqa: F401
     finally:
-        logger.disabled = was_disabled
         del sys.modules["kernels"]
         if kernels:
             sys.modules["kernels"] = kernels
@@ -129,6 +127,16 @@ def warn(text: str) -> None:
     """Print a warning, on rank 0."""
     if process_info().rank == 0:
         write_line(f"warning: {text}", sys.stderr)
+
+
+@contextlib.contextmanager
+def silenced(logger: logging.Logger) -> Iterator[None]:
+    was_disabled = logger.disabled
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def progress_bar(items: Iterable | None, description: str, **options: object) -> tqdm:

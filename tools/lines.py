@@ -12,13 +12,13 @@ from typing import TypedDict, cast
 from ..checkpoint import FORMAT_VERSION
 from ..run_folder import LINE_FILE
 from ..runtime import InputError, read_json, short_path
-from ..settings import CONFIG_FILE, Settings, TrainConfig
+from ..settings import CONFIG_FILE, INPUT_PATHS, Settings, TrainConfig, flag
 
 SWITCHES = ("--overwrite", "--allow-changed-songs", "--stop-when-learned")  # of the flags edited here, without a value
 
 PATH_FLAGS = (
-    "--audio-dir", "--tensor-dir", "--checkpoint-dir", "--preserve-dir", "--init-from", "--config", "--dataset-json",
-    "--sample-prompts", "--model", "--whisper-model", "--caption-model",
+    *map(flag, INPUT_PATHS), "--audio-dir", "--config", "--dataset-json", "--model", "--whisper-model",
+    "--caption-model",
 )  # fmt: skip
 
 
@@ -70,8 +70,12 @@ def without_flags(words: list[str], *flags: str) -> list[str]:
     return kept
 
 
-def with_flag(words: list[str], flag: str, value: object) -> list[str]:
-    return [*without_flags(words, flag), flag, str(value)]
+def has_flag(words: list[str], name: str) -> bool:
+    return without_flags(words, name) != words
+
+
+def with_flag(words: list[str], name: str, value: object) -> list[str]:
+    return [*without_flags(words, name), name, str(value)]
 
 
 def in_new_folder(words: list[str], folder: Path) -> list[str]:
@@ -98,32 +102,41 @@ def line_that_goes_on(run: Path) -> list[str]:
 
 def as_typed_here(line: LineRecord, run: Path) -> list[str]:
     """Return a recorded line with each path mended that no longer means the same from the current folder."""
-
-    def present_place(typed: str) -> Path:
-        """Return where a path of that line is now. What has moved along with the run wins over the old place."""
-        old = Path(os.path.normpath(Path(line["working_dir"], os.path.expanduser(typed))))
-        with contextlib.suppress(ValueError):  # on Windows it may be on another drive
-            moved = Path(os.path.normpath(run / os.path.relpath(old, line["output_dir"])))
-            if moved.exists():
-                return moved
-        return old
-
-    def mended(typed: str, place: Path) -> str:
-        return typed if os.path.realpath(os.path.expanduser(typed)) == os.path.realpath(place) else short_path(place)
-
-    words: list[str] = []
+    words = []
+    previous = ""
     for word in line["words"]:
-        flag, equals, value = word.partition("=") if word.startswith("--") else ("".join(words[-1:]), "", word)
-        if value and flag == "--output-dir":
-            value = mended(value, run)
-        elif value and flag in PATH_FLAGS and present_place(value).exists():
-            value = mended(value, present_place(value))
-        words.append(f"{flag}{equals}{value}" if word.startswith("--") else value)
+        if word.startswith("--"):
+            name, equals, value = word.partition("=")
+            words.append(name + equals + value_here(name, value, line, run))
+        else:
+            words.append(value_here(previous, word, line, run))
+        previous = word
     # These two have defaults that depend on the current folder.
-    default_output = TrainConfig.output_dir
-    if without_flags(words, "--output-dir") == words and mended(default_output, run) != default_output:
+    if not has_flag(words, "--output-dir") and not leads_to(TrainConfig.output_dir, run):
         words += ["--output-dir", short_path(run)]
-    install = present_place("checkpoints")
-    if without_flags(words, "--checkpoint-dir") == words and install.is_dir() and not Path("checkpoints").is_dir():
+    install = present_place("checkpoints", line, run)
+    if not has_flag(words, "--checkpoint-dir") and install.is_dir() and not Path("checkpoints").is_dir():
         words += ["--checkpoint-dir", short_path(install)]
     return words
+
+
+def value_here(name: str, typed: str, line: LineRecord, run: Path) -> str:
+    """Return a flag's value as it must be typed in the current folder."""
+    if not typed or name not in ("--output-dir", *PATH_FLAGS):
+        return typed
+    place = run if name == "--output-dir" else present_place(typed, line, run)
+    return short_path(place) if place.exists() and not leads_to(typed, place) else typed
+
+
+def present_place(typed: str, line: LineRecord, run: Path) -> Path:
+    """Return where a path of the line is now. What has moved along with the run wins over the old place."""
+    old = Path(os.path.normpath(Path(line["working_dir"], os.path.expanduser(typed))))
+    with contextlib.suppress(ValueError):  # on Windows it may be on another drive
+        moved = Path(os.path.normpath(run / os.path.relpath(old, line["output_dir"])))
+        if moved.exists():
+            return moved
+    return old
+
+
+def leads_to(typed: str, place: Path) -> bool:
+    return os.path.realpath(os.path.expanduser(typed)) == os.path.realpath(place)

@@ -52,9 +52,12 @@ def tell_answer(folder: Path, event: Event) -> None:
     if event["event"] != "end" or not folder.is_dir():
         return
     answer = answer_for(History.read(folder))
+    if event["outcome"] == "failed":
+        say("\n".join(map(str, answer.next_steps)))
+        return
     if event["outcome"] == "stopped":
         answer.next_steps.pop()
-    say("\n".join(map(str, answer.next_steps)) if event["outcome"] == "failed" else "\n" + as_text(answer, folder))
+    say("\n" + as_text(answer, folder))
 
 
 class LiveReport:
